@@ -58,6 +58,7 @@ def test_the_cupy_example(gpu):
     assert spilled == 0
 
 
+@pytest.mark.whole_card
 @pytest.mark.parametrize("policy", ["halo", "prefer-fast"])
 def test_a_model_trains_with_objects_in_managed_memory(gpu, policy):
     stats = gpu.like_stock(

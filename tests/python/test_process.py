@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import halomem
 import pytest
@@ -201,3 +202,16 @@ def test_topology():
     assert len(topology["gpus"]) == torch.cuda.device_count()
     assert 0 < topology["host"]["available_bytes"] < topology["host"]["total_bytes"]
     assert ("both tiers are DRAM" in finished(command).stdout) == (not topology["gpus"])
+
+
+def test_topology_gives_the_node_that_the_kernel_has_for_the_gpu(gpu):
+    def card():
+        it = torch.cuda.get_device_properties(0)
+        return it.name, f"{it.pci_domain_id:04x}:{it.pci_bus_id:02x}:{it.pci_device_id:02x}.0"
+
+    name, address = in_child(card)
+    file = Path("/sys/bus/pci/devices", address, "numa_node")
+    node = int(file.read_text()) if file.exists() else -1
+    shown = json.loads(finished([sys.executable, "-m", "halomem", "topology", "--json"]).stdout)
+    assert shown["gpus"][0]["name"] == name
+    assert shown["gpus"][0]["numa_node"] == (None if node < 0 else node)
