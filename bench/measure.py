@@ -29,6 +29,8 @@ class Row:
     budget: float | None = None
     seconds: float | None = None
     step_seconds: list[float] = field(default_factory=list)
+    # What halomem expected of a step when the warm-up ended.
+    forecast: dict[str, float] | None = None
     loss: float | None = None
     allocated_peak: int = 0
     card_peak: int = 0
@@ -103,6 +105,7 @@ def _train(row: Row, config: str | None, patience: float, ready: Callable[[], No
 
     run(workload.warm_up)
     before = _totals() if is_ours else {}
+    row.forecast = halomem.stats()["forecast"] if is_ours else None
     timed = run(workload.timed)
     row.seconds, row.allocated_peak = sum(timed) / len(timed), torch.cuda.max_memory_allocated()
     if len(row.step_seconds) < len(workload.warm_up + workload.timed):

@@ -19,9 +19,12 @@ from halomem import _native
 from measure import COPIES_ONLY, GIB, Row, card_name, link_speed, measure
 from workloads import WORKLOADS, Budget
 
-COLUMNS = "{:<12} {:<13} {:>6} {:>8} {:>6} {:>6} {:>6} {:>6} {:>7} {:>7} {:>6} {:>6} {:>7}  {}"
+COLUMNS = (
+    "{:<12} {:<13} {:>6} {:>8} {:>9} {:>6} {:>6} {:>6} {:>6} {:>7} {:>7} {:>6} {:>6} {:>7}  {}"
+)
 HEADER = (
-    "workload method budget ms/step speed bound card moved rebuilt spilled held pinned first/s note"
+    "workload method budget ms/step predicted speed bound card moved rebuilt spilled held pinned "
+    "first/s note"
 )
 
 
@@ -60,6 +63,7 @@ def show(row: Row, stock: Row, link: float) -> None:
         row.method,
         number(row.budget),
         number(row.seconds, 1e-3),
+        number(row.forecast["seconds"] if row.forecast else None, 1e-3),
         number(stock.seconds / row.seconds if stock.seconds and row.seconds else None, digits=3),
         number(link_bound(row, stock, link) if row.stats else None, digits=3),
         number(row.card_peak or None, GIB),

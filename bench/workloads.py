@@ -6,7 +6,14 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    BertConfig,
+    BertForMaskedLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 VOCABULARY = 32000
 SEQUENCE = 2048
@@ -76,13 +83,23 @@ def _cached() -> Job:
 def _gpt2() -> Job:
     with torch.device("cuda"):
         model = GPT2LMHeadModel(GPT2Config(n_embd=1280, n_layer=36, n_head=20, use_cache=False))
+    return Job(model.train(), list(model.transformer.h), _predicting(model, (8, 1024)))
 
+
+def _bert() -> Job:
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+    with torch.device("cuda"):
+        model = BertForMaskedLM(BertConfig(vocab_size=VOCABULARY, num_hidden_layers=24, **sizes))
+    return Job(model.train(), list(model.bert.encoder.layer), _predicting(model, (64, 512)))
+
+
+def _predicting(model: nn.Module, shape: tuple[int, int]) -> Callable[[int], Tensor]:
     def loss(_length: int) -> Tensor:
-        tokens = torch.randint(VOCABULARY, (8, 1024), device="cuda")
+        tokens = torch.randint(VOCABULARY, shape, device="cuda")
         result: Tensor = model(input_ids=tokens, labels=tokens).loss
         return result
 
-    return Job(model.train(), list(model.transformer.h), loss)
+    return loss
 
 
 def _vit() -> Job:
@@ -128,6 +145,7 @@ WORKLOADS = {
     ),
     "cached": Workload(_cached, [26], []),
     "gpt2": Workload(_gpt2, ["90%", "70%", "50%"], ["checkpoint"]),
+    "bert": Workload(_bert, ["90%", "70%", "50%"], ["checkpoint"]),
     "vit": Workload(_vit, ["90%", "70%", "50%"], ["checkpoint"]),
     "resnet": Workload(_resnet, [11.2], ["checkpoint", "save_on_cpu"]),
     "varlen": Workload(

@@ -50,6 +50,7 @@ pub mod policy;
 mod report;
 mod runtime;
 mod syncmalloc;
+mod timing;
 pub mod trace;
 mod units;
 
@@ -61,7 +62,7 @@ pub use config::{BackendKind, Config, Size};
 pub use error::{Error, Result};
 pub use hotness::SiteId;
 pub use object::{Kind, ObjectId};
-pub use report::{Gauge, Latency, NodeStats, NumaStats, SiteStats, Stats, TierStats};
+pub use report::{Forecast, Gauge, Latency, NodeStats, NumaStats, SiteStats, Stats, TierStats};
 pub use runtime::{Allocation, GraphPool, Owner, Runtime};
 pub use syncmalloc::{Failure, Handle, KernelHeap, KernelHeapOptions, KernelHeapStats, Reason};
 pub use units::{Addr, Bytes, Tier};

@@ -99,6 +99,8 @@ pub(crate) struct Binding {
     pub idle: bool,
     /// Whether the fast block is, or is about to be, other than the slow one.
     pub changed: bool,
+    /// Whether its latest announced use writes it.
+    pub is_written: bool,
     /// Of the fast block, when it last matched the slow one.
     pub fingerprint: Box<dyn Fingerprint>,
 }

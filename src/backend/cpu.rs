@@ -12,7 +12,7 @@ use parking_lot::{Condvar, Mutex, RwLock};
 use super::limits::{Room, host_room};
 use super::mapping::{self, HUGE_PAGE, pointer};
 use super::numa::{Chain, Nodes};
-use super::{Backend, Event, Fingerprint, Signal, Spec, Stream};
+use super::{Backend, Event, Fingerprint, Signal, Spec, Stopwatch, Stream};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, Result};
 
@@ -69,6 +69,21 @@ impl Signal for CpuEvent {
 
     fn observe(&self) -> Result<Duration> {
         Ok(self.latch.wait())
+    }
+}
+
+struct CpuStopwatch {
+    started: Instant,
+    seconds: Option<f64>,
+}
+
+impl Stopwatch for CpuStopwatch {
+    fn stop(&mut self) {
+        self.seconds = Some(self.started.elapsed().as_secs_f64());
+    }
+
+    fn seconds(&self) -> Option<f64> {
+        self.seconds
     }
 }
 
@@ -228,6 +243,11 @@ impl Backend for Cpu {
             shared.changed.notify_all();
         })?;
         Ok(Arc::new(CpuEvent { latch, workers: self.workers.clone() }))
+    }
+
+    fn stopwatch(&self, stream: Stream) -> Option<Box<dyn Stopwatch>> {
+        let stopwatch = CpuStopwatch { started: Instant::now(), seconds: None };
+        (stream == Stream::DEFAULT).then(|| Box::new(stopwatch) as _)
     }
 
     fn copy(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {

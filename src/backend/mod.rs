@@ -60,6 +60,13 @@ pub(crate) trait Signal: Send + Sync {
 
 pub(crate) type Event = Arc<dyn Signal>;
 
+/// It runs from a point in a stream until a later one.
+pub(crate) trait Stopwatch: Send {
+    fn stop(&mut self);
+    /// `None` until the stream has reached the stop.
+    fn seconds(&self) -> Option<f64>;
+}
+
 /// A checksum of fast memory, taken and compared in stream order. Lengths are multiples of 16.
 pub(crate) trait Fingerprint: Send {
     fn take(&mut self, of: Span, stream: Stream) -> Result<()>;
@@ -177,7 +184,13 @@ pub(crate) trait Backend: Send + Sync {
     /// A stream that does not wait for the default one. It lives as long as the backend.
     fn create_stream(&self) -> Result<Stream>;
     fn record(&self, stream: Stream) -> Result<Event>;
+    /// `None` if it can't time that stream.
+    fn stopwatch(&self, _stream: Stream) -> Option<Box<dyn Stopwatch>> {
+        None
+    }
     fn copy(&self, from: Span, to: Addr, stream: Stream) -> Result<()>;
+    /// Lets other users of the link go before the next of `stream`'s copies to tier `to`.
+    fn give_way(&self, _stream: Stream, _to: Tier) {}
     /// A copy whose source may be written meanwhile. The caller finds that out, and copies again.
     fn snapshot(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
         self.copy(from, to, stream)

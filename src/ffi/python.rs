@@ -138,8 +138,8 @@ mod _native {
         HalomemError, Settings,
         bound::{bind, can_bind, expose, is_bound, on_first_spill, settle, switch},
         graphs::{end_capture, graph_callbacks},
-        recompute::{Target, borrow, recipe_if_dropped},
-        saved::{Packed, pack, set_recompute_callback, set_saved_callbacks, unpack},
+        recompute::{Recipe, distrust, enable_recipes, recipes, remember},
+        saved::{Packed, pack, set_saved_callbacks, unpack},
         traces::{check_trace, replay, traces_state, train},
     };
 

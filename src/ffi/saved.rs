@@ -8,23 +8,15 @@ use pyo3::prelude::*;
 
 use super::allocator::{guarded, report_once};
 use super::process::{self, Device};
+use super::storage::Storage;
 use super::torch_api::{api, detach, version};
 use super::{ledger, recompute};
-use crate::policy::recompute::Wish;
 use crate::{ObjectId, Runtime, SiteId, Tier};
 
 /// Gives the site, and the tier that a rule demands, for a tensor that is being saved.
 static DESCRIBE: Mutex<Option<Py<PyAny>>> = Mutex::new(None);
 /// Sees each large tensor before it is unpacked, once there are bound objects.
 static BEFORE_UNPACK: Mutex<Option<Py<PyAny>>> = Mutex::new(None);
-
-/// Sees a saved tensor that may be rebuilt or be rebuilt from.
-static REMEMBER: Mutex<Option<Py<PyAny>>> = Mutex::new(None);
-
-#[pyfunction]
-pub(super) fn set_recompute_callback(remember: Py<PyAny>) {
-    let _old = REMEMBER.lock().replace(remember);
-}
 
 #[pyfunction]
 pub(super) fn set_saved_callbacks(describe: Py<PyAny>, before_unpack: Option<Py<PyAny>>) {
@@ -47,21 +39,11 @@ pub(super) struct Packed {
     pub hold: Option<(&'static Device, ObjectId)>,
 }
 
-#[pymethods]
 impl Packed {
-    /// What tells its storage from others.
-    #[getter]
-    fn storage_id(&self, py: Python<'_>) -> usize {
-        api().storage(self.alias.bind(py)).map_or(0, |storage| storage.id())
+    pub fn storage(&self, py: Python<'_>) -> Option<Storage> {
+        api().storage(self.alias.bind(py))
     }
 
-    #[getter]
-    fn storage_size(&self, py: Python<'_>) -> u64 {
-        api().storage(self.alias.bind(py)).map_or(0, |storage| storage.size().0)
-    }
-}
-
-impl Packed {
     /// The alias, unless it was changed in place. Hooks switch autograd's own check off.
     pub fn checked<'a, 'py>(&'a self, py: Python<'py>) -> PyResult<&'a Bound<'py, PyAny>> {
         let alias = self.alias.bind(py);
@@ -72,7 +54,7 @@ impl Packed {
     }
 
     pub fn object(&self, py: Python<'_>) -> Option<(&'static Device, ObjectId)> {
-        self.hold.or_else(|| api().storage(self.alias.bind(py)).and_then(ledger::claimed))
+        self.hold.or_else(|| self.storage(py).and_then(ledger::claimed))
     }
 }
 
@@ -115,11 +97,7 @@ pub(super) fn pack<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Packe
             device.save(id, SiteId(site), version, stream)
         })?;
         let packed = Bound::new(py, packed)?;
-        if wish != Wish::Nothing
-            && let Some(remember) = callback(py, &REMEMBER)
-        {
-            remember.call1((tensor, &packed, wish != Wish::Remember, wish == Wish::Trial))?;
-        }
+        recompute::at_save(tensor, &packed, wish)?;
         Ok(packed)
     })
 }

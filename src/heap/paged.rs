@@ -111,6 +111,10 @@ impl PagedHeap {
         self.main.whole_pages(self.page) + (self.capacity - self.committed())
     }
 
+    pub fn has_hole(&mut self, len: Bytes, stream: Stream) -> bool {
+        self.main.of(stream).holes_from(len).next().is_some()
+    }
+
     pub fn remaps(&self) -> u64 {
         self.stitches.made
     }

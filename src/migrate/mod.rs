@@ -17,24 +17,21 @@ use crate::heap::Block;
 use crate::order::{Mark, Order};
 use crate::report::Latency;
 use crate::units::{Span, Spans};
-use crate::{Addr, Bytes, Result, Stream};
+use crate::{Addr, Bytes, Result, Stream, Tier};
 use monitor::Monitor;
 pub(crate) use verify::verify;
 
 /// A shorter wait can't be told from the time that a watching thread takes to wake.
 const SHORTEST_STALL: Duration = Duration::from_micros(50);
 
-/// A GPU's copy engine stays with one stream for as long as that has work, so the job's own copies,
-/// like that of `loss.item()`, would wait for all of ours. They get their turn when ours change
-/// streams, which they do about once in this many bytes.
-const TURN: Bytes = Bytes::mib(64);
+/// Other users of the link get their turn about once in this many bytes of ours.
+const TURN: Bytes = Bytes::mib(32);
 
 /// One direction of the link.
 pub(crate) struct Lane {
     backend: Arc<dyn Backend>,
     pub stream: Stream,
-    /// Takes turns with `stream`, which waits for it.
-    relief: Stream,
+    to: Tier,
     pub bytes: Bytes,
     /// Put before each copy, by tests.
     pub delay: Duration,
@@ -45,11 +42,12 @@ pub(crate) struct Lane {
 type Transfer = fn(&(dyn Backend + 'static), Span, Addr, Stream) -> Result<()>;
 
 impl Lane {
-    fn new(backend: &Arc<dyn Backend>, name: &str, verifies: bool) -> Result<Self> {
+    fn new(backend: &Arc<dyn Backend>, to: Tier, verifies: bool) -> Result<Self> {
+        let name = if to == Tier::Slow { "out" } else { "in" };
         Ok(Self {
             backend: backend.clone(),
             stream: backend.create_stream()?,
-            relief: backend.create_stream()?,
+            to,
             bytes: Bytes::ZERO,
             delay: Duration::ZERO,
             verifies,
@@ -110,7 +108,11 @@ impl Lane {
         let (mut s, mut t) = (0, 0);
         while let (Some(source), Some(target)) = (sources.get_mut(s), targets.get_mut(t)) {
             let piece = source.prefix(target.len).prefix(TURN);
-            self.queue_piece(piece, target.start, transfer, order)?;
+            if (self.bytes + piece.len).round_down(TURN) > self.bytes {
+                self.backend.give_way(self.stream, self.to);
+            }
+            transfer(&*self.backend, piece, target.start, self.stream)?;
+            self.bytes += piece.len;
             (*source, *target) = (source.skip(piece.len), target.skip(piece.len));
             s += usize::from(source.len == Bytes::ZERO);
             t += usize::from(target.len == Bytes::ZERO);
@@ -120,25 +122,6 @@ impl Lane {
             self.monitor.watch(started, ended, self.bytes - before);
         }
         Ok(end)
-    }
-
-    fn queue_piece(
-        &mut self,
-        from: Span,
-        to: Addr,
-        transfer: Transfer,
-        order: &mut Order,
-    ) -> Result<()> {
-        let turn = |bytes: Bytes| bytes.0 / (TURN * 2).0;
-        if turn(self.bytes + from.len) == turn(self.bytes) {
-            transfer(&*self.backend, from, to, self.stream)?;
-        } else {
-            order.follow(self.relief, self.stream)?;
-            transfer(&*self.backend, from, to, self.relief)?;
-            order.follow(self.stream, self.relief)?;
-        }
-        self.bytes += from.len;
-        Ok(())
     }
 
     pub fn latency(&self) -> Latency {
@@ -160,8 +143,8 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub fn new(backend: Arc<dyn Backend>, verifies: bool) -> Result<Self> {
-        let outbound = Lane::new(&backend, "out", verifies)?;
-        let inbound = Lane::new(&backend, "in", verifies)?;
+        let outbound = Lane::new(&backend, Tier::Slow, verifies)?;
+        let inbound = Lane::new(&backend, Tier::Fast, verifies)?;
         let stalls = Monitor::start("stalls", SHORTEST_STALL)?;
         Ok(Self { backend, outbound, inbound, stalls })
     }

@@ -16,7 +16,7 @@ pub use view::{Need, Object, View};
 
 pub use crate::config::Params;
 pub use crate::hotness::Score;
-use crate::{Bytes, ObjectId, Tier};
+use crate::{Bytes, Forecast, ObjectId, Tier};
 
 /// Decides placement and movement. With every default it fills the fast tier, then spills.
 pub trait Policy: Send {
@@ -50,6 +50,18 @@ pub trait Policy: Send {
 
     /// On a chain of NUMA nodes: the scores of [`View::residents`] have new samples in them.
     fn rebalance(&mut self, _view: &View<'_>, _moves: &mut Vec<Move>) {}
+
+    /// Whether it goes by the times of the job's work, which are measured only then.
+    #[doc(hidden)]
+    fn wants_times(&self) -> bool {
+        false
+    }
+
+    /// What the running pass is expected to take.
+    #[doc(hidden)]
+    fn forecast(&mut self, _view: &View<'_>) -> Option<Forecast> {
+        None
+    }
 
     #[doc(hidden)]
     fn recomputer(&mut self) -> Option<&mut dyn recompute::Recomputer> {

@@ -2,6 +2,7 @@
 
 use crate::hotness::Sites;
 use crate::object::Objects;
+use crate::timing::Timer;
 use crate::{Bytes, Kind, ObjectId, SiteId, Tier};
 
 /// What is known about an object. Times are on [`View::now`]'s clock.
@@ -30,6 +31,8 @@ pub struct Object {
     pub parked: bool,
     /// The tier that a rule keeps it in.
     pub pin: Option<Tier>,
+    /// Whether its latest use, as a bound object, writes it.
+    pub(crate) is_written: bool,
 }
 
 impl Object {
@@ -48,6 +51,7 @@ impl Object {
             in_slow: object.slow.is_some() && !changed,
             parked: object.is_idle(),
             pin: object.pin,
+            is_written: binding.is_some_and(|binding| binding.is_written),
         }
     }
 }
@@ -74,6 +78,7 @@ pub struct View<'a> {
     pub(crate) used: Bytes,
     pub(crate) cautious_room: Bytes,
     pub(crate) link: Option<f64>,
+    pub(crate) timer: &'a Timer,
     pub(crate) need: Need,
     pub(crate) at_switch_point: bool,
     pub(crate) in_place: Option<&'a crate::runtime::InPlace>,

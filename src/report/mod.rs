@@ -54,8 +54,30 @@ pub struct Stats {
     pub write_backs: Latency,
     /// The copies to the fast tier.
     pub fetches: Latency,
+    /// What the plans of the latest step were expected to take, if all its work had been timed.
+    pub forecast: Option<Forecast>,
     /// The sites of saved objects, hottest first.
     pub sites: Vec<SiteStats>,
+}
+
+/// A predicted time, in seconds.
+#[derive(Clone, Copy, Debug, Default, Serialize, derive_more::Add)]
+#[non_exhaustive]
+pub struct Forecast {
+    /// The sum of the others.
+    pub seconds: f64,
+    /// The job's own work, which is what it would take with no budget.
+    pub compute: f64,
+    /// Computing dropped objects again.
+    pub rebuilding: f64,
+    /// What the copies cost the job.
+    pub copying: f64,
+}
+
+impl Forecast {
+    pub(crate) fn new(compute: f64, rebuilding: f64, copying: f64) -> Self {
+        Self { seconds: compute + rebuilding + copying, compute, rebuilding, copying }
+    }
 }
 
 /// One tier's figures.

@@ -30,6 +30,12 @@ impl Display for Stats {
         if self.bytes_recomputed > Bytes::ZERO {
             writeln!(f, "  rebuilt  {} by computing them again", self.bytes_recomputed)?;
         }
+        if let Some(step) = self.forecast.filter(|step| step.seconds > step.compute) {
+            let [all, rebuilding, copying] =
+                [step.seconds, step.rebuilding, step.copying].map(|seconds| seconds * 1e3);
+            let parts = format!("{rebuilding:.0} to rebuild and {copying:.0} to copy");
+            writeln!(f, "  a step   is predicted to take {all:.0} ms, with {parts}")?;
+        }
         if self.bytes_spilled > Bytes::ZERO {
             let advice = "used in place in host memory, which is slow; a larger budget avoids it";
             writeln!(f, "  spilled  {} {advice}", self.bytes_spilled)?;

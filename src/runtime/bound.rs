@@ -62,8 +62,14 @@ impl State {
         self.unsave(id)?;
         let object = self.objects.get_mut(id)?;
         let live = if object.fast.is_some() { Tier::Fast } else { Tier::Slow };
-        object.binding =
-            Some(Binding { kind, live, idle: false, changed: live == Tier::Fast, fingerprint });
+        object.binding = Some(Binding {
+            kind,
+            live,
+            idle: false,
+            changed: live == Tier::Fast,
+            is_written: false,
+            fingerprint,
+        });
         self.objects.reindex(id);
         self.switching.busy.push(id);
         Ok(())
@@ -74,6 +80,7 @@ impl State {
         if self.in_place.is_some() {
             return self.switch_in_place(uses, at.stream);
         }
+        self.timer.pause();
         if !self.pass.is_open {
             self.switching.seen_from_start = true;
             self.begin_pass(at.stream)?;
@@ -84,7 +91,8 @@ impl State {
         self.release_all_but(uses, at)?;
         self.carry_out_deferred(None, at)?;
         for &(id, writes) in uses {
-            self.objects.binding(id)?.changed |= writes;
+            let binding = self.objects.binding(id)?;
+            (binding.changed, binding.is_written) = (binding.changed | writes, writes);
             self.bring_in(id, at)?;
             let binding = self.objects.binding(id)?;
             binding.changed &= binding.live == Tier::Fast;
@@ -93,6 +101,7 @@ impl State {
         for &(id, _) in uses {
             self.note_fetch(id, at.stream)?;
         }
+        self.timer.mark(None::<()>, at.stream);
         self.notify(Event::SwitchPoint, at.stream)?;
         // Until the next switch point, an allocation can't push a bound object out.
         let room = self.ask(Need::Room, |policy, view| policy.room(view));
@@ -105,6 +114,7 @@ impl State {
             return Ok(());
         }
         self.note_stream(at.stream);
+        self.timer.pause();
         self.release_all_but(&[], at)?;
         self.carry_out_deferred(None, at)?;
         while let Some(&id) = self.switching.arriving.first() {

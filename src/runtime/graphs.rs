@@ -67,6 +67,7 @@ impl Runtime {
                 "a graph is being captured already, and a device takes one at a time",
             ));
         }
+        state.timer.set(false);
         let service = state.engine.inbound.stream;
         state.attempt(|state| {
             state.fast.claim_all(service, &mut state.order)?;

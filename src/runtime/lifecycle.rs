@@ -125,6 +125,7 @@ impl State {
         self.sites.accessed(object.site, object.size, None);
         object.last_access = self.clock;
         object.heat.add(self.pass.number);
+        self.timer.mark(Some((false, object.site, object.size)), stream);
         self.afterwards(|state| state.announce(Event::Saved, id, stream));
         Ok(())
     }
@@ -208,6 +209,7 @@ impl State {
         self.sites.accessed(object.site, object.size, Some(self.clock - object.last_access));
         (object.last_access, object.was_fetched) = (self.clock, true);
         object.heat.add(self.pass.number);
+        self.timer.mark(Some((true, object.site, object.size)), stream);
         self.announce(Event::Fetched, id, stream)
     }
 
@@ -221,6 +223,7 @@ impl State {
         (self.pass.is_open, self.pass.began) = (true, self.clock);
         let checked = self.relax_capture().and_then(|_relaxed| self.fast.recheck_capacity());
         self.pass.link = self.engine.outbound.speed();
+        self.time_pass();
         self.notify(Event::PassBegan, stream).and(checked)
     }
 
@@ -228,6 +231,7 @@ impl State {
         if !std::mem::take(&mut self.pass.is_open) {
             return;
         }
+        self.forecast_pass();
         self.sites.end_pass(self.clock - self.pass.began);
         self.switching.end_pass();
         self.counts.passes += u64::from(std::mem::take(&mut self.pass.has_fetched));

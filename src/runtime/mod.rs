@@ -2,6 +2,7 @@
 
 mod advice;
 mod bound;
+mod forecasts;
 mod graphs;
 mod in_place;
 mod lending;
@@ -26,10 +27,12 @@ use crate::object::Objects;
 use crate::order::Order;
 use crate::policy::{Move, Policy, Registry};
 use crate::report::{Gauge, Stats, TierStats};
+use crate::timing::Timer;
 use crate::trace::Action;
 use crate::{Addr, Bytes, Config, Error, Kind, ObjectId, Result, Sim, SiteId, Stream, Tier};
 pub use bound::Owner;
 use bound::Switching;
+use forecasts::Forecasts;
 pub use graphs::GraphPool;
 use graphs::Graphs;
 pub(crate) use in_place::InPlace;
@@ -90,6 +93,8 @@ struct State {
     switching: Switching,
     in_place: Option<InPlace>,
     rebuilding: Rebuilding,
+    timer: Timer,
+    forecasts: Forecasts,
     graphs: Graphs,
     watch: Watch,
     lending: Option<lending::Lending>,
@@ -164,6 +169,8 @@ impl Runtime {
             counts: Counts::default(),
             switching: Switching::default(),
             rebuilding: Rebuilding::default(),
+            timer: Timer::new(backend.clone()),
+            forecasts: Forecasts::default(),
             graphs: Graphs::default(),
             watch,
             lending: None,
@@ -274,6 +281,7 @@ impl Runtime {
         state.counts.steps += 1;
         state.afterwards(|state| state.note_step(&self.origins));
         state.end_pass();
+        state.forecast_step();
         state.attempt(|_| Ok(()))
     }
 
@@ -356,6 +364,7 @@ impl Runtime {
             stalls: engine.stalls(),
             write_backs: engine.outbound.latency(),
             fetches: engine.inbound.latency(),
+            forecast: state.forecasts.latest_step,
             sites: state.sites.report(),
         }
     }

@@ -23,9 +23,14 @@ pub(super) struct Rebuilding {
 }
 
 impl Rebuilding {
+    pub fn is_running(&self) -> bool {
+        self.depth > 0
+    }
+
     pub fn is_trial(&self) -> bool {
         self.trial_on.is_some_and(|thread| thread == std::thread::current().id())
     }
+
     pub fn allocated(&mut self, size: Bytes) -> Role {
         if self.depth == 0 {
             return Role::Job;
@@ -72,7 +77,9 @@ impl Runtime {
     }
 
     pub(crate) fn begin_rebuild(&self, is_trial: bool) {
-        let rebuilding = &mut self.state.lock().rebuilding;
+        let State { rebuilding, timer, forecasts, .. } = &mut *self.state.lock();
+        timer.pause();
+        forecasts.had_trials |= is_trial;
         *rebuilding = Rebuilding {
             depth: rebuilding.depth + 1,
             trial_on: is_trial.then(|| std::thread::current().id()),
@@ -82,9 +89,11 @@ impl Runtime {
 
     /// The most that was allocated at once since the rebuild began.
     pub(crate) fn end_rebuild(&self) -> Bytes {
-        let rebuilding = &mut self.state.lock().rebuilding;
+        let state = &mut *self.state.lock();
+        let rebuilding = &mut state.rebuilding;
         (rebuilding.depth, rebuilding.trial_on) = (rebuilding.depth.saturating_sub(1), None);
-        rebuilding.peak
+        state.resume_timing();
+        state.rebuilding.peak
     }
 
     /// Fetches an input of a rebuild.

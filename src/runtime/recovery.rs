@@ -18,6 +18,7 @@ impl State {
         if let Err(Error::Backend { .. }) = outcome {
             self.recover();
         }
+        self.resume_timing();
         outcome
     }
 
@@ -28,6 +29,7 @@ impl State {
             self.postponed.get_or_insert(Box::new(error));
             self.recover();
         }
+        self.resume_timing();
     }
 
     #[cold]

@@ -57,6 +57,7 @@ impl State {
             used: self.fast.used(),
             cautious_room: self.cautious_room(),
             link: self.pass.link,
+            timer: &self.timer,
             need,
             at_switch_point: at_switch_point || self.in_place.is_some(),
             in_place: self.in_place.as_ref(),
@@ -146,6 +147,7 @@ impl State {
     }
 
     fn allocate_slow(&mut self, size: Bytes, stream: Stream) -> Result<Option<Block>> {
+        self.timer.pause();
         match self.slow.allocate(size, stream, &mut self.order)? {
             None if self.drop_spare_copies()? => self.slow.allocate(size, stream, &mut self.order),
             block => Ok(block),
@@ -204,6 +206,9 @@ impl State {
         need: Need,
         at: &mut At<'_>,
     ) -> Result<Option<Block>> {
+        if self.timer.is_running() && !self.fast.has_hole(size, at.stream) {
+            self.timer.pause();
+        }
         loop {
             if let Some(block) = self.fast.allocate(size, at.stream, &mut self.order)? {
                 return Ok(Some(block));
@@ -271,6 +276,7 @@ impl State {
     pub(super) fn write_back(&mut self, id: ObjectId) -> Result<bool> {
         let (object, lane) = (self.objects.get_mut(id)?, &mut self.engine.outbound);
         let (Some(from), None) = (&object.fast, &object.slow) else { return Ok(true) };
+        self.timer.pause();
         let Some(to) = self.slow.allocate_scattered(object.size, lane.stream, &mut self.order)?
         else {
             return Ok(false);
@@ -341,6 +347,7 @@ impl State {
 
     /// Makes `stream` follow an object's copies and, if it is parked, its last use.
     pub(super) fn wait_for(&mut self, id: ObjectId, stream: Stream) -> Result<()> {
+        self.timer.pause();
         let object = self.objects.get(id)?;
         match object.copy {
             Some(copy) => self.engine.wait(stream, copy, &mut self.order),

@@ -5,10 +5,12 @@ mod capture;
 mod chores;
 pub(super) mod driver;
 mod fingerprint;
+mod gate;
+mod stopwatch;
 mod words;
 
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUmemGenericAllocationHandle};
@@ -18,11 +20,12 @@ use rustc_hash::FxHashMap;
 use super::annex::Annex;
 use super::limits::{Room, host_room};
 use super::mapping::{self, HUGE_PAGE, pointer};
-use super::{Backend, Chores, Event, Fingerprint, SharedWords, Spec, Stream};
+use super::{Backend, Chores, Event, Fingerprint, SharedWords, Spec, Stopwatch, Stream};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, Result, Tier};
 use driver::{Context, Device, cu, had_memory, handle};
 use fingerprint::Kernels;
+use gate::Gate;
 
 /// Kept free for what the driver and libraries take outside any allocator, such as kernels that
 /// load at their first launch.
@@ -38,6 +41,8 @@ pub(super) struct Cuda {
     kernels: Mutex<Option<Arc<Kernels>>>,
     /// What managed memory may come to take of the card.
     managed_cap: Mutex<Bytes>,
+    /// Made at the first copy, since it is pinned.
+    gate: OnceLock<Option<Gate>>,
 }
 
 struct Properties(sys::CUmemAllocationProp);
@@ -79,6 +84,7 @@ impl Cuda {
             pages: Mutex::default(),
             kernels: Mutex::default(),
             managed_cap: Mutex::default(),
+            gate: OnceLock::new(),
         })
     }
 
@@ -98,8 +104,19 @@ impl Cuda {
                     mapped += page;
                     Ok(())
                 })
-                .and_then(|()| cu!(cuMemSetAccess(span.start.0, span.len.usize(), &access, 1)))
+                .and_then(|()| {
+                    self.ahead_of_copies(|| {
+                        cu!(cuMemSetAccess(span.start.0, span.len.usize(), &access, 1))
+                    })
+                })
                 .inspect_err(|_| _ = self.unmap(span.prefix(mapped)))
+        }
+    }
+
+    fn ahead_of_copies<T>(&self, mapping: impl FnOnce() -> T) -> T {
+        match self.gate.get() {
+            Some(Some(gate)) => gate.closed_for(mapping),
+            _ => mapping(),
         }
     }
 
@@ -150,7 +167,7 @@ impl Cuda {
     fn unmap(&self, span: Span) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: by the trait's contract the work on this range has finished.
-        unsafe { cu!(cuMemUnmap(span.start.0, span.len.usize())) }
+        self.ahead_of_copies(|| unsafe { cu!(cuMemUnmap(span.start.0, span.len.usize())) })
     }
 }
 
@@ -324,6 +341,18 @@ impl Backend for Cuda {
         let _entered = self.context.enter()?;
         // SAFETY: by the trait's contract both ranges stay mapped until the copy is done.
         unsafe { cu!(cuMemcpyAsync(to.0, from.start.0, from.len.usize(), handle(stream))) }
+    }
+
+    fn give_way(&self, stream: Stream, to: Tier) {
+        if let Some(gate) = self.gate.get_or_init(|| Gate::new(self).ok())
+            && let Ok(_entered) = self.context.enter()
+        {
+            gate.check(stream, to);
+        }
+    }
+
+    fn stopwatch(&self, stream: Stream) -> Option<Box<dyn Stopwatch>> {
+        stopwatch::EventPair::start(self.context.clone(), stream).map(|pair| Box::new(pair) as _)
     }
 
     fn fingerprint(&self) -> Result<Box<dyn Fingerprint>> {

@@ -6,13 +6,8 @@ use crate::Bytes;
 
 /// What copying a byte out and back costs, in units of the time that the link takes for it: when
 /// compute hides both copies, and when nothing is left to hide them behind.
-const HIDDEN_COPY: f64 = 0.06;
+pub(super) const HIDDEN_COPY: f64 = 0.06;
 const EXPOSED_COPY: f64 = 1.5;
-/// The share of the recipes' total time, which stands for the forward's, that copies may take.
-const HIDING_SHARE: f64 = 0.7;
-/// A recipe needs its inputs back early, and they theirs. All that may take one part in this many
-/// of the limit.
-const EARLY_SHARE: u64 = 8;
 
 /// How to rebuild the object in one slot.
 pub(super) struct Rebuild {
@@ -32,6 +27,7 @@ pub(super) struct Dropped {
     pub size: Bytes,
     /// What that takes for a moment, beyond the object.
     pub scratch: Bytes,
+    pub seconds: f64,
 }
 
 struct Chooser<'a> {
@@ -110,12 +106,16 @@ impl Chooser<'_> {
 }
 
 /// The drops, in order of need, and the pass as it would be with them, for the copies' planner.
-/// `room` is how far the demand may rise above the base, and `link` is in bytes a second.
+///
+/// `room` is how far the demand may rise above the base, and `early` how much may be back before
+/// its own fetch. An excess of `copied` is left to copies, unless rebuilding is cheaper even than a
+/// hidden one. `link` is in bytes a second.
 pub(super) fn choose(
     trace: &Trace,
     rebuilds: &[Option<Rebuild>],
     room: i64,
-    limit: Bytes,
+    early: i64,
+    copied: i64,
     link: f64,
 ) -> (Vec<Dropped>, Trace) {
     let ceiling = trace.base.0 as i64 + room;
@@ -134,20 +134,15 @@ pub(super) fn choose(
         gaps_of_slot,
         is_dropped: vec![false; trace.gaps.len()],
         left: Levels::new(trace.demand.iter().map(|demand| ceiling - demand.0 as i64).collect()),
-        early_left: Levels::new(vec![(limit / EARLY_SHARE).0 as i64; trace.demand.len()]),
+        early_left: Levels::new(vec![early; trace.demand.len()]),
     };
 
-    let peak = (0..trace.demand.len()).max_by_key(|&interval| trace.demand[interval]).unwrap_or(0);
-    let at_peak = candidates
-        .iter()
-        .filter(|&&gap| (trace.gaps[gap].start..trace.gaps[gap].end).contains(&peak));
-    let forward: f64 = at_peak.map(|&gap| chooser.rebuild(gap).seconds).sum();
     let cost =
         |chooser: &Chooser<'_>, gap| chooser.rebuild(gap).seconds * link / chooser.size(gap) as f64;
     // The excess that is better left to copies than spent this object's rebuilding on.
     let copied = |chooser: &Chooser<'_>, gap| match cost(chooser, gap) {
         ..HIDDEN_COPY => 0,
-        _ => (forward * HIDING_SHARE * link) as i64,
+        _ => copied,
     };
 
     candidates.retain(|&gap| cost(&chooser, gap) < EXPOSED_COPY);
@@ -169,7 +164,8 @@ fn finish(chooser: Chooser<'_>, chosen: &[usize], ceiling: i64) -> (Vec<Dropped>
     let dropped = |&gap: &usize| {
         let Gap { end: needed, slot, .. } = chooser.gaps[gap];
         let size = chooser.trace.slots[slot].size;
-        Dropped { needed, slot, size, scratch: chooser.rebuild(gap).peak - size }
+        let &Rebuild { seconds, peak, .. } = chooser.rebuild(gap);
+        Dropped { needed, slot, size, scratch: peak - size, seconds }
     };
     let mut drops: Vec<Dropped> = chosen.iter().map(dropped).collect();
     drops.sort_by_key(|dropped| (dropped.needed, dropped.slot));
@@ -182,10 +178,7 @@ fn finish(chooser: Chooser<'_>, chosen: &[usize], ceiling: i64) -> (Vec<Dropped>
         demand[together[0].needed - 1] +=
             together.iter().map(|dropped| dropped.scratch).max().unwrap_or_default();
     }
-    (
-        drops,
-        Trace { demand, gaps, slots: trace.slots.clone(), base: trace.base, ..Trace::default() },
-    )
+    (drops, Trace { demand, gaps, ..trace.clone() })
 }
 
 #[cfg(test)]
@@ -194,8 +187,16 @@ mod tests {
 
     /// A stack of objects of 10 bytes. The link moves one byte a second.
     fn dropped(rebuilds: &[Option<Rebuild>], limit: u64) -> (Vec<(usize, usize)>, Trace) {
+        leaving_to_copies(0, rebuilds, limit)
+    }
+
+    fn leaving_to_copies(
+        copied: i64,
+        rebuilds: &[Option<Rebuild>],
+        limit: u64,
+    ) -> (Vec<(usize, usize)>, Trace) {
         let trace = Trace::stack(&vec![10; rebuilds.len()]);
-        let (drops, rest) = choose(&trace, rebuilds, limit as i64, Bytes(limit), 1.0);
+        let (drops, rest) = choose(&trace, rebuilds, limit as i64, limit as i64 / 8, copied, 1.0);
         (drops.iter().map(|dropped| (dropped.slot, dropped.needed)).collect(), rest)
     }
 
@@ -214,10 +215,9 @@ mod tests {
 
     #[test]
     fn copies_take_what_the_forward_hides_and_what_is_too_dear() {
-        // Eleven recipes of 3 s hide 23 bytes.
         let rebuilds: Vec<_> = (0..12).map(|_| rebuild(3.0, &[])).collect();
-        assert_eq!(dropped(&rebuilds, 100).0, []);
-        assert_eq!(dropped(&rebuilds, 70).0.len(), 3);
+        assert_eq!(leaving_to_copies(23, &rebuilds, 100).0, []);
+        assert_eq!(leaving_to_copies(23, &rebuilds, 70).0.len(), 3);
         let rebuilds: Vec<_> =
             (0..12).map(|slot| rebuild(16.0, &[]).filter(|_| slot == 0)).collect();
         assert_eq!(dropped(&rebuilds, 20).0, []);

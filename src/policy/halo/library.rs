@@ -4,11 +4,14 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::book::Book;
-use super::planner::{Plan, plan, plan_with_drops};
+use super::forecast::forecast;
+use super::planner::{Plan, plan};
 use super::ranking::{Ranking, Scores, order};
 use super::scaling::scaled;
+use super::tactics::Problem;
 use super::trace::Trace;
-use crate::Bytes;
+use crate::timing::Timer;
+use crate::{Bytes, Forecast};
 
 /// Enough for a job that buckets its lengths, with evaluation passes beside them.
 const KEPT_PASSES: usize = 32;
@@ -21,6 +24,8 @@ struct Known {
     trace: Trace,
     scores: Scores,
     plan: Option<(Premise, Arc<Plan>)>,
+    /// The plan's, and the edition of the times that it was made from.
+    forecast: Option<(u64, Option<Forecast>)>,
     widenings: u64,
     has_repeated: bool,
 }
@@ -42,6 +47,7 @@ pub(super) struct Terms<'a> {
     pub book: &'a Book,
     /// In bytes a second.
     pub link: f64,
+    pub timer: &'a Timer,
 }
 
 impl Terms<'_> {
@@ -64,15 +70,10 @@ impl Terms<'_> {
         base: Bytes,
         limit: Option<Bytes>,
     ) -> Plan {
-        let Some(limit) = limit else { return plan(trace, &[], base, self.capacity) };
-        plan_with_drops(
-            trace,
-            &order(trace, scores),
-            base,
-            limit,
-            &self.book.rebuilds(trace),
-            self.link,
-        )
+        let Some(limit) = limit else { return plan(trace.clone(), &[], base, self.capacity, true) };
+        let (order, rebuilds) = (order(trace, scores), self.book.rebuilds(trace));
+        let (seconds, link) = (trace.seconds(self.timer), self.link);
+        Problem { trace, order, rebuilds, seconds, base, limit, link }.solve()
     }
 }
 
@@ -147,7 +148,8 @@ impl Library {
                 limit,
             ));
         }
-        let Known { trace, scores, plan: kept, widenings, .. } = &mut self.passes[known.index];
+        let Known { trace, scores, plan: kept, forecast, widenings, .. } =
+            &mut self.passes[known.index];
         let limit = terms.limit(trace, base, 1 + *widenings);
         let premise =
             Premise { base, limit, scored: scores.get().is_some(), edition: terms.book.edition };
@@ -157,10 +159,20 @@ impl Library {
         };
         kept.take_if(|(old, _)| !holds(old));
         kept.get_or_insert_with(|| {
+            *forecast = None;
             (premise, Arc::new(terms.plan(trace, scores.get(), base, limit)))
         })
         .1
         .clone()
+    }
+
+    /// What a known pass should take under its plan, by the best times so far.
+    pub fn forecast(&mut self, known: Match, timer: &Timer, link: f64) -> Option<Forecast> {
+        let Known { trace, plan, forecast: kept, .. } = &mut self.passes[known.index];
+        let (_, plan) = plan.as_ref().filter(|_| known.exact)?;
+        kept.take_if(|(edition, _)| *edition != timer.edition);
+        let make = || trace.seconds(timer).map(|seconds| forecast(plan, &seconds, link));
+        kept.get_or_insert_with(|| (timer.edition, make())).1
     }
 
     /// Keeps a finished pass. `fell_short` says that its plan did not make enough room.
@@ -183,7 +195,14 @@ impl Library {
                 }
                 old => {
                     let scores = self.ranking.ask(&trace);
-                    Known { trace, scores, plan: None, widenings: 0, has_repeated: old.is_some() }
+                    Known {
+                        trace,
+                        scores,
+                        plan: None,
+                        forecast: None,
+                        widenings: 0,
+                        has_repeated: old.is_some(),
+                    }
                 }
             };
         if self.passes.len() == KEPT_PASSES {

@@ -5,6 +5,7 @@
 
 mod book;
 mod drops;
+mod forecast;
 mod levels;
 mod library;
 mod pass;
@@ -12,11 +13,12 @@ mod placement;
 mod planner;
 pub(crate) mod ranking;
 mod scaling;
+mod tactics;
 mod trace;
 
 use super::recompute::{Proof, Recomputer, Wish};
 use super::{Event, Move, Params, Policy, Request, View};
-use crate::{Bytes, Kind, ObjectId, Result, Size, Tier};
+use crate::{Bytes, Forecast, Kind, ObjectId, Result, Size, Tier};
 use book::Book;
 use library::{Library, Terms, tolerance};
 use pass::{Pass, coldest};
@@ -65,8 +67,13 @@ impl Halo {
         })
     }
 
+    fn link(&self, view: &View<'_>) -> f64 {
+        self.link.or(view.link).unwrap_or(ASSUMED_LINK)
+    }
+
     /// After each access: checks that the plan still holds, and looks for another if not.
     fn advance(&mut self, may_prefetch: bool, view: &View<'_>, moves: &mut Vec<Move>) {
+        let link = self.link(view);
         let Some(pass) = &mut self.pass else { return };
         let (so_far, headroom) = (&pass.recorder.trace, self.headroom.of(view.capacity()));
         let must_look = match pass.following {
@@ -75,8 +82,8 @@ impl Halo {
         };
         if must_look {
             let known = self.library.find(so_far, tolerance(headroom));
-            let link = self.link.or(view.link).unwrap_or(ASSUMED_LINK);
-            let terms = Terms { capacity: view.capacity(), headroom, book: &self.book, link };
+            let (capacity, book, timer) = (view.capacity(), &self.book, view.timer);
+            let terms = Terms { capacity, headroom, book, link, timer };
             let following = known.map(|known| (known, self.library.plan(known, so_far, terms)));
             pass.is_tight |= following.as_ref().map_or_else(
                 || self.library.last_overflowed(view.capacity()),
@@ -138,6 +145,15 @@ impl Policy for Halo {
         self.recompute.then_some(self as _)
     }
 
+    fn wants_times(&self) -> bool {
+        true
+    }
+
+    fn forecast(&mut self, view: &View<'_>) -> Option<Forecast> {
+        let &(known, _) = self.pass.as_ref()?.following.as_ref()?;
+        self.library.forecast(known, view.timer, self.link(view))
+    }
+
     fn place(&mut self, request: Request, view: &View<'_>) -> Tier {
         if view.levels() > 0 { self.placer.place(request) } else { Tier::Fast }
     }
@@ -185,7 +201,7 @@ impl Policy for Halo {
             }
             Event::Freed(object) => pass.recorder.freed(object, view.now()),
             Event::Saved(object) => {
-                pass.recorder.accessed(object, false, view.now());
+                pass.recorder.accessed(object, false, view);
                 pass.last_fetched = 0;
                 self.advance(anywhere, view, moves);
             }
@@ -193,7 +209,7 @@ impl Policy for Halo {
             Event::Fetched(object) | Event::Parked(object)
                 if object.kind == Kind::Activation && pass.recorder.slot(object.id).is_none() => {}
             Event::Fetched(object) => {
-                pass.recorder.accessed(object, true, view.now());
+                pass.recorder.accessed(object, true, view);
                 pass.keep(object.id);
                 if object.kind == Kind::Activation {
                     pass.last_fetched = pass.recorder.slot(object.id).unwrap_or(0);
@@ -205,18 +221,14 @@ impl Policy for Halo {
                 pass.write_back_if_planned(slot, object, moves);
             }
             Event::SwitchPoint => {
-                pass.recorder.switch_point();
+                pass.recorder.switch_point(view);
                 pass.release_written(view, moves);
                 self.advance(true, view, moves);
             }
             Event::PassEnded => {
                 if let Some(Pass { recorder, fell_short, had_trials, .. }) = self.pass.take() {
                     let headroom = self.headroom.of(view.capacity());
-                    self.library.learn(
-                        recorder.finish(view.now()),
-                        fell_short && !had_trials,
-                        headroom,
-                    );
+                    self.library.learn(recorder.finish(view), fell_short && !had_trials, headroom);
                     self.book.end_pass();
                 }
             }

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
-use super::drops::{self, Dropped, Rebuild};
+use super::drops::Dropped;
 use super::levels::Levels;
 use super::trace::{Gap, Trace};
 use crate::{Bytes, Kind};
@@ -36,6 +36,9 @@ pub(super) struct Plan {
     pub overflows: bool,
     /// Whether these moves bring every interval within the limit.
     pub fits: bool,
+    /// The pass as it is with the drops, and the most of its demand that fits.
+    pub course: Trace,
+    pub ceiling: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -94,27 +97,18 @@ impl Room<'_> {
     }
 }
 
-/// As [`plan`], but first drops what is cheaper to rebuild than to copy over a link of that speed.
-pub(super) fn plan_with_drops(
-    trace: &Trace,
+/// Plans for a pass that starts with a demand of `base` and must stay within `limit`. `order` has
+/// the indices of the gaps, the first to leave first. `defers` lets state leave a pass late.
+pub(super) fn plan(
+    course: Trace,
     order: &[usize],
     base: Bytes,
     limit: Bytes,
-    rebuilds: &[Option<Rebuild>],
-    link: f64,
+    defers: bool,
 ) -> Plan {
-    let (drops, rest) = drops::choose(trace, rebuilds, limit.0 as i64 - base.0 as i64, limit, link);
-    let dropped_slots = drops.iter().map(|dropped| dropped.slot).collect();
-    let inputs = drops.iter().filter_map(|dropped| rebuilds[dropped.slot].as_ref());
-    let input_slots = inputs.flat_map(|rebuild| rebuild.inputs.iter().copied()).collect();
-    Plan { drops, dropped_slots, input_slots, overflows: true, ..plan(&rest, order, base, limit) }
-}
-
-/// Plans for a pass that starts with a demand of `base` and must stay within `limit`. `order` has
-/// the indices of the gaps, the first to leave first.
-pub(super) fn plan(trace: &Trace, order: &[usize], base: Bytes, limit: Bytes) -> Plan {
+    let (trace, ceiling) = (&course, (limit + course.base).0 as i64 - base.0 as i64);
     let choose = |spare: Bytes| {
-        let offset = (limit + trace.base).0 as i64 - (base + spare).0 as i64;
+        let offset = ceiling - spare.0 as i64;
         let left = trace.demand.iter().map(|demand| offset - demand.0 as i64).collect();
         let mut room = Room { trace, left: Levels::new(left) };
         let chosen = room.choose(order);
@@ -163,7 +157,8 @@ pub(super) fn plan(trace: &Trace, order: &[usize], base: Bytes, limit: Bytes) ->
     chosen.sort_by_key(|gap| Reverse(gap.wraps_from));
     for (gap, (start, accesses)) in chosen.iter().map_while(|gap| Some((gap, gap.wraps_from?))) {
         let (rest, size) = (start..left.len(), trace.slots[gap.slot].size.0 as i64);
-        if accesses > 0
+        if defers
+            && accesses > 0
             && trace.slots[gap.slot].kind == Kind::State
             && left.min(rest.clone()) >= size + spare.0 as i64
         {
@@ -171,7 +166,7 @@ pub(super) fn plan(trace: &Trace, order: &[usize], base: Bytes, limit: Bytes) ->
             write_backs.remove(&(gap.slot, accesses));
         }
     }
-    Plan { write_backs, prefetches, fits, ..Plan::default() }
+    Plan { write_backs, prefetches, fits, course, ceiling, ..Plan::default() }
 }
 
 #[cfg(test)]
@@ -183,7 +178,7 @@ mod tests {
     use super::*;
 
     fn plan(trace: &Trace, base: Bytes, limit: Bytes) -> Plan {
-        super::plan(trace, &order(trace, None), base, limit)
+        super::plan(trace.clone(), &order(trace, None), base, limit, true)
     }
 
     #[test]

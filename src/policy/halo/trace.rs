@@ -9,6 +9,7 @@ use std::hash::{BuildHasher, Hash};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::policy::{Object, View};
+use crate::timing::{Timer, Work};
 use crate::{Bytes, Kind, ObjectId, SiteId};
 
 /// A time in which an object was out of use.
@@ -58,7 +59,7 @@ pub(super) struct Signature {
     pub shape: u64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Trace {
     pub accesses: Vec<Signature>,
     /// For each interval, the most fast memory that the job would have held with no budget.
@@ -69,6 +70,10 @@ pub(super) struct Trace {
     pub switch_points: Vec<usize>,
     pub slots: Vec<Slot>,
     pub gaps: Vec<Gap>,
+    /// The accesses that write a bound object, with its slot.
+    pub writes: Vec<(usize, usize)>,
+    /// The job's work before the first access, and then in each interval.
+    pub works: Vec<Work>,
     pub length: u64,
     /// Whether the fast tier ran out of room.
     pub overflowed: bool,
@@ -79,6 +84,22 @@ pub(super) struct Trace {
 impl Trace {
     pub fn peak(&self) -> Bytes {
         self.demand.iter().copied().max().unwrap_or(self.base)
+    }
+
+    pub fn peak_interval(&self) -> usize {
+        (0..self.demand.len()).max_by_key(|&interval| self.demand[interval]).unwrap_or(0)
+    }
+
+    /// What the job's work in each interval takes, if nearly all of it has been timed.
+    pub fn seconds(&self, timer: &Timer) -> Option<Vec<f64>> {
+        let times = || self.works.iter().map(|&work| timer.seconds(work));
+        if self.works.len() < 2 || times().flatten().count() * 20 < self.works.len() * 19 {
+            return None;
+        }
+        let mut seconds: Vec<f64> = times().map(Option::unwrap_or_default).collect();
+        let before = seconds.remove(0);
+        seconds[0] += before;
+        Some(seconds)
     }
 }
 
@@ -135,17 +156,20 @@ impl Recorder {
         }
     }
 
-    pub fn accessed(&mut self, object: Object, is_fetch: bool, now: u64) {
+    pub fn accessed(&mut self, object: Object, is_fetch: bool, view: &View<'_>) {
         let slot = self.enrol(object);
-        self.note_access((is_fetch, slot, object.site), object.size);
-        self.close_gap(slot, self.position(), is_fetch, now);
+        self.note_access((is_fetch, slot, object.site), object.size, view);
+        self.close_gap(slot, self.position(), is_fetch, view.now());
+        if object.is_written {
+            self.trace.writes.push((self.position(), slot));
+        }
         self.trace.slots[slot].accesses += 1;
         self.trace.slots[slot].was_fetched |= is_fetch;
         self.trace.latest = slot;
     }
 
-    pub fn switch_point(&mut self) {
-        self.note_access("switch point", Bytes::ZERO);
+    pub fn switch_point(&mut self, view: &View<'_>) {
+        self.note_access("switch point", Bytes::ZERO, view);
         self.trace.switch_points.push(self.position());
     }
 
@@ -157,7 +181,9 @@ impl Recorder {
         slot
     }
 
-    pub fn finish(mut self, now: u64) -> Trace {
+    pub fn finish(mut self, view: &View<'_>) -> Trace {
+        let now = view.now();
+        self.trace.works.push(view.timer.latest);
         let (end, gaps) = (self.trace.accesses.len(), self.trace.gaps.iter_mut());
         for gap in gaps.filter(|gap| gap.start == 0 && gap.after_accesses == 0) {
             if let Some((start, since)) = self.idle_since[gap.slot].take() {
@@ -195,7 +221,8 @@ impl Recorder {
         })
     }
 
-    fn note_access(&mut self, what: impl Hash, size: Bytes) {
+    fn note_access(&mut self, what: impl Hash, size: Bytes, view: &View<'_>) {
+        self.trace.works.push(view.timer.latest);
         let before = self.trace.accesses.last().copied().unwrap_or_default();
         let shape = FxBuildHasher.hash_one((before.shape, self.objects.len(), what));
         let exact = FxBuildHasher.hash_one((before.exact, shape, size));

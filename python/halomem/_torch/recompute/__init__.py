@@ -6,6 +6,7 @@ so hooks, counters, caches, running statistics and random numbers see one forwar
 
 import functools
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +16,23 @@ from halomem import _native
 from halomem._native import Packed
 from halomem._torch import exposure
 from halomem._torch.eager import never_compiled
-from halomem._torch.recompute import graph, recipes, storages
+from halomem._torch.recompute import operators, recipes, storages
 
 
 def install() -> None:
-    _native.set_recompute_callback(_remember)
+    nodes: Any = torch._C._functions
+    adapter = {
+        "at_save": _remember,
+        "restore": recipes.restore,
+        "try_out": recipes.try_out,
+        "rule_for": operators.rule_for,
+        "plain_argument": operators.plain_argument,
+        "copy": torch.clone,
+        "leaf_type": nodes.AccumulateGrad,
+        "cast_type": nodes.ToCopyBackward0,
+        "resized": storages.resized,
+    }
+    _native.enable_recipes(adapter)
     storages.watch(_before_write)
 
 
@@ -33,12 +46,8 @@ def _remember(tensor: Tensor, packed: Packed, wants_recipe: bool, is_trial: bool
         return
     if base.is_nested or base.is_complex() or tensor.is_neg():
         return
-    graph.note_arguments(sys._getframe().f_back)
-    if base.grad_fn is None:
-        return
-    if wants_recipe and (program := graph.read(base)) is not None:
-        recipes.offer(program, base, packed, is_trial=is_trial)
-    graph.note_saved(base, packed)
+    operators.note_arguments(sys._getframe().f_back)
+    _native.remember(base, packed, wants_recipe, is_trial)
 
 
 @functools.cache
@@ -50,13 +59,14 @@ def _watch_for_writes() -> None:
 def _before_exposure(tensor: Tensor) -> None:
     # Inside `torch.func` it is a wrapper, which has no storage of its own.
     tensor = torch.func.debug_unwrap(tensor)
-    graph.distrust(tensor if tensor._base is None else tensor._base)
+    if (node := (tensor if tensor._base is None else tensor._base).grad_fn) is not None:
+        _native.distrust(node)
     if tensor.layout == torch.strided:
         _before_write(storages.id_of(tensor))
 
 
 def _before_write(storage: int) -> None:
-    if recipes.involve(storage):
+    if _native.recipes(storage):
         recipes.withdraw_all()
 
 

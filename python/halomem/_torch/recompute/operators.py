@@ -9,13 +9,14 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Node = Any
-# The call's keywords, which hold its tensors and get the arguments that the node doesn't save.
+# Adds to a call's keywords the arguments that the node doesn't save.
 Completion = Callable[[Node, dict[str, Any]], None]
 
 # Beside those that PyTorch tags as pointwise. None is random or changes an input.
@@ -30,10 +31,13 @@ _REPEATABLE = """
 """
 # Tensor arguments that have no edge.
 _CONSTANT = {"condition", "mask", "running_mean", "running_var"}
-EPSILON = "halomem epsilon"
+_EPSILON = "halomem epsilon"
+_NORMS = (torch.nn.functional.layer_norm.__code__, torch.nn.functional.rms_norm.__code__)
+# By the sequence numbers of the latest few norms' nodes.
+_epsilons: dict[int, float | None] = {}
 
 
-class UnknownError(Exception):
+class UnknownError(RuntimeError):
     """The graph does not say enough."""
 
 
@@ -48,8 +52,14 @@ class Rule:
     saved: tuple[str, ...] = ()
     complete: Completion | None = None
 
+    def others(self, node: Node) -> dict[str, Any]:
+        """The arguments that are not tensors."""
+        arguments = {name: _signed(getattr(node, "_saved_" + name)) for name in self.saved}
+        if self.complete is not None:
+            self.complete(node, arguments)
+        return arguments
 
-@functools.cache
+
 def rule_for(kind: Any, edges: int) -> Rule | None:
     """The rule for a class of nodes, such as `SiluBackward0`."""
     match = re.fullmatch(r"(\w+)Backward\d+", kind.__name__)
@@ -57,15 +67,44 @@ def rule_for(kind: Any, edges: int) -> Rule | None:
     if name is None or getattr(torch._C._functions, kind.__name__, None) is not kind:
         return None
     if name in _OWN_RULES:
-        return _OWN_RULES[name]
+        rule = _OWN_RULES[name]
+        return rule if len(rule.edges) == edges else None
     packet = getattr(torch.ops.aten, name)
     rules = (_by_schema(name, getattr(packet, o), kind, edges) for o in packet.overloads())
     # `sum` over some dimensions also fits the schema of `sum` over all.
     return max(filter(None, rules), key=lambda rule: len(rule.saved), default=None)
 
 
-def saved(node: Node, name: str) -> Any:
-    return _signed(getattr(node, "_saved_" + name))
+def plain_argument(node: Node, name: str) -> Any:
+    """A tensor argument that has no edge or hold: a Python number, or one that was left out."""
+    slot = getattr(node, "_raw_saved_" + name, None)
+    if slot is not None and (saved := slot.data) is not None:
+        # Hooks don't see Python's numbers. Anything else is another hook's.
+        if slot.unpack_hook is None and saved.dim() == 0 and saved.is_cpu:
+            return saved.item()
+    elif name in ("weight", "bias", "attn_bias", "attn_mask") and _lacks(node, name):
+        return None
+    raise UnknownError
+
+
+def note_arguments(frame: FrameType | None) -> None:
+    """A norm's node saves its input but not its epsilon. That is in the frame of the call.
+
+    Autograd's own threads have no frame.
+    """
+    if frame is not None and frame.f_code in _NORMS:
+        if len(_epsilons) > 64:
+            del _epsilons[next(iter(_epsilons))]
+        _epsilons[torch.autograd._get_sequence_nr() - 1] = frame.f_locals["eps"]  # type: ignore[attr-defined]
+
+
+def _lacks(node: Node, name: str) -> bool:
+    """Whether an optional argument was left out, which a frozen and unsaved one looks like."""
+    if hasattr(node, "_saved_bias_sym_sizes_opt"):
+        return name == "bias" and node._saved_bias_sym_sizes_opt in (None, (0,))
+    if hasattr(node, "_raw_saved_" + name):
+        return True
+    return hasattr(node, "_raw_saved_weight") and node._raw_saved_weight.data is None
 
 
 def _signed(value: Any) -> Any:
@@ -79,7 +118,7 @@ def _signed(value: Any) -> Any:
 def _operators() -> dict[str, str]:
     names = (name[6:].partition(".")[0] for name in torch._C._dispatch_get_all_op_names())
     plain = {name for name in names if name[0] != "_" and name[-1] != "_"}
-    return {name.replace("_", ""): name for name in (*sorted(plain), *_REPEATABLE.split())}
+    return {name.replace("_", ""): name for name in (*sorted(plain), *_REPEATABLE.split(), *_OWN_RULES)}
 
 
 def _by_schema(name: str, call: Any, kind: Any, count: int) -> Rule | None:
@@ -111,9 +150,16 @@ def _with_type(node: Node, arguments: dict[str, Any]) -> None:
 
 
 def _with_epsilon(node: Node, arguments: dict[str, Any]) -> None:
-    if EPSILON not in node.metadata:
+    if node._sequence_nr() in _epsilons:
+        node.metadata[_EPSILON] = _epsilons[node._sequence_nr()]
+    if _EPSILON not in node.metadata:
         raise UnknownError
-    arguments["eps"] = node.metadata[EPSILON]
+    arguments["eps"] = node.metadata[_EPSILON]
+
+
+def _without_dropout(node: Node, _arguments: dict[str, Any]) -> None:
+    if node._saved_dropout_p > 0:
+        raise UnknownError
 
 
 def _with_statistics(node: Node, arguments: dict[str, Any]) -> None:
@@ -159,6 +205,13 @@ def _cudnn_batch_norm(input: Tensor, weight: Tensor, bias: Tensor, eps: float) -
     return torch.cudnn_batch_norm(input, weight, bias, None, None, True, 0.0, eps)[0]
 
 
+def _attention(kernel: str, edges: str = "", constants: str = "", **fixed: bool) -> Rule:
+    name = f"_scaled_dot_product_{kernel}"
+    call = functools.partial(getattr(torch.ops.aten, name).default, **fixed)
+    tensors, saved = ("query", "key", "value", *edges.split()), ("is_causal", "scale")
+    return Rule(name, call, tensors, False, tuple(constants.split()), saved, _without_dropout)
+
+
 # For the general rule: the arguments that it need not find, and what supplies those that matter.
 _COMPLETIONS: dict[str, tuple[tuple[str, ...], Completion | None]] = {
     "expand": (("size", "implicit"), _with_shape),
@@ -178,6 +231,10 @@ _OWN_RULES = {
         Rule("_softmax", _softmax, _SELF, saved=("dim",), complete=_with_type),
         Rule("_log_softmax", _log_softmax, _SELF, saved=("dim",), complete=_with_type),
         Rule("native_dropout", _dropout, ("input",), constants=("result1",), saved=("p",)),
+        _attention("flash_attention"),
+        _attention("flash_attention_for_cpu", constants="attn_mask"),
+        _attention("cudnn_attention", constants="attn_bias", compute_log_sumexp=True),
+        _attention("efficient_attention", edges="attn_bias", compute_log_sumexp=True),
         Rule("cudnn_batch_norm", _cudnn_batch_norm, _NORM, complete=_with_statistics),
         Rule(
             "native_batch_norm",

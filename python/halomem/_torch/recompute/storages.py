@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from halomem._torch.eager import never_compiled
 
-_resized: "weakref.WeakValueDictionary[int, UntypedStorage]" = weakref.WeakValueDictionary()
+resized: set[int] = set()
 
 
 def watch(before_first_resize: Callable[[int], None]) -> None:
@@ -20,16 +20,13 @@ def watch(before_first_resize: Callable[[int], None]) -> None:
 
     @never_compiled
     def resize_(storage: UntypedStorage, size: int) -> Any:
-        if storage._cdata not in _resized:
+        if storage._cdata not in resized:
             before_first_resize(storage._cdata)
-            _resized[storage._cdata] = storage
+            resized.add(storage._cdata)
+            weakref.finalize(storage, resized.discard, storage._cdata)
         return resize(storage, size)
 
     UntypedStorage.resize_ = resize_  # type: ignore[method-assign, assignment]
-
-
-def was_resized(storage_id: int) -> bool:
-    return storage_id in _resized
 
 
 def id_of(tensor: Tensor) -> int:

@@ -1,0 +1,74 @@
+//! A word that our streams of copies check between their pieces.
+//!
+//! A copy engine stays with one stream for as long as that has work. The job's own copies, like
+//! that of `loss.item()`, get their turn at each check. The driver needs the outbound engine to map
+//! pages, and would wait a millisecond for each, so that stream is held at the gate meanwhile.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use crossbeam_channel::Sender;
+use cudarc::driver::sys;
+
+use super::Cuda;
+use super::driver::handle;
+use super::words::PinnedWords;
+use crate::backend::{self, Stream};
+use crate::{Result, Tier};
+
+/// Then it opens by itself, in case a driver's mapping waits for the very copies that are held.
+const LONGEST_CLOSURE: Duration = Duration::from_millis(50);
+const OPEN: u64 = 0;
+const CLOSED: u64 = 1;
+
+pub(super) struct Gate {
+    /// The first is the outbound stream's. The second stays open.
+    words: Arc<PinnedWords>,
+    watchdog: Option<(Sender<()>, JoinHandle<()>)>,
+}
+
+impl Gate {
+    pub fn new(cuda: &Cuda) -> Result<Self> {
+        let words = Arc::new(PinnedWords::new(cuda, 2)?);
+        let (sender, closures) = crossbeam_channel::bounded(1);
+        let watched = words.clone();
+        let thread = backend::spawn("gate", move || {
+            for () in closures {
+                std::thread::sleep(LONGEST_CLOSURE);
+                watched[0].store(OPEN, Ordering::SeqCst);
+            }
+        })?;
+        Ok(Self { words, watchdog: Some((sender, thread)) })
+    }
+
+    /// Queues a check on a stream of copies to tier `to`. The context must be current.
+    pub fn check(&self, stream: Stream, to: Tier) {
+        let word = self.words[usize::from(to == Tier::Fast)].as_ptr() as u64;
+        let equal = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_EQ as u32;
+        // SAFETY: the word is pinned, and the streams are drained before it goes. A driver that
+        // refuses the call costs only time.
+        unsafe { sys::cuStreamWaitValue32_v2(handle(stream), word, OPEN as u32, equal) };
+    }
+
+    pub fn closed_for<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.words[0].store(CLOSED, Ordering::SeqCst);
+        if let Some((sender, _)) = &self.watchdog {
+            // If it is full, an opening is due anyway.
+            _ = sender.try_send(());
+        }
+        let outcome = work();
+        self.words[0].store(OPEN, Ordering::SeqCst);
+        outcome
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        if let Some((sender, thread)) = self.watchdog.take() {
+            drop(sender);
+            _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! A program together with the storage that it rebuilds.
+
+use std::hash::{Hash, Hasher};
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use super::program::{Geometry, Program, geometry_of};
+use super::{Offer, adapter, graph, recipe_if_dropped};
+use crate::ffi::allocator::guarded;
+use crate::ffi::process::{self, Device};
+use crate::ffi::saved::Packed;
+use crate::ffi::storage::Storage;
+use crate::ffi::torch_api::{api, detach, version};
+use crate::ffi::{bound, ledger};
+use crate::policy::recompute::Proof;
+use crate::{Bytes, Error, ObjectId, Result, Runtime};
+
+/// It holds its inputs, and does not keep its own storage alive.
+#[pyclass(frozen, module = "halomem._native")]
+pub(in crate::ffi) struct Recipe {
+    device: &'static Device,
+    id: ObjectId,
+    program: Program,
+    /// In a tuple, since Python frees a long chain of those without nesting its calls.
+    inputs: Py<PyTuple>,
+    /// Its own, and then those of the inputs.
+    storages: Vec<usize>,
+    #[pyo3(get)]
+    geometry: Geometry,
+    /// Equal ones are trusted on the strength of one trial.
+    signature: u64,
+}
+
+/// At the save of `tensor` or of a view of it: offers a recipe if one is wanted, and lets later
+/// ones start from it.
+#[pyfunction]
+pub(in crate::ffi) fn remember(
+    tensor: &Bound<'_, PyAny>,
+    packed: &Bound<'_, Packed>,
+    wants_recipe: bool,
+    is_on_trial: bool,
+) -> PyResult<()> {
+    let py = tensor.py();
+    let node = tensor.getattr(intern!(py, "grad_fn"))?;
+    let Some((device, id)) = packed.get().hold.filter(|_| !node.is_none()) else { return Ok(()) };
+    let edge = (node, tensor.getattr(intern!(py, "output_nr"))?.extract()?);
+    let (dtype, geometry) = (tensor.getattr(intern!(py, "dtype"))?, geometry_of(tensor)?);
+    let size = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
+    // A recipe has to fill its storage, and must not hold that.
+    let fills = |storage: &Storage| storage.size().0 == size && geometry.2 == 0;
+    if let Some(storage) = packed.get().storage(py).filter(|it| wants_recipe && fills(it))
+        && let Some(graph::Reading { program, inputs, mut hasher, .. }) = graph::read(&edge, size)?
+    {
+        let (mut storages, mut is_safe) = (vec![storage.id()], true);
+        for input in &inputs {
+            let theirs = input.cast::<Packed>()?.get().storage(py).map_or(0, |it| it.id());
+            is_safe &= theirs != storage.id() && !adapter().was_resized(py, theirs)?;
+            storages.push(theirs);
+        }
+        if is_safe {
+            (inputs.len(), dtype.as_ptr(), version(tensor)?).hash(&mut hasher);
+            let (inputs, signature) = (PyTuple::new(py, inputs)?.unbind(), hasher.finish());
+            let geometry = geometry.clone();
+            let recipe = Recipe { device, id, program, inputs, storages, geometry, signature };
+            let (recipe, version) = (Py::new(py, recipe)?, packed.get().version);
+            device.offer(id, Offer { recipe, version, is_on_trial }, signature)?;
+        }
+    }
+    graph::note_saved(&edge, &dtype, packed, geometry)
+}
+
+impl Recipe {
+    fn inputs<'py>(&self, py: Python<'py>) -> impl Iterator<Item = Bound<'py, Packed>> {
+        self.inputs.bind(py).iter().filter_map(|input| input.cast_into().ok())
+    }
+}
+
+#[pymethods]
+impl Recipe {
+    /// Whether it reads this storage, or rebuilds it.
+    pub(super) fn involves(&self, storage: usize) -> bool {
+        self.storages.contains(&storage)
+    }
+
+    /// The recipe of an input that has been dropped, if there is one.
+    fn missing_input<'py>(&self, py: Python<'py>) -> Option<Bound<'py, Self>> {
+        self.inputs(py).find_map(|input| recipe_if_dropped(&input))
+    }
+
+    /// The tensors that it reads, none of which may be missing.
+    fn borrow<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let objects = self.inputs(py).filter_map(|input| input.get().object(py));
+        let bound: Vec<_> = objects.filter(|(device, id)| device.is_bound(*id)).collect();
+        bound::borrow(py, &bound)?;
+        let borrow = |input: Bound<'py, Packed>| {
+            let tensor = detach(input.get().checked(py)?)?;
+            if let Some((device, id)) = input.get().hold {
+                let (device, stream) =
+                    (process::device(device.index)?, api().stream(py, device.index)?);
+                guarded(|| device.fetch(id, stream, Runtime::borrow))?;
+            }
+            Ok(tensor)
+        };
+        self.inputs(py).map(borrow).collect()
+    }
+
+    fn run<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Vec<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        self.program.run(py, inputs)
+    }
+
+    /// Keeps the storage from being dropped from now on. False if it has been already.
+    fn withdraw(&self) -> Result<bool> {
+        guarded(|| self.device.withdraw(self.id))?;
+        Ok(!self.device.runtime.is_dropped(self.id))
+    }
+
+    fn begin(&self, is_trial: bool) {
+        self.device.runtime.begin_rebuild(is_trial);
+    }
+
+    /// The most bytes that were allocated at once since `begin`.
+    fn end(&self) -> u64 {
+        self.device.runtime.end_rebuild().0
+    }
+
+    /// Takes the memory of `rebuilt`, a new tensor that must not be used again.
+    fn adopt(&self, rebuilt: &Bound<'_, PyAny>) -> Result<()> {
+        let foreign =
+            Error::Object { id: self.id, problem: "was rebuilt in memory that is not ours" };
+        let (_, source) = api().storage(rebuilt).and_then(ledger::claim).ok_or(foreign)?;
+        guarded(|| {
+            let mut ledger = self.device.ledger.lock();
+            self.device.runtime.restore(self.id, source).map(|()| ledger.repoint(source, None))
+        })?;
+        self.withdraw().map(drop)
+    }
+
+    /// Reports a trial: the seconds and the peak bytes that it took, or `None` if it failed.
+    fn tried(&self, py: Python<'_>, cost: Option<(f64, u64)>) -> Result<()> {
+        let inputs = self.inputs(py).filter_map(|input| input.get().object(py));
+        let inputs = inputs.filter(|(device, _)| device.index == self.device.index);
+        let (inputs, signature) = (inputs.map(|(_, id)| id).collect(), self.signature);
+        let proof =
+            cost.map(|(seconds, peak)| Proof { signature, inputs, seconds, peak: Bytes(peak) });
+        guarded(|| {
+            self.device.runtime.tried(self.id, proof);
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,99 @@
+//! One choice between rebuilding and copying: plans several mixes, and takes the fastest forecast.
+
+use super::drops::{self, Rebuild};
+use super::forecast::forecast;
+use super::planner::{self, Plan};
+use super::trace::Trace;
+use crate::Bytes;
+
+#[derive(Clone, Copy, Debug)]
+struct Mix {
+    /// The excess that is left to copies, as a share of what the link moves until the peak.
+    copied: f64,
+    /// A recipe needs its inputs back early, and they theirs. That may take this share of the limit.
+    early: f64,
+    /// Whether state that a pass has room for until its end leaves only in the next.
+    defers: bool,
+}
+
+/// It serves alone when there are no times to go by.
+const USUAL: Mix = Mix { copied: 0.7, early: 0.125, defers: true };
+const OTHER_COPIED: [f64; 4] = [0.0, 0.35, 0.85, 1.0];
+const OTHER_EARLY: [f64; 2] = [0.1875, 0.25];
+/// A later mix has to be this much faster, so that noise in the times decides nothing.
+const CLEARLY_FASTER: f64 = 0.998;
+
+/// A pass that starts with a demand of `base` and must stay within `limit`.
+pub(super) struct Problem<'a> {
+    pub trace: &'a Trace,
+    /// The indices of the gaps, the first to leave first.
+    pub order: Vec<usize>,
+    pub rebuilds: Vec<Option<Rebuild>>,
+    /// The job's work in each interval.
+    pub seconds: Option<Vec<f64>>,
+    pub base: Bytes,
+    pub limit: Bytes,
+    /// In bytes a second.
+    pub link: f64,
+}
+
+impl Problem<'_> {
+    pub fn solve(&self) -> Plan {
+        let peak = self.trace.peak_interval();
+        let until_peak = match &self.seconds {
+            Some(seconds) => seconds[..peak].iter().sum(),
+            None => self.recipe_seconds(peak),
+        };
+        let with = |mix| self.plan(mix, until_peak);
+        let usual = with(USUAL);
+        let Some(seconds) = &self.seconds else { return usual };
+        let time = |plan: &Plan| forecast(plan, seconds, self.link).seconds;
+
+        let mut best = (time(&usual), USUAL, usual);
+        let mut vary = |change: &dyn Fn(Mix) -> Mix| {
+            let mix = change(best.1);
+            let plan = with(mix);
+            let time = time(&plan);
+            if std::env::var("DBG").is_ok() {
+                eprintln!(
+                    "{mix:?} {:.4?} drops {}",
+                    forecast(&plan, seconds, self.link),
+                    plan.drops.iter().map(|d| d.size).sum::<Bytes>()
+                );
+            }
+            if time < best.0 * CLEARLY_FASTER {
+                best = (time, mix, plan);
+            }
+        };
+        if !self.trace.switch_points.is_empty() {
+            vary(&|mix| Mix { defers: false, ..mix });
+        }
+        if self.rebuilds.iter().any(Option::is_some) {
+            OTHER_EARLY.into_iter().for_each(|early| vary(&|mix| Mix { early, ..mix }));
+            OTHER_COPIED.into_iter().for_each(|copied| vary(&|mix| Mix { copied, ..mix }));
+        }
+        if std::env::var("DBG").is_ok() {
+            eprintln!("chose {:?} {:.4} fwd {until_peak:.4}", best.1, best.0);
+        }
+        best.2
+    }
+
+    /// What it takes to rebuild all that is idle in an interval, which stands for computing it.
+    fn recipe_seconds(&self, interval: usize) -> f64 {
+        let idle = self.trace.gaps.iter().filter(|gap| (gap.start..gap.end).contains(&interval));
+        idle.filter_map(|gap| self.rebuilds[gap.slot].as_ref()).map(|it| it.seconds).sum()
+    }
+
+    fn plan(&self, mix: Mix, until_peak: f64) -> Plan {
+        let &Self { trace, base, limit, link, .. } = self;
+        let room = limit.0 as i64 - base.0 as i64;
+        let (early, copied) = (limit.0 as f64 * mix.early, until_peak * link * mix.copied);
+        let (drops, rest) =
+            drops::choose(trace, &self.rebuilds, room, early as i64, copied as i64, link);
+        let dropped_slots = drops.iter().map(|dropped| dropped.slot).collect();
+        let inputs = drops.iter().filter_map(|dropped| self.rebuilds[dropped.slot].as_ref());
+        let input_slots = inputs.flat_map(|rebuild| rebuild.inputs.iter().copied()).collect();
+        let copies = planner::plan(rest, &self.order, base, limit, mix.defers);
+        Plan { drops, dropped_slots, input_slots, overflows: true, ..copies }
+    }
+}

@@ -1,0 +1,56 @@
+//! When the job's work is timed, and what the policy's forecasts for a step add up to.
+
+use super::State;
+use crate::Forecast;
+use crate::policy::Need;
+
+/// The steps that are timed. By the last, any bound objects have had a whole pass.
+const TIMED_STEPS: u64 = 3;
+/// For a job that marks no steps.
+const MOST_TIMED_PASSES: u64 = 64;
+
+#[derive(Default)]
+pub(super) struct Forecasts {
+    /// Whether this pass has tried recipes out, so that its kind is new and the next is timed.
+    pub had_trials: bool,
+    /// Of the passes of this step so far, unless one of them had none.
+    passes: Option<Forecast>,
+    pub latest_step: Option<Forecast>,
+}
+
+impl State {
+    /// As a pass begins.
+    pub(super) fn time_pass(&mut self) {
+        if self.graphs.is_capturing() {
+            return;
+        }
+        let is_early = self.counts.steps < TIMED_STEPS && self.pass.number < MOST_TIMED_PASSES;
+        let is_new = std::mem::take(&mut self.forecasts.had_trials) || is_early;
+        self.timer.set(is_new && self.in_place.is_none() && self.policy.wants_times());
+        self.timer.read();
+    }
+
+    #[inline]
+    pub(super) fn resume_timing(&mut self) {
+        if !self.rebuilding.is_running() {
+            self.timer.resume();
+        }
+    }
+
+    /// As a pass ends.
+    pub(super) fn forecast_pass(&mut self) {
+        self.timer.mark(Some("pass"), self.streams[0]);
+        let pass = self.ask(Need::Use, |policy, view| policy.forecast(view));
+        self.forecasts.passes = self.forecasts.passes.zip(pass).map(|(sum, pass)| sum + pass);
+    }
+
+    /// As a step ends. The optimizer's work may have come after its last pass.
+    pub(super) fn forecast_step(&mut self) {
+        let Some(&stream) = self.streams.first() else { return };
+        self.timer.mark(Some("step"), stream);
+        let rest = Forecast::new(self.timer.seconds(self.timer.latest).unwrap_or(0.0), 0.0, 0.0);
+        let passes = self.forecasts.passes.replace(Forecast::default());
+        self.forecasts.latest_step =
+            passes.filter(|passes| passes.seconds > 0.0).map(|passes| passes + rest);
+    }
+}
