@@ -127,10 +127,10 @@ impl Pass {
             self.written.iter().filter_map(|&id| activation(id)).filter(|object| object.in_fast);
         let size = |object: Object| object.size;
         let drops = &plan.drops[plan.drops.partition_point(|dropped| dropped.needed <= now)..];
-        let rebuilt = drops
-            .iter()
-            .take_while(|dropped| dropped.needed < until)
-            .map(|dropped| dropped.size + dropped.scratch);
+        let drops = drops.iter().take_while(|dropped| dropped.needed < until);
+        // They are rebuilt one after the other.
+        let scratch = drops.clone().map(|dropped| dropped.scratch).max();
+        let rebuilt = drops.map(|dropped| dropped.size).chain(scratch);
         (growth + fetched.map(size).chain(rebuilt).sum()).saturating_sub(leaving.map(size).sum())
     }
 
