@@ -59,7 +59,7 @@ pub trait Policy: Send {
 
     /// What the running pass is expected to take.
     #[doc(hidden)]
-    fn forecast(&mut self, _view: &View<'_>) -> Option<Forecast> {
+    fn forecast(&self) -> Option<Forecast> {
         None
     }
 

@@ -2,7 +2,6 @@
 
 use super::State;
 use crate::Forecast;
-use crate::policy::Need;
 
 /// The steps that are timed. By the last, any bound objects have had a whole pass.
 const TIMED_STEPS: u64 = 3;
@@ -40,7 +39,7 @@ impl State {
     /// As a pass ends.
     pub(super) fn forecast_pass(&mut self) {
         self.timer.mark(Some("pass"), self.streams[0]);
-        let pass = self.ask(Need::Use, |policy, view| policy.forecast(view));
+        let pass = self.policy.forecast();
         self.forecasts.passes = self.forecasts.passes.zip(pass).map(|(sum, pass)| sum + pass);
     }
 

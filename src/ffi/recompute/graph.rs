@@ -72,12 +72,7 @@ pub(super) fn read<'py>(edge: &Edge<'py>, size: u64) -> PyResult<Option<Reading<
         Err(_) => return Ok(None),
     };
     if !reading.program.ends_in_a_call() {
-        reading.program.push(Step::Call(Call {
-            function: adapter().copy.clone_ref(py),
-            keywords: PyDict::new(py).unbind(),
-            tensors: smallvec![(intern!(py, "input").clone().unbind(), Operand::One(result))],
-            output: 0,
-        }));
+        reading.apply(adapter().copy.bind(py).clone(), result);
     }
     Ok(Some(reading))
 }
@@ -103,8 +98,12 @@ impl<'py> Reading<'py> {
             self.snapshot(&node.getattr(intern!(node.py(), "variable"))?)?
         } else {
             let notes = Notes::of(node)?;
-            self.noted(&notes, (*index, None))
-                .map_or_else(|| self.compute(edge, notes.get()), Ok)?
+            match self.noted(&notes, (*index, None)) {
+                Some(value) => value,
+                None => self
+                    .narrowed(edge, &notes)?
+                    .map_or_else(|| self.compute(edge, notes.get()), Ok)?,
+            }
         };
         self.known.push((edge.clone(), value));
         Ok(value)
@@ -113,6 +112,26 @@ impl<'py> Reading<'py> {
     fn noted(&mut self, notes: &Bound<'py, Notes>, key: Key) -> Option<Value> {
         let (packed, geometry) = notes.get().saved(notes.py(), key)?;
         Some(self.input(packed, Some(geometry)))
+    }
+
+    /// A tensor of low precision, from a saved cast of it to a higher one.
+    fn narrowed(&mut self, edge: &Edge<'py>, notes: &Bound<'py, Notes>) -> PyResult<Option<Value>> {
+        let (py, key) = (notes.py(), (edge.1, Some(adapter().float32.as_ptr() as usize)));
+        let wide = notes.get().saved(py, key).filter(|_| !notes.get().is_distrusted());
+        let Some((packed, geometry)) = wide else { return Ok(None) };
+        let narrowing = adapter().narrowing.bind(py).call1((&edge.0, edge.1))?;
+        Ok((!narrowing.is_none()).then(|| {
+            "narrowed".hash(&mut self.hasher);
+            let wide = self.input(packed, Some(geometry));
+            self.apply(narrowing, wide)
+        }))
+    }
+
+    fn apply(&mut self, function: Bound<'py, PyAny>, input: Value) -> Value {
+        let py = function.py();
+        let tensors = smallvec![(intern!(py, "input").clone().unbind(), Operand::One(input))];
+        let (function, keywords) = (function.unbind(), PyDict::new(py).unbind());
+        self.program.push(Step::Call(Call { function, keywords, tensors, output: 0 }))
     }
 
     fn input(&mut self, packed: Bound<'py, PyAny>, geometry: Option<Geometry>) -> Value {

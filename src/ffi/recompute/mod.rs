@@ -29,6 +29,8 @@ pub(super) struct Adapter {
     try_out: Py<PyAny>,
     rule_for: Py<PyAny>,
     plain_argument: Py<PyAny>,
+    narrowing: Py<PyAny>,
+    float32: Py<PyAny>,
     copy: Py<PyAny>,
     leaf_type: Py<PyAny>,
     cast_type: Py<PyAny>,

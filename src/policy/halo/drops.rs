@@ -30,6 +30,19 @@ pub(super) struct Dropped {
     pub seconds: f64,
 }
 
+/// How to choose, in bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Aims {
+    /// How far the demand may rise above the base.
+    pub room: i64,
+    /// How much may be back before its own fetch.
+    pub early: i64,
+    /// The excess that is left to copies, unless rebuilding is cheaper even than a hidden one.
+    pub copied: i64,
+    /// Where nearly all must go, small and cheap drops would use up `early` and keep larger ones.
+    pub largest_first: bool,
+}
+
 struct Chooser<'a> {
     trace: &'a Trace,
     rebuilds: &'a [Option<Rebuild>],
@@ -106,16 +119,11 @@ impl Chooser<'_> {
 }
 
 /// The drops, in order of need, and the pass as it would be with them, for the copies' planner.
-///
-/// `room` is how far the demand may rise above the base, and `early` how much may be back before
-/// its own fetch. An excess of `copied` is left to copies, unless rebuilding is cheaper even than a
-/// hidden one. `link` is in bytes a second.
+/// `link` is in bytes a second.
 pub(super) fn choose(
     trace: &Trace,
     rebuilds: &[Option<Rebuild>],
-    room: i64,
-    early: i64,
-    copied: i64,
+    Aims { room, early, copied, largest_first }: Aims,
     link: f64,
 ) -> (Vec<Dropped>, Trace) {
     let ceiling = trace.base.0 as i64 + room;
@@ -147,6 +155,9 @@ pub(super) fn choose(
 
     candidates.retain(|&gap| cost(&chooser, gap) < EXPOSED_COPY);
     candidates.sort_by(|&a, &b| cost(&chooser, a).total_cmp(&cost(&chooser, b)));
+    if largest_first {
+        candidates.sort_by_key(|&gap| -chooser.size(gap));
+    }
     candidates.retain(|&gap| {
         chooser.left.min(chooser.absence(gap)) < -copied(&chooser, gap) && chooser.try_to_drop(gap)
     });
@@ -196,7 +207,9 @@ mod tests {
         limit: u64,
     ) -> (Vec<(usize, usize)>, Trace) {
         let trace = Trace::stack(&vec![10; rebuilds.len()]);
-        let (drops, rest) = choose(&trace, rebuilds, limit as i64, limit as i64 / 8, copied, 1.0);
+        let room = limit as i64;
+        let aims = Aims { room, early: room / 8, copied, largest_first: false };
+        let (drops, rest) = choose(&trace, rebuilds, aims, 1.0);
         (drops.iter().map(|dropped| (dropped.slot, dropped.needed)).collect(), rest)
     }
 

@@ -8,7 +8,7 @@ use super::forecast::forecast;
 use super::planner::{Plan, plan};
 use super::ranking::{Ranking, Scores, order};
 use super::scaling::scaled;
-use super::tactics::Problem;
+use super::tactics::{CLEARLY_FASTER, Problem};
 use super::trace::Trace;
 use crate::timing::Timer;
 use crate::{Bytes, Forecast};
@@ -23,11 +23,17 @@ const SCALED_HEADROOMS: u64 = 3;
 struct Known {
     trace: Trace,
     scores: Scores,
-    plan: Option<(Premise, Arc<Plan>)>,
-    /// The plan's, and the edition of the times that it was made from.
-    forecast: Option<(u64, Option<Forecast>)>,
+    plan: Option<Kept>,
     widenings: u64,
     has_repeated: bool,
+}
+
+struct Kept {
+    premise: Premise,
+    plan: Arc<Plan>,
+    forecast: Option<Forecast>,
+    /// The edition of the times that the forecast was made from.
+    times: u64,
 }
 
 /// What a plan was made for.
@@ -148,8 +154,7 @@ impl Library {
                 limit,
             ));
         }
-        let Known { trace, scores, plan: kept, forecast, widenings, .. } =
-            &mut self.passes[known.index];
+        let Known { trace, scores, plan: kept, widenings, .. } = &mut self.passes[known.index];
         let limit = terms.limit(trace, base, 1 + *widenings);
         let premise =
             Premise { base, limit, scored: scores.get().is_some(), edition: terms.book.edition };
@@ -157,22 +162,28 @@ impl Library {
             (old.limit, old.scored, old.edition) == (limit, premise.scored, premise.edition)
                 && old.base.abs_diff(base) <= tolerance(headroom)
         };
-        kept.take_if(|(old, _)| !holds(old));
-        kept.get_or_insert_with(|| {
-            *forecast = None;
-            (premise, Arc::new(terms.plan(trace, scores.get(), base, limit)))
-        })
-        .1
-        .clone()
+        kept.take_if(|old| !holds(&old.premise));
+        let times = terms.timer.edition;
+        if let Some(kept) = kept.as_ref().filter(|kept| kept.times == times) {
+            return kept.plan.clone();
+        }
+        let seconds = trace.seconds(terms.timer);
+        let judged = |premise, plan: Arc<Plan>| {
+            let forecast = seconds.as_ref().map(|seconds| forecast(&plan, seconds, terms.link));
+            Kept { premise, plan, forecast, times }
+        };
+        let new = judged(premise, Arc::new(terms.plan(trace, scores.get(), base, limit)));
+        let stands = |old: &Kept| {
+            let both = old.forecast.zip(new.forecast);
+            both.is_none_or(|(old, new)| new.seconds > old.seconds * CLEARLY_FASTER)
+        };
+        let old = kept.take().map(|old| judged(old.premise, old.plan)).filter(stands);
+        kept.insert(old.unwrap_or(new)).plan.clone()
     }
 
-    /// What a known pass should take under its plan, by the best times so far.
-    pub fn forecast(&mut self, known: Match, timer: &Timer, link: f64) -> Option<Forecast> {
-        let Known { trace, plan, forecast: kept, .. } = &mut self.passes[known.index];
-        let (_, plan) = plan.as_ref().filter(|_| known.exact)?;
-        kept.take_if(|(edition, _)| *edition != timer.edition);
-        let make = || trace.seconds(timer).map(|seconds| forecast(plan, &seconds, link));
-        kept.get_or_insert_with(|| (timer.edition, make())).1
+    /// What a known pass should take under its plan.
+    pub fn forecast(&self, known: Match) -> Option<Forecast> {
+        self.passes[known.index].plan.as_ref().filter(|_| known.exact)?.forecast
     }
 
     /// Keeps a finished pass. `fell_short` says that its plan did not make enough room.
@@ -195,14 +206,7 @@ impl Library {
                 }
                 old => {
                     let scores = self.ranking.ask(&trace);
-                    Known {
-                        trace,
-                        scores,
-                        plan: None,
-                        forecast: None,
-                        widenings: 0,
-                        has_repeated: old.is_some(),
-                    }
+                    Known { trace, scores, plan: None, widenings: 0, has_repeated: old.is_some() }
                 }
             };
         if self.passes.len() == KEPT_PASSES {

@@ -67,13 +67,8 @@ impl Halo {
         })
     }
 
-    fn link(&self, view: &View<'_>) -> f64 {
-        self.link.or(view.link).unwrap_or(ASSUMED_LINK)
-    }
-
     /// After each access: checks that the plan still holds, and looks for another if not.
     fn advance(&mut self, may_prefetch: bool, view: &View<'_>, moves: &mut Vec<Move>) {
-        let link = self.link(view);
         let Some(pass) = &mut self.pass else { return };
         let (so_far, headroom) = (&pass.recorder.trace, self.headroom.of(view.capacity()));
         let must_look = match pass.following {
@@ -82,6 +77,7 @@ impl Halo {
         };
         if must_look {
             let known = self.library.find(so_far, tolerance(headroom));
+            let link = self.link.or(view.link).unwrap_or(ASSUMED_LINK);
             let (capacity, book, timer) = (view.capacity(), &self.book, view.timer);
             let terms = Terms { capacity, headroom, book, link, timer };
             let following = known.map(|known| (known, self.library.plan(known, so_far, terms)));
@@ -149,9 +145,8 @@ impl Policy for Halo {
         true
     }
 
-    fn forecast(&mut self, view: &View<'_>) -> Option<Forecast> {
-        let &(known, _) = self.pass.as_ref()?.following.as_ref()?;
-        self.library.forecast(known, view.timer, self.link(view))
+    fn forecast(&self) -> Option<Forecast> {
+        self.library.forecast(self.pass.as_ref()?.following.as_ref()?.0)
     }
 
     fn place(&mut self, request: Request, view: &View<'_>) -> Tier {

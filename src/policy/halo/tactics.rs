@@ -1,6 +1,6 @@
 //! One choice between rebuilding and copying: plans several mixes, and takes the fastest forecast.
 
-use super::drops::{self, Rebuild};
+use super::drops::{self, Aims, Rebuild};
 use super::forecast::forecast;
 use super::planner::{self, Plan};
 use super::trace::Trace;
@@ -12,16 +12,18 @@ struct Mix {
     copied: f64,
     /// A recipe needs its inputs back early, and they theirs. That may take this share of the limit.
     early: f64,
+    largest_first: bool,
     /// Whether state that a pass has room for until its end leaves only in the next.
     defers: bool,
 }
 
 /// It serves alone when there are no times to go by.
-const USUAL: Mix = Mix { copied: 0.7, early: 0.125, defers: true };
-const OTHER_COPIED: [f64; 4] = [0.0, 0.35, 0.85, 1.0];
-const OTHER_EARLY: [f64; 2] = [0.1875, 0.25];
-/// A later mix has to be this much faster, so that noise in the times decides nothing.
-const CLEARLY_FASTER: f64 = 0.998;
+const USUAL: Mix = Mix { copied: 0.6, early: 0.125, largest_first: false, defers: true };
+const OTHER_COPIED: [f64; 3] = [0.0, 0.3, 1.0];
+const LONG_EARLY: f64 = 0.25;
+/// A plan displaces another only if it takes at most this share of the time. The times are rough,
+/// and a copy that turns out not to be hidden costs ten times what it was to save.
+pub(super) const CLEARLY_FASTER: f64 = 0.99;
 
 /// A pass that starts with a demand of `base` and must stay within `limit`.
 pub(super) struct Problem<'a> {
@@ -69,7 +71,8 @@ impl Problem<'_> {
             vary(&|mix| Mix { defers: false, ..mix });
         }
         if self.rebuilds.iter().any(Option::is_some) {
-            OTHER_EARLY.into_iter().for_each(|early| vary(&|mix| Mix { early, ..mix }));
+            vary(&|mix| Mix { largest_first: true, ..mix });
+            vary(&|mix| Mix { early: LONG_EARLY, ..mix });
             OTHER_COPIED.into_iter().for_each(|copied| vary(&|mix| Mix { copied, ..mix }));
         }
         if std::env::var("DBG").is_ok() {
@@ -86,10 +89,13 @@ impl Problem<'_> {
 
     fn plan(&self, mix: Mix, until_peak: f64) -> Plan {
         let &Self { trace, base, limit, link, .. } = self;
-        let room = limit.0 as i64 - base.0 as i64;
-        let (early, copied) = (limit.0 as f64 * mix.early, until_peak * link * mix.copied);
-        let (drops, rest) =
-            drops::choose(trace, &self.rebuilds, room, early as i64, copied as i64, link);
+        let aims = Aims {
+            room: limit.0 as i64 - base.0 as i64,
+            early: (limit.0 as f64 * mix.early) as i64,
+            copied: (until_peak * link * mix.copied) as i64,
+            largest_first: mix.largest_first,
+        };
+        let (drops, rest) = drops::choose(trace, &self.rebuilds, aims, link);
         let dropped_slots = drops.iter().map(|dropped| dropped.slot).collect();
         let inputs = drops.iter().filter_map(|dropped| self.rebuilds[dropped.slot].as_ref());
         let input_slots = inputs.flat_map(|rebuild| rebuild.inputs.iter().copied()).collect();

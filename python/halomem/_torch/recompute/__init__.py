@@ -16,7 +16,7 @@ from halomem import _native
 from halomem._native import Packed
 from halomem._torch import exposure
 from halomem._torch.eager import never_compiled
-from halomem._torch.recompute import operators, recipes, storages
+from halomem._torch.recompute import numbers, operators, recipes, storages
 
 
 def install() -> None:
@@ -27,6 +27,8 @@ def install() -> None:
         "try_out": recipes.try_out,
         "rule_for": operators.rule_for,
         "plain_argument": operators.plain_argument,
+        "narrowing": operators.narrowing,
+        "float32": torch.float32,
         "copy": torch.clone,
         "leaf_type": nodes.AccumulateGrad,
         "cast_type": nodes.ToCopyBackward0,
@@ -39,7 +41,7 @@ def install() -> None:
 @never_compiled
 def _remember(tensor: Tensor, packed: Packed, wants_recipe: bool, is_trial: bool) -> None:
     """At each save of a large tensor, in a pass that does not fit as it is."""
-    _watch_for_writes()
+    _start_watching()
     if (base := tensor._base) is None:
         base = tensor
     elif type(base) is not Tensor or base.dtype != tensor.dtype:
@@ -51,7 +53,8 @@ def _remember(tensor: Tensor, packed: Packed, wants_recipe: bool, is_trial: bool
 
 
 @functools.cache
-def _watch_for_writes() -> None:
+def _start_watching() -> None:
+    numbers.watch()
     exposure.listen(_before_exposure, to_all_tensors=True)
     register_optimizer_step_pre_hook(_before_optimizer_step)
 

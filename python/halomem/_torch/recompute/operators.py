@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halomem._torch.recompute import numbers
+
 Node = Any
 # Adds to a call's keywords the arguments that the node doesn't save.
 Completion = Callable[[Node, dict[str, Any]], None]
@@ -82,9 +84,16 @@ def plain_argument(node: Node, name: str) -> Any:
         # Hooks don't see Python's numbers. Anything else is another hook's.
         if slot.unpack_hook is None and saved.dim() == 0 and saved.is_cpu:
             return saved.item()
+    elif name == "other" and numbers.KEY in node.metadata:
+        return node.metadata[numbers.KEY]
     elif name in ("weight", "bias", "attn_bias", "attn_mask") and _lacks(node, name):
         return None
     raise UnknownError
+
+
+def narrowing(node: Node, index: int) -> Callable[..., Tensor] | None:
+    """What gives an output back from its cast to float32, if that lost nothing."""
+    return _NARROWINGS.get(node._input_metadata[index].dtype)
 
 
 def note_arguments(frame: FrameType | None) -> None:
@@ -219,6 +228,10 @@ _COMPLETIONS: dict[str, tuple[tuple[str, ...], Completion | None]] = {
     "sum": (("dtype",), _with_type),
     "native_layer_norm": (("eps",), _with_epsilon),
     "_fused_rms_norm": (("eps",), _with_epsilon),
+}
+_NARROWINGS: dict[torch.dtype, Callable[..., Tensor]] = {
+    torch.bfloat16: lambda input: input.bfloat16(),
+    torch.float16: lambda input: input.half(),
 }
 _SELF, _NORM = ("self",), ("input", "weight", "bias")
 _OWN_RULES = {
