@@ -14,6 +14,8 @@ use crate::lifetime::Birth;
 use crate::order::{Fence, Mark};
 use crate::{Bytes, Error, Result, SiteId, Stream, Tier};
 
+const MOST_SPARE: usize = 1024;
+
 /// One allocation, wherever its bytes are. Ids are never reused, and rise with age.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectId(pub(crate) u64);
@@ -50,6 +52,7 @@ impl Kind {
 
 /// An object in use has exactly one block, unless it is bound. A parked one may have both, with
 /// the same content.
+#[derive(Default)]
 pub(crate) struct Object {
     pub requested: Bytes,
     pub size: Bytes,
@@ -81,8 +84,9 @@ pub(crate) struct Object {
 }
 
 /// On whose behalf an object is in use. Only the job's uses are announced and traced.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Role {
+    #[default]
     Job,
     /// Allocated by a rebuild.
     Scratch,
@@ -106,6 +110,38 @@ pub(crate) struct Binding {
 }
 
 impl Object {
+    /// Whether nothing has happened to it since the job allocated it in fast memory.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        // Without `..`, so that a new field can't be left over in a recycled object.
+        let Self {
+            requested: _,
+            size: _,
+            fast: _,
+            home: _,
+            born: _,
+            birth: _,
+            last_access: _,
+            slow: None,
+            parked: None,
+            copy: None,
+            binding: None,
+            pin: None,
+            saved_in: None,
+            site: None,
+            is_held: false,
+            was_fetched: false,
+            may_drop: false,
+            role: Role::Job,
+            heat,
+            other_streams,
+        } = self
+        else {
+            return false;
+        };
+        heat.is_cold() && other_streams.is_empty()
+    }
+
     /// What a copy or a new use of a parked object has to follow.
     pub fn busy_until(&self) -> Fence {
         match self.copy {
@@ -145,7 +181,10 @@ impl Group {
 
 #[derive(Default)]
 pub(crate) struct Objects {
-    table: FxHashMap<ObjectId, Object>,
+    table: FxHashMap<ObjectId, Box<Object>>,
+    /// Plain ones that were freed. Filling one in costs less than moving a new one into place.
+    #[expect(clippy::vec_box)]
+    spare: Vec<Box<Object>>,
     /// The parked objects that could give up fast memory.
     pub movable: Group,
     /// The bound objects that could give up fast memory at a switch point.
@@ -155,18 +194,28 @@ pub(crate) struct Objects {
 }
 
 impl Objects {
-    pub fn insert(&mut self, object: Object) -> ObjectId {
+    /// A new object, which is plain and has no block. Its sizes and times are yet to be set.
+    #[inline]
+    pub fn create(&mut self) -> (ObjectId, &mut Object) {
         self.last_id += 1;
-        self.table.insert(ObjectId(self.last_id), object);
-        ObjectId(self.last_id)
+        let (id, object) = (ObjectId(self.last_id), self.spare.pop().unwrap_or_default());
+        (id, self.table.entry(id).or_insert(object))
+    }
+
+    /// Takes a plain object whose block has been freed.
+    #[inline]
+    pub fn recycle(&mut self, object: Box<Object>) {
+        if self.spare.len() < MOST_SPARE {
+            self.spare.push(object);
+        }
     }
 
     pub fn get(&self, id: ObjectId) -> Result<&Object> {
-        self.table.get(&id).ok_or_else(|| gone(id))
+        self.table.get(&id).map(Box::as_ref).ok_or_else(|| gone(id))
     }
 
     pub fn get_mut(&mut self, id: ObjectId) -> Result<&mut Object> {
-        self.table.get_mut(&id).ok_or_else(|| gone(id))
+        self.table.get_mut(&id).map(Box::as_mut).ok_or_else(|| gone(id))
     }
 
     /// The object, which must not be parked.
@@ -191,7 +240,8 @@ impl Objects {
         self.get_mut(id)?.binding.as_mut().ok_or(Error::Object { id, problem: "is not bound" })
     }
 
-    pub fn remove(&mut self, id: ObjectId) -> Result<Object> {
+    #[inline]
+    pub fn remove(&mut self, id: ObjectId) -> Result<Box<Object>> {
         let object = self.table.remove(&id).ok_or_else(|| gone(id))?;
         let is_extent = object.fast.as_ref().is_some_and(Block::is_extent);
         if object.parked.is_some() || object.binding.is_some() || is_extent {

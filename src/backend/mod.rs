@@ -25,7 +25,7 @@ pub(crate) use capture::Captures;
 use limits::Room;
 
 /// A queue of work that runs in order. On the CPU, the default stream is the calling thread.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Stream(pub(crate) u64);
 
 impl Stream {

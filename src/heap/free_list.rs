@@ -106,7 +106,7 @@ impl FreeList {
     }
 
     /// Leaves only `rest` of the `hole` that is at `place` among the sizes.
-    #[inline]
+    #[inline(always)]
     fn shrink(&mut self, place: Place, hole: Span, rest: Span) {
         self.total -= hole.len - rest.len;
         let in_order = self.by_start.find(by_start(hole));

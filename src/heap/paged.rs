@@ -136,6 +136,28 @@ impl PagedHeap {
         Ok(block.inspect(|block| self.usage.hand_out(block)))
     }
 
+    /// As [`allocate`](Self::allocate), if a hole in the stream's own pool fits.
+    #[inline]
+    pub fn reuse(&mut self, len: Bytes, stream: Stream) -> Option<Block> {
+        let source = self.source_for(len);
+        let span = self.pools(source)?.of(stream).take_best(len)?;
+        self.usage.blocks.add(1);
+        self.usage.used.add(len.0);
+        Some(Block::new(span, source))
+    }
+
+    /// Frees a block that only `stream` has used. False if that takes [`free`](Self::free).
+    #[inline]
+    pub fn free_at_once(&mut self, block: &Block, stream: Stream) -> bool {
+        let (Some(pools), &[span]) = (self.pools(block.source), &block.spans[..]) else {
+            return false;
+        };
+        pools.of(stream).give(span);
+        self.usage.blocks.remove(1);
+        self.usage.used.remove(span.len.0);
+        true
+    }
+
     pub fn free(&mut self, block: Block, release: Release, order: &mut Order) -> Result<()> {
         self.usage.take_back(&block);
         if let Some(baseline) = &mut self.baseline {
@@ -211,6 +233,27 @@ impl PagedHeap {
     fn is_small(&self, len: Bytes) -> bool {
         // Middling blocks fill the edges of holes, which nothing else can use, but shift the layout.
         len < Bytes::mib(1).min(if self.is_compact { self.page / 32 } else { self.page / 2 })
+    }
+
+    #[inline]
+    fn source_for(&self, len: Bytes) -> Source {
+        match (self.is_small(len), self.serves_permanent) {
+            (false, _) => Source::Main,
+            (true, false) => Source::Small,
+            (true, true) => Source::Permanent,
+        }
+    }
+
+    /// Those that blocks from `source` are plain ranges of.
+    #[inline]
+    fn pools(&mut self, source: Source) -> Option<&mut Pools> {
+        match source {
+            _ if self.baseline.is_some() => None,
+            Source::Main => Some(&mut self.main),
+            Source::Small => Some(&mut self.small),
+            Source::Permanent => Some(&mut self.permanent),
+            _ => None,
+        }
     }
 
     fn fit(&mut self, len: Bytes, stream: Stream) -> Option<Block> {

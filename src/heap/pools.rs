@@ -18,11 +18,15 @@ pub(super) struct Pools {
 impl Pools {
     #[inline]
     pub fn of(&mut self, stream: Stream) -> &mut FreeList {
-        let index = self.pools.iter().position(|pool| pool.0 == stream).unwrap_or_else(|| {
-            self.pools.push((stream, FreeList::default()));
-            self.pools.len() - 1
-        });
+        let index = self.pools.iter().position(|pool| pool.0 == stream);
+        let index = index.unwrap_or_else(|| self.add(stream));
         &mut self.pools[index].1
+    }
+
+    #[cold]
+    fn add(&mut self, stream: Stream) -> usize {
+        self.pools.push((stream, FreeList::default()));
+        self.pools.len() - 1
     }
 
     /// The bytes in whole pages, whichever stream has them.

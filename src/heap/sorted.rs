@@ -66,9 +66,14 @@ impl Sorted {
         if follows && precedes.unwrap_or(key < items[index] || array + 1 == self.0.len()) {
             self.set(place, pair);
         } else {
-            self.remove(place);
-            self.insert(self.find(pair), pair);
+            self.relocate(place, pair);
         }
+    }
+
+    #[inline(never)]
+    fn relocate(&mut self, place: Place, pair: Pair) {
+        self.remove(place);
+        self.insert(self.find(pair), pair);
     }
 
     /// `place` is where [`find`](Self::find) says that the pair belongs.

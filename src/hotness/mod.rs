@@ -37,6 +37,10 @@ impl Heat {
         self.accesses * DECAY.powi((pass - self.pass).min(1000) as i32)
     }
 
+    pub fn is_cold(&self) -> bool {
+        self.accesses == 0.0
+    }
+
     /// Whether it has had no access in `pass`.
     pub fn is_older_than(&self, pass: u64) -> bool {
         self.pass < pass || self.accesses == 0.0

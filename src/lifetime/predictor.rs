@@ -42,7 +42,8 @@ struct Site {
 pub(crate) struct Predictor {
     is_on: bool,
     model: Option<Consulted>,
-    index: FxHashMap<(usize, u8, bool), u32>,
+    /// By origin, size class and guess, packed into one word.
+    index: FxHashMap<usize, u32>,
     sites: Vec<Site>,
     /// The sites that may have undecided objects.
     listed: Vec<u32>,
@@ -71,6 +72,7 @@ impl Predictor {
     }
 
     /// `in_pass` says whether anything is saved for backward.
+    #[inline]
     pub fn predict(&mut self, origin: Origin, size: Bytes, in_pass: bool) -> Birth {
         let (key, stack) = match origin {
             Origin::Known(permanent) => return Birth { permanent, ..Birth::default() },
@@ -90,7 +92,9 @@ impl Predictor {
             Some(model) => model.verdict(stack, size),
             None => !self.has_steps && !in_pass,
         };
-        let Some(index) = self.site((key, size_class(size), guess)) else {
+        let Some(index) =
+            self.site(key << 8 | usize::from(size_class(size)) << 1 | usize::from(guess))
+        else {
             return Birth { permanent: guess, ..Birth::default() };
         };
         let site = &mut self.sites[index as usize];
@@ -122,6 +126,7 @@ impl Predictor {
         self.end_epoch();
     }
 
+    #[cold]
     fn end_epoch(&mut self) {
         self.epoch = self.epoch.wrapping_add(1);
         self.listed.retain(|&index| {
@@ -133,13 +138,17 @@ impl Predictor {
         });
     }
 
-    fn site(&mut self, key: (usize, u8, bool)) -> Option<u32> {
-        self.index.get(&key).copied().or_else(|| {
-            let index = (self.sites.len() < MOST_SITES).then_some(self.sites.len() as u32)?;
-            self.sites.push(Site::default());
-            self.index.insert(key, index);
-            Some(index)
-        })
+    #[inline]
+    fn site(&mut self, key: usize) -> Option<u32> {
+        self.index.get(&key).copied().or_else(|| self.add_site(key))
+    }
+
+    #[cold]
+    fn add_site(&mut self, key: usize) -> Option<u32> {
+        let index = (self.sites.len() < MOST_SITES).then_some(self.sites.len() as u32)?;
+        self.sites.push(Site::default());
+        self.index.insert(key, index);
+        Some(index)
     }
 }
 
@@ -152,6 +161,7 @@ impl Site {
 }
 
 impl Consulted {
+    #[inline(never)]
     fn verdict(&mut self, stack: StackId, size: Bytes) -> bool {
         let figures = self.history.allocate(stack, size);
         *self.verdicts.entry((stack, figures)).or_insert_with(|| {

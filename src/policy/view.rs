@@ -36,6 +36,25 @@ pub struct Object {
 }
 
 impl Object {
+    /// Of one that has only been allocated, in `tier`.
+    #[inline]
+    pub(crate) fn plain(id: ObjectId, object: &crate::object::Object, tier: Tier) -> Self {
+        Self {
+            id,
+            size: object.size,
+            kind: Kind::Activation,
+            site: None,
+            born: object.born,
+            last_access: object.born,
+            heat: 0.0,
+            in_fast: tier == Tier::Fast,
+            in_slow: tier == Tier::Slow,
+            parked: false,
+            pin: None,
+            is_written: false,
+        }
+    }
+
     pub(crate) fn of(id: ObjectId, object: &crate::object::Object, pass: u64) -> Self {
         let binding = object.binding.as_ref();
         let changed = binding.is_some_and(|binding| binding.live == Tier::Fast && binding.changed);

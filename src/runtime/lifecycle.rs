@@ -2,7 +2,7 @@
 
 use super::{Allocation, State};
 use crate::heap::{Block, Release};
-use crate::lifetime::Origin;
+use crate::lifetime::{Birth, Origin};
 use crate::object::{Object, Role};
 use crate::order::Fence;
 use crate::policy::{self, Event};
@@ -13,6 +13,7 @@ use crate::{Addr, Bytes, Error, ObjectId, Result, SiteId, Stream, Tier};
 const LARGEST_REQUEST: Bytes = Bytes(1 << 56);
 
 impl State {
+    #[inline]
     pub(super) fn allocate(
         &mut self,
         requested: Bytes,
@@ -24,44 +25,77 @@ impl State {
         }
         self.note_stream(stream);
         let size = requested.max(Bytes(1)).round_up(self.fast.alignment());
-        let (fast, slow, birth) = self.place_predicted((requested, size), stream, origin)?;
+        let birth = self.predict(origin, requested);
+        let wants_fast = self.is_plain_placement() && self.wants_fast(size, None);
+        let ready = if wants_fast { self.fast.reuse(size, stream) } else { None };
+        let (block, tier) = match ready {
+            Some(block) => (block, Tier::Fast),
+            None => self.place_slowly(size, stream, wants_fast, birth)?,
+        };
+        self.fast.serves_permanent = false;
+        let addr = block.addr().expect("a new block is contiguous");
         let role = self.rebuilding.allocated(size);
         self.clock += if role == Role::Job { size.0 } else { 0 };
         self.note_unmovable(Bytes::ZERO);
-        let id = self.objects.insert(Object {
-            requested,
-            size,
-            fast,
-            slow,
-            home: stream,
-            other_streams: Default::default(),
-            parked: None,
-            is_held: false,
-            copy: None,
-            binding: None,
-            pin: None,
-            saved_in: None,
-            site: None,
-            born: self.clock,
-            birth,
-            last_access: self.clock,
-            heat: Default::default(),
-            was_fetched: false,
-            may_drop: false,
-            role,
-        });
-        let allocation = self.allocation(id)?;
+
+        let (id, object) = self.objects.create();
+        (object.requested, object.size, object.home) = (requested, size, stream);
+        (object.born, object.last_access) = (self.clock, self.clock);
+        (object.birth, object.role) = (birth, role);
+        *(if tier == Tier::Fast { &mut object.fast } else { &mut object.slow }) = Some(block);
+        let allocation = Allocation { id, addr, tier };
         if role == Role::Job {
+            let event = Event::Allocated(policy::Object::plain(id, object, tier));
             self.watch.allocated(allocation, requested, stream, origin, birth);
-            self.afterwards(|state| state.announce(Event::Allocated, id, stream));
+            self.afterwards(|state| state.notify(event, stream));
         }
         Ok(allocation)
     }
 
+    fn is_plain_placement(&self) -> bool {
+        !self.graphs.is_capturing() && self.in_place.is_none()
+    }
+
+    #[cold]
+    fn place_slowly(
+        &mut self,
+        size: Bytes,
+        stream: Stream,
+        wants_fast: bool,
+        birth: Birth,
+    ) -> Result<(Block, Tier)> {
+        let placed = if self.graphs.is_capturing() {
+            self.place_captured(size, stream).map(|block| (block, Tier::Fast))
+        } else if self.in_place.is_some() {
+            self.place_in_place(size, stream)
+        } else {
+            self.place_new(size, stream, wants_fast)
+        };
+        self.fast.serves_permanent = false;
+        placed.inspect_err(|_| self.watch.freed(None, birth))
+    }
+
+    #[inline]
     pub(super) fn free(&mut self, id: ObjectId) -> Result<()> {
         self.keep_for_graphs(id)?;
         let mut object = self.objects.remove(id)?;
         self.watch.freed((object.role != Role::Scratch).then_some(id), object.birth);
+        let home = object.home;
+        if object.is_plain()
+            && object.fast.as_ref().is_some_and(|it| self.fast.free_at_once(it, home))
+        {
+            let event = Event::Freed(policy::Object::plain(id, &object, Tier::Fast));
+            object.fast = None;
+            self.objects.recycle(object);
+            self.afterwards(|state| state.notify(event, home));
+        } else {
+            self.free_slowly(id, *object);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn free_slowly(&mut self, id: ObjectId, mut object: Object) {
         let (last_seen, home) = (policy::Object::of(id, &object, self.pass.number), object.home);
         self.sites.freed(object.site, object.size, self.clock - object.born, object.was_fetched);
         if object.binding.is_some() {
@@ -78,12 +112,10 @@ impl State {
         let release = if only_home { Release::To(home) } else { Release::After(fence) };
         self.free_blocks(object.fast, object.slow, release);
         if object.role == Role::Scratch {
-            self.rebuilding.freed(object.size);
-            return Ok(());
+            return self.rebuilding.freed(object.size);
         }
         self.afterwards(|state| state.notify(Event::Freed(last_seen), home));
         self.let_go(object.saved_in);
-        Ok(())
     }
 
     #[inline]
@@ -252,6 +284,7 @@ impl State {
         }
     }
 
+    #[inline]
     pub(super) fn note_stream(&mut self, stream: Stream) {
         if !self.streams.contains(&stream) {
             self.streams.push(stream);

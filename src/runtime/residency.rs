@@ -34,6 +34,7 @@ impl At<'_> {
 }
 
 impl State {
+    #[inline]
     pub(super) fn ask<T>(
         &mut self,
         need: Need,
@@ -42,6 +43,7 @@ impl State {
         self.ask_at(need, need == Need::Room, question)
     }
 
+    #[inline]
     fn ask_at<T>(
         &mut self,
         need: Need,
@@ -55,7 +57,7 @@ impl State {
             pass: self.pass.number,
             capacity: self.fast.capacity(),
             used: self.fast.used(),
-            cautious_room: self.cautious_room(),
+            cautious_room: if need == Need::Room { self.cautious_room() } else { Bytes::ZERO },
             link: self.pass.link,
             timer: &self.timer,
             need,
@@ -66,6 +68,7 @@ impl State {
     }
 
     /// Tells the policy, and starts the copies that it asks for. Prefetches take `stream`'s memory.
+    #[inline(always)]
     pub(super) fn notify(&mut self, event: Event, stream: Stream) -> Result<()> {
         if self.in_place.is_some() {
             self.notify_in_place(event);
@@ -73,6 +76,15 @@ impl State {
         }
         let mut moves = std::mem::take(&mut self.moves);
         self.ask(Need::Use, |policy, view| policy.observe(event, view, &mut moves));
+        if moves.is_empty() && !self.slow.has_managed() {
+            self.moves = moves;
+            return Ok(());
+        }
+        self.carry_out(event, moves, stream)
+    }
+
+    #[inline(never)]
+    fn carry_out(&mut self, event: Event, mut moves: Vec<Move>, stream: Stream) -> Result<()> {
         if self.graphs.is_capturing() || self.postponed.is_some() {
             moves.clear();
         } else {
@@ -106,6 +118,7 @@ impl State {
         Ok(())
     }
 
+    #[inline]
     pub(super) fn wants_fast(&mut self, size: Bytes, fetching: Option<ObjectId>) -> bool {
         let request = Request { size, fetching, permanent: self.fast.serves_permanent };
         self.ask(Need::Use, |policy, view| policy.place(request, view)) == Tier::Fast
@@ -117,18 +130,15 @@ impl State {
         self.note_unmovable(size);
     }
 
-    /// The fast or the slow block for a new object.
+    /// The block for a new object that no hole was ready for.
     pub(super) fn place_new(
         &mut self,
         size: Bytes,
         stream: Stream,
-    ) -> Result<(Option<Block>, Option<Block>)> {
-        if self.in_place.is_some() {
-            return self.place_in_place(size, stream);
-        }
-        let wants_fast = self.wants_fast(size, None);
+        wants_fast: bool,
+    ) -> Result<(Block, Tier)> {
         if wants_fast && let Some(block) = self.make_room(size, Need::Use, &mut At::on(stream))? {
-            return Ok((Some(block), None));
+            return Ok((block, Tier::Fast));
         }
         if self.rebuilding.is_trial() {
             return Err(self.out_of_memory(size));
@@ -137,12 +147,12 @@ impl State {
             if wants_fast {
                 self.spill(size);
             }
-            return Ok((None, Some(block)));
+            return Ok((block, Tier::Slow));
         }
         self.fast.recheck_capacity()?;
         match self.make_room(size, Need::Use, &mut At::on(stream))? {
             None => Err(self.out_of_memory(size)),
-            block => Ok((block, None)),
+            Some(block) => Ok((block, Tier::Fast)),
         }
     }
 

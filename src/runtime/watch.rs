@@ -8,7 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::{Allocation, Runtime, State};
 use crate::backend::Spec;
-use crate::heap::{Block, PagedHeap};
+use crate::heap::PagedHeap;
 use crate::lifetime::{Birth, Origin, Origins, Predictor};
 use crate::trace::stacks::{StackId, Stacks};
 use crate::trace::{Action, Recorder, Run, Totals};
@@ -63,6 +63,7 @@ impl Watch {
         }
     }
 
+    #[inline]
     pub fn freed(&mut self, traced: Option<ObjectId>, birth: Birth) {
         self.predictor.died(birth);
         if traced.is_some() {
@@ -70,6 +71,7 @@ impl Watch {
         }
     }
 
+    #[inline]
     pub fn allocated(
         &mut self,
         object: Allocation,
@@ -91,22 +93,15 @@ impl Watch {
 }
 
 impl State {
-    /// The blocks for a new object, from the pool that its predicted lifetime picks.
-    pub(super) fn place_predicted(
-        &mut self,
-        (requested, size): (Bytes, Bytes),
-        stream: Stream,
-        origin: Origin,
-    ) -> Result<(Option<Block>, Option<Block>, Birth)> {
+    /// Predicts a new object's lifetime, which picks its pool.
+    #[inline]
+    pub(super) fn predict(&mut self, origin: Origin, requested: Bytes) -> Birth {
         if self.graphs.is_capturing() {
-            return Ok((Some(self.place_captured(size, stream)?), None, Birth::default()));
+            return Birth::default();
         }
         let birth = self.watch.predictor.predict(origin, requested, self.pass.saved > 0);
         self.fast.serves_permanent = birth.permanent;
-        let placed = self.place_new(size, stream);
-        self.fast.serves_permanent = false;
-        let (fast, slow) = placed.inspect_err(|_| self.watch.predictor.died(birth))?;
-        Ok((fast, slow, birth))
+        birth
     }
 
     pub(super) fn note_step(&mut self, origins: &Origins) -> Result<()> {

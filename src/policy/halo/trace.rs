@@ -144,8 +144,10 @@ impl Recorder {
         }
     }
 
+    #[inline]
     pub fn freed(&mut self, object: Object, now: u64) {
-        let slot = self.slot(object.id);
+        // Only what is saved or bound has a site, or a slot.
+        let slot = object.site.and_then(|_| self.slot(object.id));
         // An older object in the slow tier was never part of the base.
         if object.in_fast || object.born > self.began || slot.is_some() {
             self.demand = self.demand.saturating_sub(object.size);

@@ -69,29 +69,25 @@ fn empty_stats(nodes: &Nodes) -> NumaStats {
 
 impl State {
     /// The fast or the slow block for a new object.
-    pub(super) fn place_in_place(
-        &mut self,
-        size: Bytes,
-        stream: Stream,
-    ) -> Result<(Option<Block>, Option<Block>)> {
+    pub(super) fn place_in_place(&mut self, size: Bytes, stream: Stream) -> Result<(Block, Tier)> {
         // What is allocated before the first save, as by an optimizer, needs a plan too.
         if !self.pass.is_open {
             self.begin_pass(stream)?;
         }
         let wants_fast = self.wants_fast(size, None);
         if wants_fast && let Some(block) = self.take_fast(size, stream)? {
-            return Ok((Some(block), None));
+            return Ok((block, Tier::Fast));
         }
         if let Some(block) = self.take_slow(size, stream)? {
             if wants_fast {
                 self.spill(size);
             }
-            return Ok((None, Some(block)));
+            return Ok((block, Tier::Slow));
         }
         self.fast.recheck_capacity()?;
         match self.take_fast(size, stream)? {
             None => Err(self.out_of_memory(size)),
-            block => Ok((block, None)),
+            Some(block) => Ok((block, Tier::Fast)),
         }
     }
 
