@@ -48,6 +48,7 @@ bench: install
 	$(VENV)/bin/python -m pip install --quiet -r bench/requirements.txt
 	cargo bench --locked --bench copies --bench allocate --bench replay --bench cuda_pool
 	$(VENV)/bin/python bench/run.py $(ARGS)
+	$(VENV)/bin/python bench/planning.py
 	$(VENV)/bin/python bench/soak.py
 	$(VENV)/bin/python bench/soak.py --tight
 

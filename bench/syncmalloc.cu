@@ -183,11 +183,17 @@ void beside_calls() {
     options.timeout_us = 200000;
     const Array<void*> block(1);
     void* spare = zeros(8 * MiB);
-    const std::pair<const char*, std::function<void()>> calls[] = {
-        {"cudaDeviceSynchronize", [] {}},
-        {"cudaMemcpy", [&] { block[0]; }},
-        {"a kernel's first launch", [] { never_launched_before<<<1, 1>>>(); }},
-        {"cudaFree", [&] { release(spare); }},
+    const std::pair<const char*, std::function<void(halomem_heap*)>> calls[] = {
+        {"cudaDeviceSynchronize", [](auto) {}},
+        {"cudaMemcpy", [&](auto) { block[0]; }},
+        {"a kernel's first launch", [](auto) { never_launched_before<<<1, 1>>>(); }},
+        {"cudaFree", [&](auto) { release(spare); }},
+        {"halomem_trim", [](auto heap) { OK(halomem_trim(heap, nullptr)); }},
+        {"halomem_begin_capture",
+         [](auto heap) {
+             OK(halomem_begin_capture(heap, 1));
+             OK(halomem_end_capture(heap));
+         }},
     };
     for (const auto& call : calls) {
         const OpenHeap heap("1GiB", "0", options);
@@ -195,7 +201,7 @@ void beside_calls() {
             for (halomem::detail::Patience delay; delay.lasts(10000000);) continue;
             *block = halomem::malloc(h, 64 * MiB);
         });
-        call.second();
+        call.second(heap);
         finish();
         std::printf("      the heap grows during %s: %s\n", call.first, block[0] ? "yes" : "NO");
     }

@@ -226,3 +226,19 @@ fn a_bad_policy_costs_no_data() {
     job.warm_step(&model(6, 16));
     assert!(job.runtime.stats().bytes_moved > Bytes::ZERO);
 }
+
+#[test]
+fn the_first_steps_tell_the_time_of_later_ones_and_of_one_with_no_budget() {
+    let sizes = model(32, 16);
+    let unlimited = Job::new("halo", Bytes::mib(16)).warm_step(&sizes);
+    for percent in [30, 50, 70, 90, 200] {
+        let job = Job::new("halo", share(&sizes, percent));
+        job.step(&sizes);
+        assert!(job.runtime.stats().forecast.is_none());
+        (0..2).for_each(|_| _ = job.step(&sizes));
+        let forecast = job.runtime.stats().forecast.unwrap();
+        let measured = job.warm_step(&sizes);
+        assert!((forecast.seconds / measured - 1.0).abs() < 0.1, "{forecast:?}, {measured}");
+        assert!((forecast.compute / unlimited - 1.0).abs() < 0.01, "{forecast:?}, {unlimited}");
+    }
+}

@@ -196,10 +196,11 @@ impl PagedHeap {
 
     /// Gives back the free pages that are over the release threshold, if there are any.
     pub fn release_excess(&mut self, stream: Stream, order: &mut Order) -> Result<()> {
-        if self.committed() <= self.release_threshold.max(self.used().round_up(self.page)) {
-            return Ok(());
-        }
-        self.trim_to(self.release_threshold, stream, order)
+        if self.has_excess() { self.trim_to(self.release_threshold, stream, order) } else { Ok(()) }
+    }
+
+    pub fn has_excess(&self) -> bool {
+        self.committed() > self.release_threshold.max(self.used().round_up(self.page))
     }
 
     /// Gives free pages back, last first, until only `keep` is mapped. It waits for `stream`.

@@ -28,6 +28,8 @@ pub(super) struct Graphs {
 struct Pool {
     heap: GraphHeap,
     graphs: usize,
+    /// Whether a launch of one of its graphs, on any stream, may not have finished.
+    may_be_running: bool,
     /// For each capture, the ids of the objects that were born in it.
     captures: Vec<RangeInclusive<u64>>,
     /// The fast and the slow blocks of other objects that were freed in a capture.
@@ -61,6 +63,7 @@ impl Runtime {
     /// nothing is evicted for them. No object that is alive before that moves again until the graph
     /// is [released](Self::release_graph).
     pub fn begin_capture(&self, pool: GraphPool) -> Result<()> {
+        self.let_kernels_end(|_| true)?;
         let state = &mut *self.state.lock();
         if state.graphs.is_capturing() {
             return Err(misuse(
@@ -74,7 +77,7 @@ impl Runtime {
             state.quiesce()
         })?;
         let entry = state.graphs.pools.entry(pool).or_default();
-        entry.graphs += 1;
+        (entry.graphs, entry.may_be_running) = (entry.graphs + 1, true);
         entry.captures.push(state.watch.newest + 1..=u64::MAX);
         state.graphs.capturing = Some(pool);
         Ok(())
@@ -99,6 +102,9 @@ impl Runtime {
     /// Says that one of the pool's graphs will not be launched again. After the last, this waits
     /// for the device, and the pool's memory returns to the heap as its objects are freed.
     pub fn release_graph(&self, pool: GraphPool) -> Result<()> {
+        self.let_kernels_end(|state| {
+            state.graphs.pools.get(&pool).is_some_and(|it| it.graphs == 1)
+        })?;
         let mut state = self.state.lock();
         let pool = state.graphs.pools.get_mut(&pool).filter(|pool| pool.graphs > 0);
         pool.ok_or_else(|| misuse("the pool has no graph to release"))?.graphs -= 1;
@@ -188,18 +194,24 @@ impl State {
         if self.graphs.is_capturing() {
             return;
         }
-        let mut blocks = Vec::new();
+        let (mut blocks, mut must_wait) = (Vec::new(), false);
         self.graphs.pools.retain(|_, pool| {
             if pool.graphs == 0 {
+                must_wait |= std::mem::take(&mut pool.may_be_running);
                 blocks.extend(pool.heap.shed().into_iter().map(|block| (Some(block), None)));
                 blocks.append(&mut pool.held);
             }
             pool.graphs > 0 || !pool.heap.is_empty()
         });
-        let Some(&stream) = self.streams.first().filter(|_| !blocks.is_empty()) else { return };
-        self.afterwards(Self::quiesce);
+        let Some(&stream) = self.streams.first() else { return };
+        if must_wait {
+            self.afterwards(Self::quiesce);
+        }
         for (fast, slow) in blocks {
-            self.free_blocks(fast, slow, Release::To(stream));
+            let after_all = self.streams.iter().map(|&stream| self.order.mark(stream));
+            let release =
+                if must_wait { Release::To(stream) } else { Release::After(after_all.collect()) };
+            self.free_blocks(fast, slow, release);
         }
     }
 

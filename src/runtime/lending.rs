@@ -120,13 +120,15 @@ impl Runtime {
         streams.into_iter().try_for_each(|stream| self.backend.record(stream)?.synchronize())
     }
 
-    /// A trim waits under the lock, for kernels that may be waiting for pages. So let those end first.
-    pub(super) fn recall_before_trim(&self) -> Result<()> {
-        if self.state.lock().lending.is_some() {
-            self.wait_for_streams()?;
-            self.state.lock().recall();
+    /// Before a call that waits for the device under the lock, if `will_wait` says that it will.
+    /// A running kernel may be waiting for pages, which takes the lock, so it has to end first.
+    pub(super) fn let_kernels_end(&self, will_wait: impl FnOnce(&State) -> bool) -> Result<()> {
+        let state = self.state.lock();
+        if state.lending.is_none() || state.graphs.is_capturing() || !will_wait(&state) {
+            return Ok(());
         }
-        Ok(())
+        drop(state);
+        self.backend.captures().map_or_else(|| self.wait_for_streams(), |it| it.synchronize())
     }
 }
 

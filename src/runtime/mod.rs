@@ -277,6 +277,7 @@ impl Runtime {
 
     /// Marks the end of a training step.
     pub fn step(&self) -> Result<()> {
+        self.let_kernels_end(|state| state.fast.has_excess())?;
         let mut state = self.state.lock();
         state.counts.steps += 1;
         state.afterwards(|state| state.note_step(&self.origins));
@@ -318,7 +319,8 @@ impl Runtime {
 
     /// Gives a tier's unused memory back to the system. It waits for the work that used it.
     pub fn trim(&self, tier: Tier) -> Result<()> {
-        self.recall_before_trim()?;
+        self.let_kernels_end(|_| true)?;
+        self.state.lock().recall();
         self.state.lock().trim_in_place(tier);
         let State { fast, slow, order, streams, graphs, .. } =
             &mut *self.noting(Action::Trim(tier), None, None);

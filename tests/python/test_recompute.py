@@ -60,6 +60,11 @@ def operators(device):
         "tanh gelu": lambda x: F.gelu(x, approximate="tanh"),
         "in place": lambda x: (x * 3).add_(x).relu_(),
         "gate": lambda x: F.silu(x) * x,
+        "numbers": lambda x: (1.5 + x) * 2 + 1 - 0.25,
+        "attention": lambda x: F.scaled_dot_product_attention(*[x.view(-1, 2, 64, 64)] * 3),
+        "causal attention": lambda x: F.scaled_dot_product_attention(
+            *[x.view(-1, 2, 64, 64).bfloat16()] * 3, is_causal=True
+        ),
         "casts": lambda x: x.bfloat16().float(),
         "rotation": lambda x: torch.cat((-x[..., 64:], x[..., :64]), -1) * weight + x,
         "halves": lambda x: torch.cat(x.chunk(2, -1)[::-1], -1),
@@ -115,6 +120,34 @@ def test_a_warm_step_copies_nothing_and_rebuilds_only_the_excess(rebuilding, mac
         return result
 
     rebuilding.like_stock(job, budget=machine.budget + 8 * machine.activation)
+
+
+def test_a_number_that_changes_in_each_step_and_an_input_that_is_saved_only_widened(
+    rebuilding, machine
+):
+    def job():
+        gradients = []
+        for step in range(5):
+            before = figure("bytes_recomputed")
+            x = machine.batch(2).bfloat16().requires_grad_()
+            filler = [Opaque.apply(x).sin().sum()]
+            narrow = Opaque.apply(x)
+            loss = narrow.float().cos().sum() + (narrow + step).sin().sum()
+            del narrow
+            filler += [Opaque.apply(x).sin().sum() for _ in range(14)]
+            sum(filler, loss).backward()
+            gradients.append(digest(x.grad))
+            del filler, loss
+        assert figure("bytes_recomputed") > before or not _native.open_devices()
+        return gradients
+
+    rebuilding.like_stock(job, budget=13 * machine.activation)
+
+
+def test_a_step_gets_a_forecast_with_its_rebuilding(rebuilding, machine):
+    forecast = rebuilding.like_stock(lambda: machine.train(machine.mlp(), 4))["forecast"]
+    parts = [forecast[key] for key in ("compute", "rebuilding", "copying")]
+    assert min(parts[:2]) > 0 and forecast["seconds"] == pytest.approx(sum(parts))
 
 
 def test_it_can_be_turned_off(machine, tmp_path):

@@ -123,8 +123,15 @@ def _cost(verdict: str, trace: Data | None, stats: Data | None) -> str:
     else:
         cost = "The job"
     cost += f" copied {size(moved)}, rebuilt {size(rebuilt)} and spilled {size(spilled)}."
-    if rebuilt or spilled:
-        cost += " The time that rebuilding and spilling took is not measured."
+    if rebuilt and (forecast := stats and stats["forecast"]):
+        cost += (
+            f" Rebuilding is predicted to take {seconds(forecast['rebuilding'])} of a step, and"
+            f" the job's own work {seconds(forecast['compute'])}."
+        )
+    elif rebuilt:
+        cost += " The time that rebuilding took is not known."
+    if spilled:
+        cost += " The time that spilling took is not measured."
     return cost
 
 

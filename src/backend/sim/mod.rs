@@ -4,6 +4,7 @@
 mod annexes;
 mod machine;
 mod sabotage;
+mod stopwatch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::annex::Annex;
 use super::limits::Room;
-use super::{Backend, Event, Fingerprint, Signal, Spec, Stream};
+use super::{Backend, Event, Fingerprint, Signal, Spec, Stopwatch, Stream};
 use crate::units::Span;
 use crate::{Addr, Bytes, Result, Tier};
 use machine::{Machine, Mode, Moment};
@@ -367,6 +368,10 @@ impl Backend for Sim {
         self.enter("record")?;
         let moment = self.machine.lock().tail(stream)?.clone();
         Ok(Arc::new(SimEvent { moment, sim: self.clone() }))
+    }
+
+    fn stopwatch(&self, stream: Stream) -> Option<Box<dyn Stopwatch>> {
+        Some(Box::new(stopwatch::VirtualTime::start(self.clone(), stream)?))
     }
 
     fn copy(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {

@@ -8,6 +8,8 @@ use crate::Bytes;
 /// compute hides both copies, and when nothing is left to hide them behind.
 pub(super) const HIDDEN_COPY: f64 = 0.06;
 const EXPOSED_COPY: f64 = 1.5;
+/// The most objects that one fetch has rebuilt. It keeps planning linear in their number.
+const LONGEST_CHAIN: usize = 48;
 
 /// How to rebuild the object in one slot.
 pub(super) struct Rebuild {
@@ -78,11 +80,14 @@ impl Chooser<'_> {
     }
 
     fn set_end(&mut self, gap: usize, end: usize) {
-        let sign = i64::from(self.is_dropped[gap]);
-        self.count(gap, -sign);
-        self.gaps[gap].end = end;
+        let old = std::mem::replace(&mut self.gaps[gap].end, end);
         self.gaps[gap].fetched = self.trace.gaps[gap].fetched || end < self.trace.gaps[gap].end;
-        self.count(gap, sign);
+        if self.is_dropped[gap] {
+            let (from, to) = (old.min(end), old.max(end));
+            let freed = if end < old { -self.size(gap) } else { self.size(gap) };
+            self.left.add(from - 1..to - 1, freed);
+            self.early_left.add(from..to, freed);
+        }
     }
 
     /// Drops an object, unless that would bring too much back early.
@@ -90,11 +95,10 @@ impl Chooser<'_> {
         self.is_dropped[gap] = true;
         self.count(gap, 1);
         let (needed, mut rebuilt, mut old_ends) = (self.gaps[gap].end, vec![gap], Vec::new());
-        let fits = |chooser: &Self| chooser.early_left.min(needed..chooser.early_left.len()) >= 0;
-        while fits(self)
-            && let Some(user) = rebuilt.pop()
-        {
-            for input in self.rebuild(user).inputs.clone() {
+        let (rebuilds, mut chain) = (self.rebuilds, 0);
+        while let Some(user) = rebuilt.pop_if(|_| chain < LONGEST_CHAIN) {
+            chain += 1;
+            for &input in rebuilds[self.gaps[user].slot].iter().flat_map(|it| &it.inputs) {
                 let spans =
                     |&&gap: &&usize| self.gaps[gap].start < needed && needed < self.gaps[gap].end;
                 if let Some(&gap) = self.gaps_of_slot[input].iter().find(spans) {
@@ -104,7 +108,7 @@ impl Chooser<'_> {
                 }
             }
         }
-        let fits = fits(self);
+        let fits = rebuilt.is_empty() && self.early_left.min(needed..self.early_left.len()) >= 0;
         if !fits {
             old_ends.into_iter().for_each(|(gap, end)| self.set_end(gap, end));
             self.keep(gap);
@@ -242,6 +246,14 @@ mod tests {
         (rebuilds[2], rebuilds[4]) = (rebuild(0.1, &[0]), rebuild(0.2, &[2]));
         let (drops, rest) = dropped(&rebuilds, 300);
         assert_eq!((drops, rest.gaps[0].end), (vec![(2, 75), (4, 75)], 75));
+    }
+
+    #[test]
+    fn a_chain_is_cut_at_a_length_however_much_room_there_is() {
+        let rebuilds: Vec<_> =
+            (0..2000usize).map(|slot| rebuild(0.1, slot.checked_sub(1).as_slice())).collect();
+        let (drops, _) = dropped(&rebuilds, 10_000);
+        assert_eq!(drops.chunk_by(|a, b| a.1 == b.1).map(<[_]>::len).max(), Some(LONGEST_CHAIN));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-const BLOCK: usize = 128;
+const BLOCK: usize = 64;
 
 pub(super) struct Levels {
     values: Vec<i64>,

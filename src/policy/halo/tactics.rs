@@ -56,13 +56,6 @@ impl Problem<'_> {
             let mix = change(best.1);
             let plan = with(mix);
             let time = time(&plan);
-            if std::env::var("DBG").is_ok() {
-                eprintln!(
-                    "{mix:?} {:.4?} drops {}",
-                    forecast(&plan, seconds, self.link),
-                    plan.drops.iter().map(|d| d.size).sum::<Bytes>()
-                );
-            }
             if time < best.0 * CLEARLY_FASTER {
                 best = (time, mix, plan);
             }
@@ -74,9 +67,6 @@ impl Problem<'_> {
             vary(&|mix| Mix { largest_first: true, ..mix });
             vary(&|mix| Mix { early: LONG_EARLY, ..mix });
             OTHER_COPIED.into_iter().for_each(|copied| vary(&|mix| Mix { copied, ..mix }));
-        }
-        if std::env::var("DBG").is_ok() {
-            eprintln!("chose {:?} {:.4} fwd {until_peak:.4}", best.1, best.0);
         }
         best.2
     }
@@ -101,5 +91,38 @@ impl Problem<'_> {
         let input_slots = inputs.flat_map(|rebuild| rebuild.inputs.iter().copied()).collect();
         let copies = planner::plan(rest, &self.order, base, limit, mix.defers);
         Plan { drops, dropped_slots, input_slots, overflows: true, ..copies }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::ranking::order;
+    use super::*;
+
+    /// The drops and the write-backs for 40 objects, of which 30 fit. A copy takes a second.
+    fn choice(work: f64, rebuilding: f64) -> (usize, usize) {
+        let trace = &Trace::stack(&[10; 40]);
+        let rebuild = |_| Some(Rebuild { seconds: rebuilding, peak: Bytes(10), inputs: vec![] });
+        let plan = Problem {
+            trace,
+            order: order(trace, None),
+            rebuilds: (0..40).map(rebuild).collect(),
+            seconds: Some(vec![work; 80]),
+            base: Bytes::ZERO,
+            limit: Bytes(300),
+            link: 10.0,
+        }
+        .solve();
+        assert!(plan.fits);
+        (plan.drops.len(), plan.write_backs.len())
+    }
+
+    #[test]
+    fn copies_take_what_the_work_hides_unless_rebuilding_is_cheaper() {
+        assert_eq!(choice(1.0, 0.5), (0, 10));
+        assert_eq!(choice(1.0, 0.01), (10, 0));
+        assert_eq!(choice(0.0, 0.5), (10, 0));
+        let (drops, write_backs) = choice(0.2, 0.5);
+        assert!(drops > 0 && write_backs > 0 && drops + write_backs == 10);
     }
 }

@@ -127,7 +127,9 @@ def _signed(value: Any) -> Any:
 def _operators() -> dict[str, str]:
     names = (name[6:].partition(".")[0] for name in torch._C._dispatch_get_all_op_names())
     plain = {name for name in names if name[0] != "_" and name[-1] != "_"}
-    return {name.replace("_", ""): name for name in (*sorted(plain), *_REPEATABLE.split(), *_OWN_RULES)}
+    return {
+        name.replace("_", ""): name for name in (*sorted(plain), *_REPEATABLE.split(), *_OWN_RULES)
+    }
 
 
 def _by_schema(name: str, call: Any, kind: Any, count: int) -> Rule | None:
