@@ -1,5 +1,5 @@
 // halomem's C API. See docs/kernels.md.
-// Generated from src/ffi/c_api.rs by `make header`.
+// Generated from src/ffi/c/mod.rs by `make header`.
 
 #ifndef HALOMEM_H
 #define HALOMEM_H

@@ -32,12 +32,8 @@
 
 #[allow(unsafe_code)]
 mod backend;
-#[allow(unsafe_code)]
-#[path = "ffi/c_api.rs"]
-mod c_api;
 mod config;
 mod error;
-#[cfg(feature = "python")]
 #[allow(unsafe_code)]
 mod ffi;
 mod heap;

@@ -4,7 +4,7 @@ use cbindgen::{Builder, Config, DocumentationStyle, Language};
 
 const PREAMBLE: &str = "\
 // halomem's C API. See docs/kernels.md.
-// Generated from src/ffi/c_api.rs by `make header`.";
+// Generated from src/ffi/c/mod.rs by `make header`.";
 
 #[test]
 fn the_header_is_current() {
@@ -15,7 +15,7 @@ fn the_header_is_current() {
     config.include_guard = Some("HALOMEM_H".into());
     config.sys_includes = vec!["stdint.h".into()];
     let mut header = Vec::new();
-    let builder = Builder::new().with_config(config).with_src("src/ffi/c_api.rs");
+    let builder = Builder::new().with_config(config).with_src("src/ffi/c/mod.rs");
     builder.generate().unwrap().write(&mut header);
 
     let path = "include/halomem.h";

@@ -1,17 +1,5 @@
-//! The Python extension module, and the callbacks through which PyTorch allocates.
+//! The interfaces to other languages.
 
-mod allocator;
-mod bound;
-mod frames;
-mod graphs;
-mod kernel_heap;
-mod ledger;
-mod process;
+mod c;
+#[cfg(feature = "python")]
 mod python;
-mod recompute;
-mod reports;
-mod saved;
-mod storage;
-mod torch_abi;
-mod torch_api;
-mod traces;

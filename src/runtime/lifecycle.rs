@@ -1,138 +1,13 @@
-//! What the job does to an object, from allocation to free, and how the policy hears of it.
+//! What the job does to an object between allocation and free, and the passes that this makes up.
 
 use super::{Allocation, State};
-use crate::heap::{Block, Release};
-use crate::lifetime::{Birth, Origin};
 use crate::object::{Object, Role};
 use crate::order::Fence;
-use crate::policy::{self, Event};
+use crate::policy::Event;
 use crate::trace::Action;
-use crate::{Addr, Bytes, Error, ObjectId, Result, SiteId, Stream, Tier};
-
-/// Larger than any tier, and small enough that sums of sizes can't overflow.
-const LARGEST_REQUEST: Bytes = Bytes(1 << 56);
+use crate::{Addr, Error, ObjectId, Result, SiteId, Stream, Tier};
 
 impl State {
-    #[inline]
-    pub(super) fn allocate(
-        &mut self,
-        requested: Bytes,
-        stream: Stream,
-        origin: Origin,
-    ) -> Result<Allocation> {
-        if requested > LARGEST_REQUEST {
-            return Err(self.out_of_memory(requested));
-        }
-        self.note_stream(stream);
-        let size = requested.max(Bytes(1)).round_up(self.fast.alignment());
-        let birth = self.predict(origin, requested);
-        let wants_fast = self.is_plain_placement() && self.wants_fast(size, None);
-        let ready = if wants_fast { self.fast.reuse(size, stream) } else { None };
-        let (block, tier) = match ready {
-            Some(block) => (block, Tier::Fast),
-            None => self.place_slowly(size, stream, wants_fast, birth)?,
-        };
-        self.fast.serves_permanent = false;
-        let addr = block.addr().expect("a new block is contiguous");
-        let role = self.rebuilding.allocated(size);
-        self.clock += if role == Role::Job { size.0 } else { 0 };
-        self.note_unmovable(Bytes::ZERO);
-
-        let (id, object) = self.objects.create();
-        (object.requested, object.size, object.home) = (requested, size, stream);
-        (object.born, object.last_access) = (self.clock, self.clock);
-        (object.birth, object.role) = (birth, role);
-        *(if tier == Tier::Fast { &mut object.fast } else { &mut object.slow }) = Some(block);
-        let allocation = Allocation { id, addr, tier };
-        if role == Role::Job {
-            let event = Event::Allocated(policy::Object::plain(id, object, tier));
-            self.watch.allocated(allocation, requested, stream, origin, birth);
-            self.afterwards(|state| state.notify(event, stream));
-        }
-        Ok(allocation)
-    }
-
-    fn is_plain_placement(&self) -> bool {
-        !self.graphs.is_capturing() && self.in_place.is_none()
-    }
-
-    #[cold]
-    fn place_slowly(
-        &mut self,
-        size: Bytes,
-        stream: Stream,
-        wants_fast: bool,
-        birth: Birth,
-    ) -> Result<(Block, Tier)> {
-        let placed = if self.graphs.is_capturing() {
-            self.place_captured(size, stream).map(|block| (block, Tier::Fast))
-        } else if self.in_place.is_some() {
-            self.place_in_place(size, stream)
-        } else {
-            self.place_new(size, stream, wants_fast)
-        };
-        self.fast.serves_permanent = false;
-        placed.inspect_err(|_| self.watch.freed(None, birth))
-    }
-
-    #[inline]
-    pub(super) fn free(&mut self, id: ObjectId) -> Result<()> {
-        self.keep_for_graphs(id)?;
-        let mut object = self.objects.remove(id)?;
-        self.watch.freed((object.role != Role::Scratch).then_some(id), object.birth);
-        let home = object.home;
-        if object.is_plain()
-            && object.fast.as_ref().is_some_and(|it| self.fast.free_at_once(it, home))
-        {
-            let event = Event::Freed(policy::Object::plain(id, &object, Tier::Fast));
-            object.fast = None;
-            self.objects.recycle(object);
-            self.afterwards(|state| state.notify(event, home));
-        } else {
-            self.free_slowly(id, *object);
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn free_slowly(&mut self, id: ObjectId, mut object: Object) {
-        let (last_seen, home) = (policy::Object::of(id, &object, self.pass.number), object.home);
-        self.sites.freed(object.site, object.size, self.clock - object.born, object.was_fetched);
-        if object.binding.is_some() {
-            self.unbind(id);
-        }
-        self.free_in_place(&mut object);
-        let mut fence = object.busy_until();
-        if object.parked.is_none() && !(fence.is_empty() && object.other_streams.is_empty()) {
-            for &stream in object.other_streams.iter().chain([&home]) {
-                fence.push(self.order.seal_if_possible(stream));
-            }
-        }
-        let only_home = fence.iter().all(|mark| mark.stream == home);
-        let release = if only_home { Release::To(home) } else { Release::After(fence) };
-        self.free_blocks(object.fast, object.slow, release);
-        if object.role == Role::Scratch {
-            return self.rebuilding.freed(object.size);
-        }
-        self.afterwards(|state| state.notify(Event::Freed(last_seen), home));
-        self.let_go(object.saved_in);
-    }
-
-    #[inline]
-    pub(super) fn free_blocks(
-        &mut self,
-        fast: Option<Block>,
-        slow: Option<Block>,
-        release: Release,
-    ) {
-        if let Some(block) = slow {
-            self.slow.free(block, release.clone());
-        }
-        if let Some(block) = fast {
-            self.afterwards(|state| state.fast.free(block, release, &mut state.order));
-        }
-    }
-
     pub(super) fn record_stream(&mut self, id: ObjectId, stream: Stream) -> Result<()> {
         self.note_stream(stream);
         let object = self.objects.in_use(id)?;
@@ -271,7 +146,7 @@ impl State {
         self.afterwards(|state| state.notify(Event::PassEnded, state.streams[0]));
     }
 
-    fn let_go(&mut self, saved_in: Option<u64>) {
+    pub(super) fn let_go(&mut self, saved_in: Option<u64>) {
         if saved_in != Some(self.pass.number) {
             return;
         }
@@ -298,14 +173,5 @@ impl State {
             self.objects.get(id)?.live().and_then(|(block, tier)| Some((block.addr()?, tier)));
         let (addr, tier) = live.expect("an object in use has a contiguous block");
         Ok(Allocation { id, addr, tier })
-    }
-
-    pub(super) fn announce(
-        &mut self,
-        event: fn(policy::Object) -> Event,
-        id: ObjectId,
-        stream: Stream,
-    ) -> Result<()> {
-        self.notify(event(policy::Object::of(id, self.objects.get(id)?, self.pass.number)), stream)
     }
 }

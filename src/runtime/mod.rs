@@ -1,7 +1,10 @@
 //! The runtime: the allocator that ties heaps, engine, hotness and policy together.
 
 mod advice;
+mod allocation;
 mod bound;
+mod consulting;
+mod figures;
 mod forecasts;
 mod graphs;
 mod in_place;
@@ -19,14 +22,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::backend::{self, Backend};
-use crate::heap::{OtherTiers, PagedHeap, PinnedHeap, SlowTiers, Usage};
+use crate::heap::{OtherTiers, PagedHeap, PinnedHeap, SlowTiers};
 use crate::hotness::Sites;
 use crate::lifetime::Origins;
 use crate::migrate::Engine;
 use crate::object::Objects;
 use crate::order::Order;
 use crate::policy::{Move, Policy, Registry};
-use crate::report::{Gauge, Stats, TierStats};
 use crate::timing::Timer;
 use crate::trace::Action;
 use crate::{Addr, Bytes, Config, Error, Kind, ObjectId, Result, Sim, SiteId, Stream, Tier};
@@ -331,59 +333,6 @@ impl Runtime {
             Tier::Fast => fast.trim(stream, order),
             Tier::Slow => slow.trim(stream, order).map(drop),
         }
-    }
-
-    /// The figures so far.
-    pub fn stats(&self) -> Stats {
-        let (state, spec) = (self.state.lock(), self.backend.spec());
-        let State { fast, slow, engine, counts, .. } = &*state;
-        let tier = |name, budget, capacity, Usage { blocks, used, reserved }| TierStats {
-            name,
-            budget,
-            capacity,
-            blocks,
-            used,
-            reserved,
-        };
-        Stats {
-            backend: spec.kind,
-            hardware: spec.name.clone(),
-            policy: self.policy_name.clone(),
-            fast: tier(spec.fast_name, fast.budget(), fast.capacity(), fast.usage),
-            slow: tier("host", slow.budget(), slow.budget(), slow.usage),
-            numa: state.in_place.as_ref().map(|in_place| in_place.stats.clone()),
-            steps: counts.steps,
-            passes: counts.passes,
-            others: slow.others(),
-            bytes_moved: engine.outbound.bytes + engine.inbound.bytes,
-            bytes_written_back: engine.outbound.bytes,
-            bytes_fetched: engine.inbound.bytes,
-            bytes_on_demand: counts.on_demand,
-            bytes_spilled: counts.spilled,
-            bytes_recomputed: counts.recomputed,
-            remaps: fast.remaps(),
-            out_of_memory: counts.out_of_memory,
-            stalls: engine.stalls(),
-            write_backs: engine.outbound.latency(),
-            fetches: engine.inbound.latency(),
-            forecast: state.forecasts.latest_step,
-            sites: state.sites.report(),
-        }
-    }
-
-    /// Sets each [`Gauge::peak`] to its current value.
-    pub fn reset_peaks(&self) {
-        self.reset(|gauge| gauge.peak = gauge.current);
-    }
-
-    /// Sets each [`Gauge::added`] and [`Gauge::removed`] to zero.
-    pub fn reset_totals(&self) {
-        self.reset(|gauge| (gauge.added, gauge.removed) = (0, 0));
-    }
-
-    fn reset(&self, reset: impl FnMut(&mut Gauge)) {
-        let State { fast, slow, .. } = &mut *self.state.lock();
-        fast.usage.gauges().into_iter().chain(slow.usage.gauges()).for_each(reset);
     }
 
     /// Waits for the copies in flight and stops the workers that time them, so that the figures

@@ -144,6 +144,28 @@ def test_a_number_that_changes_in_each_step_and_an_input_that_is_saved_only_wide
     rebuilding.like_stock(job, budget=13 * machine.activation)
 
 
+def test_adding_works_as_ever_once_numbers_are_noted(rebuilding, machine):
+    class Louder(torch.Tensor):
+        def __radd__(self, _):
+            return "mine"
+
+    def job():
+        result, graphs = machine.train(machine.mlp(), 4), []
+        x = machine.batch(1 / 16).requires_grad_()
+        with pytest.raises(TypeError, match="unsupported operand"):
+            x + "text"
+        assert x + x.as_subclass(Louder) == "mine"
+
+        def count(graph, _):
+            graphs.append(len(graph.graph.nodes))
+            return graph
+
+        compiled = torch.compile(lambda x: (1 + x).sin() - 2.5 + x, backend=count, fullgraph=True)
+        return result, compiled(x), sum([x, x]), graphs
+
+    rebuilding.like_stock(job)
+
+
 def test_a_step_gets_a_forecast_with_its_rebuilding(rebuilding, machine):
     forecast = rebuilding.like_stock(lambda: machine.train(machine.mlp(), 4))["forecast"]
     parts = [forecast[key] for key in ("compute", "rebuilding", "copying")]

@@ -144,10 +144,10 @@ mod _native {
     };
 
     #[pymodule_export]
-    use crate::ffi::kernel_heap::{KernelHeap, kernel_header};
+    use crate::ffi::python::kernel_heap::{KernelHeap, kernel_header};
 
     #[pymodule_export]
-    use crate::ffi::reports::{analyse, flush_trace, timeline, with_recording};
+    use crate::ffi::python::reports::{analyse, flush_trace, timeline, with_recording};
 
     #[pyfunction]
     fn load_torch(py: Python<'_>, library: &str, is_cuda: bool) -> PyResult<()> {

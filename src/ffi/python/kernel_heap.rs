@@ -11,14 +11,14 @@ use crate::{Addr, Bytes, Error, KernelHeapOptions, Result, Size, Stream};
 
 /// The files of `halomem.cuh`, each after those that it includes.
 const HEADERS: [&str; 8] = [
-    include_str!("../../kernels/include/halomem/platform.cuh"),
-    include_str!("../../kernels/include/halomem/layout.cuh"),
-    include_str!("../../kernels/include/halomem/tools.cuh"),
-    include_str!("../../kernels/include/halomem/ring.cuh"),
-    include_str!("../../kernels/include/halomem/slabs.cuh"),
-    include_str!("../../kernels/include/halomem/fresh.cuh"),
-    include_str!("../../kernels/include/halomem/freed.cuh"),
-    include_str!("../../kernels/include/halomem.cuh"),
+    include_str!("../../../kernels/include/halomem/platform.cuh"),
+    include_str!("../../../kernels/include/halomem/layout.cuh"),
+    include_str!("../../../kernels/include/halomem/tools.cuh"),
+    include_str!("../../../kernels/include/halomem/ring.cuh"),
+    include_str!("../../../kernels/include/halomem/slabs.cuh"),
+    include_str!("../../../kernels/include/halomem/fresh.cuh"),
+    include_str!("../../../kernels/include/halomem/freed.cuh"),
+    include_str!("../../../kernels/include/halomem.cuh"),
 ];
 
 /// `halomem.cuh` as one text.

@@ -34,11 +34,14 @@ impl Operand {
     }
 }
 
+/// By their keywords.
+pub(super) type Operands = SmallVec<[(Py<PyString>, Operand); 3]>;
+
 pub(super) struct Call {
     pub function: Py<PyAny>,
     /// Its other arguments.
     pub keywords: Py<PyDict>,
-    pub tensors: SmallVec<[(Py<PyString>, Operand); 3]>,
+    pub tensors: Operands,
     /// Which of its results is meant, if it has several.
     pub output: usize,
 }

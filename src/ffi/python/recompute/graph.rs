@@ -7,16 +7,16 @@ use std::hash::Hash;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString};
+use pyo3::types::PyDict;
 use rustc_hash::FxHasher;
-use smallvec::{SmallVec, smallvec};
+use smallvec::smallvec;
 
 use super::adapter;
 use super::notes::{Key, Notes};
-use super::program::{Call, Geometry, Operand, Program, Step, Value};
+use super::program::{Call, Geometry, Operand, Operands, Program, Step, Value};
 use super::rules::{self, Rule, TensorName};
-use crate::ffi::saved::Packed;
-use crate::ffi::torch_api::{api, detach};
+use crate::ffi::python::saved::Packed;
+use crate::ffi::python::torch_api::{api, detach};
 
 /// A longer way back costs more than a copy.
 const MOST_CALLS: usize = 24;
@@ -191,13 +191,13 @@ impl<'py> Reading<'py> {
         rule: &Rule,
         edges: &[Edge<'py>],
         keywords: &Bound<'py, PyDict>,
-    ) -> Found<SmallVec<[(Py<PyString>, Operand); 3]>> {
+    ) -> Found<Operands> {
         let py = node.py();
         if rule.takes_list {
             let list = edges.iter().map(|edge| self.follow(edge)).collect::<Found<_>>()?;
             return Ok(smallvec![(rule.edges[0].keyword.clone_ref(py), Operand::List(list))]);
         }
-        let mut tensors = SmallVec::new();
+        let mut tensors = Operands::new();
         let linked = rule.edges.iter().zip(edges.iter().map(|it| (!it.0.is_none()).then_some(it)));
         for (name, edge) in linked.chain(rule.constants.iter().map(|name| (name, None))) {
             let TensorName { keyword, slot } = name;

@@ -8,18 +8,18 @@ use pyo3::types::PyTuple;
 
 use super::program::{Geometry, Program, geometry_of};
 use super::{Offer, adapter, graph, recipe_if_dropped};
-use crate::ffi::allocator::guarded;
-use crate::ffi::process::{self, Device};
-use crate::ffi::saved::Packed;
-use crate::ffi::storage::Storage;
-use crate::ffi::torch_api::{api, detach, version};
-use crate::ffi::{bound, ledger};
+use crate::ffi::python::allocator::guarded;
+use crate::ffi::python::process::{self, Device};
+use crate::ffi::python::saved::Packed;
+use crate::ffi::python::storage::Storage;
+use crate::ffi::python::torch_api::{api, detach, version};
+use crate::ffi::python::{bound, ledger};
 use crate::policy::recompute::Proof;
 use crate::{Bytes, Error, ObjectId, Result, Runtime};
 
 /// It holds its inputs, and does not keep its own storage alive.
 #[pyclass(frozen, module = "halomem._native")]
-pub(in crate::ffi) struct Recipe {
+pub(in crate::ffi::python) struct Recipe {
     device: &'static Device,
     id: ObjectId,
     program: Program,
@@ -36,7 +36,7 @@ pub(in crate::ffi) struct Recipe {
 /// At the save of `tensor` or of a view of it: offers a recipe if one is wanted, and lets later
 /// ones start from it.
 #[pyfunction]
-pub(in crate::ffi) fn remember(
+pub(in crate::ffi::python) fn remember(
     tensor: &Bound<'_, PyAny>,
     packed: &Bound<'_, Packed>,
     wants_recipe: bool,

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyWeakrefReference};
 
 use super::program::Geometry;
-use crate::ffi::saved::Packed;
+use crate::ffi::python::saved::Packed;
 
 /// One of the node's outputs or, with the address of a dtype, a cast of it.
 pub(super) type Key = (usize, Option<usize>);
@@ -55,6 +55,6 @@ impl Notes {
 
 /// Notes that a node's outputs may no longer be what it computed.
 #[pyfunction]
-pub(in crate::ffi) fn distrust(node: &Bound<'_, PyAny>) -> PyResult<()> {
+pub(in crate::ffi::python) fn distrust(node: &Bound<'_, PyAny>) -> PyResult<()> {
     Notes::of(node).map(|notes| notes.get().0.lock().is_distrusted = true)
 }

@@ -1,7 +1,6 @@
 //! The C API. `make header` generates `include/halomem.h` from this file.
 #![allow(non_camel_case_types)]
 
-#[path = "c_streams.rs"]
 mod streams;
 
 use std::cell::RefCell;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 
 use super::allocator::guarded;
-use super::python::Settings;
+use super::module::Settings;
 use crate::config::unknown;
 use crate::lifetime::{Model, Training};
 use crate::policy::Registry;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 
 use super::allocator::guarded;
-use super::python::Settings;
+use super::module::Settings;
 use super::{process, traces};
 use crate::report::analysis::{Analysis, perfetto};
 use crate::trace::Trace;
