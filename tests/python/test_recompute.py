@@ -437,7 +437,7 @@ def test_random_graphs(rebuilding, machine, seed):
             for name, back, squash in layers:
                 y, other = values[-1], values[-back]
                 y = table[name](y) if table[name] else y + other if name == "sum" else y * other
-                y = y.reshape(x.shape)
+                y = y.reshape(x.shape).float()
                 values = [*values[-2:], y.sin() if squash or name == "product" else y]
             loss = values[-1].sin().mean()
             del values, y, other
