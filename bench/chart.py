@@ -16,14 +16,14 @@ LABELS = {
 
 
 def points() -> dict[str, list[tuple[float, float]]]:
-    """For each method, the card's peak and the speed of each of its rows."""
+    """For each method, the card's peak and the speed of each row that has both."""
     table = (DOCS / "benchmarks.md").read_text().partition("## Training")[2].partition("\n## ")[0]
     found: dict[str, list[tuple[float, float]]] = {}
     workload = ""
     for row in (line for line in table.splitlines() if line.startswith("| ")):
         name, _, method, speed, card = (cell.strip() for cell in row.split("|")[1:6])
         workload = name or workload
-        if workload == "`activations`":
+        if workload == "`activations`" and card:
             found.setdefault(method.split("`")[1], []).append((float(card), float(speed)))
     return found
 
