@@ -2,6 +2,7 @@
 
 import _thread
 import json
+import pickle
 import random
 import sys
 import time
@@ -161,7 +162,10 @@ def test_adding_works_as_ever_once_numbers_are_noted(rebuilding, machine):
             return graph
 
         compiled = torch.compile(lambda x: (1 + x).sin() - 2.5 + x, backend=count, fullgraph=True)
-        return result, compiled(x), sum([x, x]), graphs
+        by_name = torch.compile(lambda x: torch.Tensor.__sub__(x, 1), backend=count, fullgraph=True)
+        unpickled = pickle.loads(pickle.dumps(torch.Tensor.__add__))
+        calls = by_name(x), unpickled(x, 1), x.__add__(1, alpha=2), x.__sub__(other=x)
+        return result, compiled(x), sum([x, x]), calls, graphs
 
     rebuilding.like_stock(job)
 
