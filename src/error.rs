@@ -1,5 +1,8 @@
 //! What can go wrong.
 
+use std::fmt::Display;
+use std::io::{self, Write};
+
 use crate::{Bytes, ObjectId};
 
 /// A result whose error is halomem's.
@@ -70,4 +73,9 @@ impl Error {
     pub(crate) fn backend(call: &'static str, detail: impl ToString) -> Self {
         Self::Backend { call, detail: detail.to_string() }
     }
+}
+
+/// Reports a failure that no caller can be given. It takes one write, since ranks share the stream.
+pub(crate) fn tell(message: impl Display) {
+    _ = io::stderr().write_all(format!("halomem: {message}\n").as_bytes());
 }

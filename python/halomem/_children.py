@@ -14,6 +14,7 @@ from typing import Any
 
 from halomem import _ranks, _session
 from halomem._imports import after_import
+from halomem._messages import tell
 from halomem._native import HalomemError
 
 _VARIABLE = "HALOMEM_RUN"
@@ -51,9 +52,9 @@ def _enable(_torch: object) -> None:
     except HalomemError as error:
         # The settings suited the script. A tool that it calls may see no GPU, and need none.
         if _ranks.is_nested:
-            sys.stderr.write(f"halomem: process {os.getpid()} runs without a budget: {error}\n")
+            tell(f"process {os.getpid()} runs without a budget: {error}")
         else:
-            sys.stderr.write(f"halomem: {error}\n")
+            tell(error)
             sys.exit(2)
 
 
@@ -97,4 +98,4 @@ def _warn_if_cut_off() -> None:
 
 @functools.cache
 def _say_once(message: str) -> None:
-    sys.stderr.write(f"halomem: {message}\n")
+    tell(message)

@@ -13,6 +13,7 @@ from types import ModuleType, TracebackType
 from typing import NoReturn
 
 from halomem import _children, _native, _ranks, _session, _traces
+from halomem._messages import tell
 from halomem._native import HalomemError, Settings
 from halomem._report import command as report_command
 from halomem._report import files as report_files
@@ -163,5 +164,5 @@ def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
 
 
 def _fail(message: str) -> NoReturn:
-    print(f"halomem: {message}", file=sys.stderr)
+    tell(message)
     sys.exit(2)

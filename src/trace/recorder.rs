@@ -12,6 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::format::{self, MAGIC, VERSION, put, put_text};
 use super::stacks::{StackId, Stacks};
 use super::{Action, Run, Totals};
+use crate::error::tell;
 use crate::{Allocation, Bytes, Error, ObjectId, Result, SiteId, Stream};
 
 /// Records are written out when there are this many bytes, when the oldest is this old, and at the
@@ -187,8 +188,7 @@ impl Recorder {
     /// The job matters more than its trace, so a failure only ends the recording.
     fn write_batch(&mut self) {
         if let Some(Err(error)) = self.file.as_mut().map(|file| file.write_all(&self.batch)) {
-            let path = self.path.display();
-            _ = writeln!(io::stderr(), "halomem: the trace {path} ends here: {error}");
+            tell(format_args!("the trace {} ends here: {error}", self.path.display()));
             self.file = None;
         }
         self.batch.clear();

@@ -2,12 +2,14 @@
 
 import json
 import os
+import socket
+import subprocess
 import sys
 import textwrap
 
 import halomem
 import pytest
-from jobs import MIB, finished, halomem_run
+from jobs import MIB, TIMEOUT, finished, halomem_run
 from stacks import HALOMEM, PYTHON, launch, ranks_on, torchrun_options
 
 GIB = 1 << 30
@@ -91,6 +93,28 @@ def test_ranks_that_the_script_spawns(tmp_path):
     assert [stats["slow"]["budget"] for stats in tiered(tmp_path).values()] == [32 * MIB] * 2
     assert job.summaries == ["", *BOTH]
     assert names(tmp_path, "job*") == ["job.rank0.txt", "job.rank1.txt"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "first", "expected"),
+    [
+        (("--report", "job.txt"), "", "the report is in"),
+        (("--trace", "job"), "resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))", "ends here"),
+        (("--policy", "none"), "", "none"),
+    ],
+)
+def test_no_other_rank_can_split_a_line(tmp_path, flags, first, expected):
+    source = f"import resource, torch\ntorch.ones(1 << 18)\n{first}\ntorch.ones(1 << 18)"
+    # Each write arrives as one packet.
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with ours, theirs:
+        command = halomem_run(tmp_path, source, "--backend", "cpu", *flags)
+        unbuffered = {**os.environ, "PYTHONUNBUFFERED": "1"}
+        subprocess.run(command, stderr=theirs, cwd=tmp_path, env=unbuffered, timeout=TIMEOUT)
+        theirs.close()
+        writes = [packet.decode() for packet in iter(lambda: ours.recv(MIB), b"")]
+    assert expected in "".join(writes)
+    assert all(write.endswith("\n") for write in writes), writes
 
 
 def test_forked_ranks_are_refused(tmp_path):

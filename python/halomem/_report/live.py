@@ -10,6 +10,7 @@ from os import PathLike
 from pathlib import Path
 
 from halomem import _native, _ranks
+from halomem._messages import tell
 from halomem._native import HalomemError, Settings
 from halomem._report import content, files
 
@@ -97,11 +98,11 @@ def finish() -> None:
         for device in devices:
             path = files.tagged(output, f"gpu{device}") if devices[1:] else output
             report(device, path)
-            print(f"halomem: the report is in {path}", file=sys.stderr)
+            tell(f"the report is in {path}")
         if not devices:
-            print("halomem: there is nothing to report", file=sys.stderr)
+            tell("there is nothing to report")
     except HalomemError as error:
-        print(f"halomem: {error}", file=sys.stderr)
+        tell(error)
     finally:
         _dismiss()
         remove_traces(_request.spare)

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from halomem._messages import tell
 from halomem._native import HalomemError
 from halomem._report import command, live
 
@@ -11,11 +12,9 @@ def main() -> None:
     trace, output, spare = map(Path, sys.argv[1:])
     try:
         command.run(trace, output)
-        print(f"halomem: the job did not end in order; its report is in {output}", file=sys.stderr)
+        tell(f"the job did not end in order; its report is in {output}")
     except HalomemError as error:
-        print(
-            f"halomem: the job did not end in order, and left no report: {error}", file=sys.stderr
-        )
+        tell(f"the job did not end in order, and left no report: {error}")
     finally:
         live.remove_traces(spare)
 

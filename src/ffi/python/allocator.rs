@@ -8,6 +8,7 @@ use std::sync::Once;
 use super::bound;
 use super::process::{self, Device};
 use super::torch_abi::{self, DataPtr, Failure};
+use crate::error::tell;
 use crate::{Addr, Bytes, Error, Result, Stream, Tier};
 
 thread_local! {
@@ -93,8 +94,7 @@ pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 pub(super) fn report_once<T>(work: impl FnOnce() -> Result<T>) -> Option<T> {
     static REPORTED: Once = Once::new();
     let report = |error: &Error| {
-        use std::io::Write;
-        REPORTED.call_once(|| _ = writeln!(std::io::stderr(), "halomem: while freeing: {error}"));
+        REPORTED.call_once(|| tell(format_args!("while freeing: {error}")));
     };
     guarded(work).inspect_err(report).ok()
 }
