@@ -258,12 +258,11 @@ impl PagedHeap {
     }
 
     fn fit(&mut self, len: Bytes, stream: Stream) -> Option<Block> {
-        if !self.is_small(len) {
-            return self.fit_main(len, stream);
-        }
-        let (pool, source) = match self.serves_permanent {
-            true => (self.permanent.of(stream), Source::Permanent),
-            false => (self.small.of(stream), Source::Small),
+        let source = self.source_for(len);
+        let pool = match source {
+            Source::Small => self.small.of(stream),
+            Source::Permanent => self.permanent.of(stream),
+            _ => return self.fit_main(len, stream),
         };
         let span = pool.take_best(len).or_else(|| {
             let page = self.main.of(stream).page_runs(self.page).next()?.prefix(self.page);

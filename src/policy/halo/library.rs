@@ -172,13 +172,17 @@ impl Library {
             let forecast = seconds.as_ref().map(|seconds| forecast(&plan, seconds, terms.link));
             Kept { premise, plan, forecast, times }
         };
+        let mut old = kept.take().map(|old| judged(old.premise, old.plan));
+        // With no times, a new plan can't be shown to be faster.
+        if let Some(old) = old.take_if(|_| seconds.is_none()) {
+            return kept.insert(old).plan.clone();
+        }
         let new = judged(premise, Arc::new(terms.plan(trace, scores.get(), base, limit)));
         let stands = |old: &Kept| {
             let both = old.forecast.zip(new.forecast);
             both.is_none_or(|(old, new)| new.seconds > old.seconds * CLEARLY_FASTER)
         };
-        let old = kept.take().map(|old| judged(old.premise, old.plan)).filter(stands);
-        kept.insert(old.unwrap_or(new)).plan.clone()
+        kept.insert(old.filter(stands).unwrap_or(new)).plan.clone()
     }
 
     /// What a known pass should take under its plan.
