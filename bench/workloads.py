@@ -63,13 +63,7 @@ def _llama(
         from peft import LoraConfig, get_peft_model
 
         model = get_peft_model(model, LoraConfig(r=16, target_modules=["q_proj", "v_proj"]))
-
-    def loss(length: int) -> Tensor:
-        tokens = torch.randint(VOCABULARY, (batch, length), device="cuda")
-        result: Tensor = model(input_ids=tokens, labels=tokens).loss
-        return result
-
-    return Job(model.train(), blocks, loss, accumulate)
+    return Job(model.train(), blocks, _predicting(model, batch), accumulate)
 
 
 def _activations() -> Job:
@@ -83,19 +77,21 @@ def _cached() -> Job:
 def _gpt2() -> Job:
     with torch.device("cuda"):
         model = GPT2LMHeadModel(GPT2Config(n_embd=1280, n_layer=36, n_head=20, use_cache=False))
-    return Job(model.train(), list(model.transformer.h), _predicting(model, (8, 1024)))
+    return Job(model.train(), list(model.transformer.h), _predicting(model, 8, 1024))
 
 
 def _bert() -> Job:
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
     with torch.device("cuda"):
         model = BertForMaskedLM(BertConfig(vocab_size=VOCABULARY, num_hidden_layers=24, **sizes))
-    return Job(model.train(), list(model.bert.encoder.layer), _predicting(model, (64, 512)))
+    return Job(model.train(), list(model.bert.encoder.layer), _predicting(model, 64, 512))
 
 
-def _predicting(model: nn.Module, shape: tuple[int, int]) -> Callable[[int], Tensor]:
-    def loss(_length: int) -> Tensor:
-        tokens = torch.randint(VOCABULARY, shape, device="cuda")
+def _predicting(
+    model: nn.Module, batch: int, fixed_length: int | None = None
+) -> Callable[[int], Tensor]:
+    def loss(length: int) -> Tensor:
+        tokens = torch.randint(VOCABULARY, (batch, fixed_length or length), device="cuda")
         result: Tensor = model(input_ids=tokens, labels=tokens).loss
         return result
 
