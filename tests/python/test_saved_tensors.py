@@ -157,7 +157,8 @@ def test_what_is_never_unpacked_does_not_pile_up(machine, how):
 
     levels, stats = machine.run(job)
     # Autograd's thread for a GPU lets a failed graph go a moment after backward has raised.
-    settled = min(levels[-20:]) if how == "exception" else max(levels[20:])
+    lags = how == "exception" and machine.device == "cuda"
+    settled = min(levels[-20:]) if lags else max(levels[20:])
     assert settled <= max(levels[:20]) and stats["bytes_moved"] > 0
     assert stats["slow"]["reserved"]["high_water"] < 3 * machine.budget
 
