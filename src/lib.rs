@@ -45,6 +45,7 @@ mod order;
 pub mod policy;
 mod report;
 mod runtime;
+mod service;
 mod syncmalloc;
 mod timing;
 pub mod trace;

@@ -141,6 +141,37 @@ fn pages_come_home_once_there_is_room() {
     m.close();
 }
 
+#[test]
+fn host_callers_grow_through_the_service_and_reuse_without_it() {
+    let m = machine("halo", 5, 16);
+    let mut seen = m.heap.stats().host_requests;
+    let mut asked = || std::mem::replace(&mut seen, m.heap.stats().host_requests) < seen;
+    for is_cold in [true, false] {
+        let objects = [Tier::Fast, Tier::Slow].map(|tier| {
+            let object = m.runtime.allocate(MIB * 4, MAIN).unwrap();
+            assert_eq!((object.tier, asked()), (tier, is_cold));
+            object
+        });
+        objects.iter().for_each(|object| m.runtime.free(object.id).unwrap());
+    }
+    m.heap.allocate(MIB * 6).unwrap();
+    assert!(asked());
+    m.close();
+}
+
+#[test]
+fn a_full_host_tier_is_still_rearranged_beside_a_heap() {
+    let m = machine("slow-only", 2, 8);
+    let pieces = [0; 3].map(|_| m.runtime.allocate(MIB * 2, MAIN).unwrap());
+    pieces.iter().for_each(|piece| m.runtime.free(piece.id).unwrap());
+    let whole = m.runtime.allocate(MIB * 6, MAIN).unwrap();
+    assert_eq!(m.runtime.stats().out_of_memory, 0);
+    assert!(m.runtime.allocate(MIB * 6, MAIN).is_err());
+    assert_eq!(m.runtime.stats().out_of_memory, 1);
+    m.runtime.free(whole.id).unwrap();
+    m.close();
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

@@ -118,6 +118,10 @@ pub(crate) trait Backend: Send + Sync {
     /// Fast memory that can be committed now, less a margin for other users of it.
     fn fast_room(&self) -> Result<Bytes>;
     fn slow_room(&self) -> Room;
+    /// Whether there is no memory behind its addresses, and no device.
+    fn is_model(&self) -> bool {
+        false
+    }
     /// `None` if it has no graphs.
     fn captures(&self) -> Option<&dyn Captures> {
         None

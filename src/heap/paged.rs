@@ -17,6 +17,7 @@ use super::{ALIGNMENT, Block, Release, Source, Usage};
 use crate::backend::Backend;
 use crate::config::PoolSettings;
 use crate::order::Order;
+use crate::service::Service;
 use crate::units::{Span, Spans, prefix};
 use crate::{Bytes, Result, Stream};
 
@@ -25,6 +26,7 @@ const COMPACT_SLACK: u64 = 128;
 
 pub(crate) struct PagedHeap {
     backend: Arc<dyn Backend>,
+    service: Arc<Service>,
     window: Span,
     page: Bytes,
     /// The budget, or less while other processes hold part of the memory.
@@ -48,12 +50,12 @@ pub(crate) struct PagedHeap {
 
 impl PagedHeap {
     pub fn new(
-        backend: Arc<dyn Backend>,
+        service: Arc<Service>,
         budget: Bytes,
         page: Bytes,
         settings: &PoolSettings,
     ) -> Result<Self> {
-        let capacity = budget.round_down(page);
+        let (backend, capacity) = (service.backend().clone(), budget.round_down(page));
         let window = Span::new(backend.reserve(capacity, page)?, capacity);
         let mut unbacked = FreeList::default();
         unbacked.give(window);
@@ -61,6 +63,7 @@ impl PagedHeap {
         Ok(Self {
             stitches: Stitches::new(&*backend),
             backend,
+            service,
             window,
             page,
             capacity,
@@ -337,7 +340,8 @@ impl PagedHeap {
             return Ok(false);
         }
         for &run in runs {
-            if !self.backend.commit(run, self.page)? {
+            let page = self.page;
+            if !self.service.order(move |backend| backend.commit(run, page))? {
                 self.capacity = self.committed();
                 return Ok(false);
             }

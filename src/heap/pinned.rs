@@ -9,6 +9,7 @@ use super::pools::Pools;
 use super::{Block, Release, Source, Usage};
 use crate::backend::Backend;
 use crate::order::Order;
+use crate::service::Service;
 use crate::units::Span;
 use crate::{Bytes, Result, Stream};
 
@@ -17,20 +18,23 @@ const LARGEST_STEP: Bytes = Bytes::mib(256);
 
 pub(crate) struct PinnedHeap {
     backend: Arc<dyn Backend>,
+    service: Arc<Service>,
     budget: Bytes,
     /// Whether the user set the budget, rather than the room at the start.
     budget_is_set: bool,
     segments: Vec<Span>,
     pools: Pools,
+    /// Whether a request may trim to make room, which waits for the device.
+    pub may_wait: bool,
     pub usage: Usage,
 }
 
 impl PinnedHeap {
-    pub fn new(backend: Arc<dyn Backend>, budget: Option<Bytes>) -> Self {
+    pub fn new(service: Arc<Service>, budget: Option<Bytes>) -> Self {
         let (segments, pools, usage) = Default::default();
-        let budget_is_set = budget.is_some();
+        let (backend, budget_is_set) = (service.backend().clone(), budget.is_some());
         let budget = budget.unwrap_or_else(|| backend.slow_room().free);
-        Self { backend, budget, budget_is_set, segments, pools, usage }
+        Self { backend, service, budget, budget_is_set, segments, pools, may_wait: true, usage }
     }
 
     pub fn budget(&self) -> Bytes {
@@ -58,10 +62,10 @@ impl PinnedHeap {
         order: &mut Order,
     ) -> Result<Option<Block>> {
         while self.pools.of(stream).holes_from(len).next().is_none() {
-            if !self.pools.claim_next(stream, order)?
-                && !self.grow(len, stream)?
-                && !self.trim(stream, order)?
-            {
+            let has_changed = self.pools.claim_next(stream, order)?
+                || self.grow(len, stream)?
+                || (self.may_wait && self.trim(stream, order)?);
+            if !has_changed {
                 return Ok(None);
             }
         }
@@ -126,7 +130,9 @@ impl PinnedHeap {
         if len > room {
             return Ok(false);
         }
-        let Some(start) = self.backend.pin(len)? else { return Ok(false) };
+        let Some(start) = self.service.order(move |backend| backend.pin(len))? else {
+            return Ok(false);
+        };
         self.segments.push(Span::new(start, len));
         self.pools.of(stream).give(Span::new(start, len));
         self.usage.reserved.add(len.0);

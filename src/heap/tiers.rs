@@ -1,16 +1,17 @@
 //! The slow tiers as one: the host, and managed memory and other GPUs where they are configured.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::pools::Pools;
 use super::{ALIGNMENT, Block, PinnedHeap, Release, Source, Usage};
-use crate::backend::Backend;
 use crate::backend::annex::{Advice, Annex};
 use crate::config::others::{Others, Peers};
 use crate::order::Order;
 use crate::report::TierStats;
+use crate::service::Service;
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, Result, Stream};
 
@@ -18,7 +19,8 @@ use crate::{Addr, Bytes, Error, Result, Stream};
 const LARGEST_STEP: Bytes = Bytes::mib(256);
 
 struct OtherTier {
-    memory: Box<dyn Annex>,
+    memory: Arc<dyn Annex>,
+    service: Arc<Service>,
     is_managed: bool,
     budget: Bytes,
     granularity: Bytes,
@@ -33,13 +35,19 @@ fn usable(segment: Span) -> Span {
 }
 
 impl OtherTier {
-    fn new(memory: Box<dyn Annex>, is_managed: bool, budget: Bytes, backend: &dyn Backend) -> Self {
+    fn new(
+        memory: Box<dyn Annex>,
+        is_managed: bool,
+        budget: Bytes,
+        service: &Arc<Service>,
+    ) -> Self {
         let (segments, pools, usage) = Default::default();
         Self {
-            memory,
+            memory: memory.into(),
+            service: service.clone(),
             is_managed,
             budget,
-            granularity: backend.spec().granularity,
+            granularity: service.backend().spec().granularity,
             segments,
             pools,
             usage,
@@ -82,7 +90,8 @@ impl OtherTier {
         if len > room {
             return Ok(false);
         }
-        let Some(start) = self.memory.get(len)? else { return Ok(false) };
+        let memory = self.memory.clone();
+        let Some(start) = self.service.order(move |_| memory.get(len))? else { return Ok(false) };
         self.segments.push(Span::new(start, len));
         self.pools.of(stream).give(usable(Span::new(start, len)));
         self.usage.reserved.add(len.0);
@@ -117,8 +126,8 @@ pub(crate) struct OtherTiers(Vec<OtherTier>);
 
 impl OtherTiers {
     /// This comes before the fast tier is sized, since managed memory takes from the same card.
-    pub fn open(settings: &Others, backend: &dyn Backend) -> Result<Self> {
-        let mut tiers = Vec::new();
+    pub fn open(settings: &Others, service: &Arc<Service>) -> Result<Self> {
+        let (backend, mut tiers) = (service.backend(), Vec::new());
         if let Some((size, origin)) = &settings.unified {
             let (cap, room) = (size.of(backend.spec().fast_total), backend.fast_room()?);
             if let Some(memory) = backend.unified(cap.min(room))? {
@@ -128,7 +137,7 @@ impl OtherTiers {
                          managed memory can hang a GPU; lower it, and leave the rest to the host tier"
                     )));
                 }
-                tiers.push(OtherTier::new(memory, true, cap, backend));
+                tiers.push(OtherTier::new(memory, true, cap, service));
             }
         }
         if let Some(Peers { devices, budget, origin }) = &settings.peers
@@ -144,7 +153,7 @@ impl OtherTiers {
                 let memory = backend.peer(visible.remove(index))?;
                 let budget =
                     budget.map_or_else(|| memory.room(), |size| Ok(size.of(memory.total())))?;
-                tiers.push(OtherTier::new(memory, false, budget, backend));
+                tiers.push(OtherTier::new(memory, false, budget, service));
             }
         }
         Ok(Self(tiers))

@@ -4,11 +4,13 @@
 
 use std::sync::{Arc, Weak};
 
+use parking_lot::MutexGuard;
+
 use super::{Runtime, State};
 use crate::backend::Backend;
 use crate::policy::Need;
 use crate::units::Spans;
-use crate::{Bytes, Result, Stream};
+use crate::{Bytes, Error, Result, Stream};
 
 /// Somebody who holds lent pages.
 pub(crate) trait Borrower: Send + Sync {
@@ -54,20 +56,25 @@ impl Runtime {
         };
         lending.borrowers.retain(|borrower| borrower.strong_count() > 0);
         lending.borrowers.push(borrower);
+        state.slow.may_wait = false;
         Ok(())
     }
 
+    fn lock_for_borrower(&self) -> MutexGuard<'_, State> {
+        self.service.lock(&self.state)
+    }
+
     pub(crate) fn places_fast(&self, len: Bytes) -> bool {
-        self.state.lock().wants_fast(len, None)
+        self.lock_for_borrower().wants_fast(len, None)
     }
 
     pub(crate) fn promotes(&self, heat: f64, displaced: Option<f64>) -> bool {
-        self.state.lock().ask(Need::Use, |policy, _| policy.promote(heat, displaced))
+        self.lock_for_borrower().ask(Need::Use, |policy, _| policy.promote(heat, displaced))
     }
 
     /// Whether the two tiers together may have `len` to lend.
     pub(crate) fn might_lend(&self, len: Bytes) -> Result<bool> {
-        let mut state = self.state.lock();
+        let mut state = self.lock_for_borrower();
         state.fast.recheck_capacity()?;
         let rest = len.saturating_sub(state.fast.assured_room());
         Ok(rest == Bytes::ZERO || rest <= state.host_room())
@@ -75,18 +82,18 @@ impl Runtime {
 
     /// As much of `len` as the fast tier has, in multiples of `unit`.
     pub(crate) fn lend_fast(&self, len: Bytes, unit: Bytes) -> Result<Spans> {
-        let state = &mut *self.state.lock();
+        let state = &mut *self.lock_for_borrower();
         state.fast.lend(len, unit, state.idle_stream(), &mut state.order)
     }
 
     pub(crate) fn return_fast(&self, spans: Spans) {
-        let state = &mut *self.state.lock();
+        let state = &mut *self.lock_for_borrower();
         state.fast.take_back(spans, state.idle_stream());
     }
 
     /// Charges as much of `len` as the host's limit allows, in multiples of `unit`.
     pub(crate) fn lend_host(&self, len: Bytes, unit: Bytes) -> Bytes {
-        let mut state = self.state.lock();
+        let mut state = self.lock_for_borrower();
         let len = len.min(state.host_room()).round_down(unit);
         state.slow.usage.reserved.add(len.0);
         state.slow.usage.used.add(len.0);
@@ -94,14 +101,14 @@ impl Runtime {
     }
 
     pub(crate) fn return_host(&self, len: Bytes) {
-        let usage = &mut self.state.lock().slow.usage;
+        let usage = &mut self.lock_for_borrower().slow.usage;
         usage.reserved.remove(len.0);
         usage.used.remove(len.0);
     }
 
     /// Adds a borrower's traffic to the runtime's figures.
     pub(crate) fn count_lent(&self, spilled: Bytes, written_back: Bytes, fetched: Bytes) {
-        let State { counts, engine, .. } = &mut *self.state.lock();
+        let State { counts, engine, .. } = &mut *self.lock_for_borrower();
         counts.spilled += spilled;
         engine.outbound.bytes += written_back;
         engine.inbound.bytes += fetched;
@@ -118,6 +125,29 @@ impl Runtime {
     pub(crate) fn wait_for_streams(&self) -> Result<()> {
         let streams = self.state.lock().streams_to_wait_for();
         streams.into_iter().try_for_each(|stream| self.backend.record(stream)?.synchronize())
+    }
+
+    /// Attempts a call that needs memory. Beside a kernel heap, the remedy for a full host tier
+    /// that waits for the device comes only in a second attempt, once the kernels have ended.
+    #[inline]
+    pub(super) fn insist<T>(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        call: impl Fn(&mut State) -> Result<T>,
+    ) -> Result<T> {
+        match state.attempt(&call) {
+            Err(Error::OutOfMemory { .. })
+                if !state.slow.may_wait && !state.rebuilding.is_trial() =>
+            {
+                state.counts.out_of_memory -= 1;
+                MutexGuard::unlocked(&mut state, || self.let_kernels_end(|_| true))?;
+                state.slow.may_wait = true;
+                let outcome = state.attempt(&call);
+                state.slow.may_wait = false;
+                outcome
+            }
+            outcome => outcome,
+        }
     }
 
     /// Before a call that waits for the device under the lock, if `will_wait` says that it will.

@@ -29,6 +29,7 @@ use crate::migrate::Engine;
 use crate::object::Objects;
 use crate::order::Order;
 use crate::policy::{Move, Policy, Registry};
+use crate::service::Service;
 use crate::timing::Timer;
 use crate::trace::Action;
 use crate::{Addr, Bytes, Config, Error, Kind, ObjectId, Result, Sim, SiteId, Stream, Tier};
@@ -68,6 +69,7 @@ pub struct Allocation {
 /// only started on the side, the next call that needs memory reports it.
 pub struct Runtime {
     backend: Arc<dyn Backend>,
+    pub(crate) service: Arc<Service>,
     policy_name: String,
     pub(crate) verifies: bool,
     pub(crate) origins: Origins,
@@ -151,15 +153,16 @@ impl Runtime {
         registry: &Registry,
         backend: Arc<dyn Backend>,
     ) -> Result<Self> {
-        let others = OtherTiers::open(&config.others, &*backend)?;
+        let service = Arc::new(Service::start(backend.clone())?);
+        let others = OtherTiers::open(&config.others, &service)?;
         let policy = registry.build(config)?;
         let sizes = sizing::Sizes::choose(config, &*backend)?;
         let (watch, origins) = Watch::new(config, backend.spec(), sizes.budget)?;
         let state = State {
             backend: backend.clone(),
             order: Order::new(backend.clone()),
-            fast: PagedHeap::new(backend.clone(), sizes.budget, sizes.page, &config.pool)?,
-            slow: others.before(PinnedHeap::new(backend.clone(), sizes.host_budget)),
+            fast: PagedHeap::new(service.clone(), sizes.budget, sizes.page, &config.pool)?,
+            slow: others.before(PinnedHeap::new(service.clone(), sizes.host_budget)),
             engine: Engine::new(backend.clone(), config.verify)?,
             objects: Objects::default(),
             sites: Sites::default(),
@@ -182,7 +185,7 @@ impl Runtime {
         let state = Arc::new(Mutex::new(state));
         let keeper = Keeper::start(config, &state)?;
         let (policy_name, verifies) = (config.policy.clone(), config.verify);
-        Ok(Self { backend, policy_name, verifies, origins, keeper, state })
+        Ok(Self { backend, service, policy_name, verifies, origins, keeper, state })
     }
 
     /// A new stream, which lives as long as the runtime.
@@ -240,7 +243,8 @@ impl Runtime {
 
     /// Makes the object usable by later work on `stream`, maybe at a new address.
     pub fn fetch(&self, id: ObjectId, stream: Stream) -> Result<Allocation> {
-        self.noting(Action::Fetch, Some(id), Some(stream)).attempt(|state| state.fetch(id, stream))
+        let state = self.noting(Action::Fetch, Some(id), Some(stream));
+        self.insist(state, |state| state.fetch(id, stream))
     }
 
     /// Makes an object movable although its [`Owner`] can reach it at any time. Its address stays

@@ -168,7 +168,7 @@ impl Runtime {
         size: Bytes,
         stream: Stream,
     ) -> Result<Allocation> {
-        self.state.lock().attempt(|state| state.allocate(size, stream, origin))
+        self.insist(self.state.lock(), |state| state.allocate(size, stream, origin))
     }
 
     /// The trace's file, if there is one, once all that has happened is in it.

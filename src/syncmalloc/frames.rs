@@ -115,7 +115,8 @@ impl Frames {
                 .next()
                 .expect("there are homes for what was lent")
                 .prefix(left);
-            match self.backend.commit_host(home, self.piece) {
+            let piece = self.piece;
+            match self.runtime.service.order(move |backend| backend.commit_host(home, piece)) {
                 Ok(true) => {}
                 failed => {
                     self.runtime.return_host(left);

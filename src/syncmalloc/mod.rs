@@ -2,33 +2,32 @@
 //! device's, and `docs/kernels.md` describes both.
 
 mod copies;
+mod desk;
 mod failure;
 mod frames;
 mod layout;
 mod rebalance;
 mod region;
 mod ring;
-mod service;
 mod space;
 
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 
-use crate::backend::{self, Chore, Chores};
+use crate::backend::{Chore, Chores};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, Result, Runtime, Stream};
+use desk::{Desk, Shared};
 pub use failure::{Failure, Reason};
 use frames::{Frames, SharedRuntime};
 pub use layout::Handle;
 use layout::{Layout, SLAB};
 use ring::{Ring, Unit};
-use service::{Service, Shared};
 use space::Space;
 
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
@@ -76,6 +75,8 @@ pub struct KernelHeapStats {
     pub batches: u64,
     /// Those that a thread gave up waiting for.
     pub cancelled: u64,
+    /// The times that the service has grown the runtime for host callers, this heap's or not.
+    pub host_requests: u64,
 }
 
 /// Memory that GPU threads and the host allocate and free, out of a runtime's heap and budgets.
@@ -85,7 +86,6 @@ pub struct KernelHeapStats {
 pub struct KernelHeap {
     runtime: SharedRuntime,
     shared: Arc<Shared>,
-    thread: Mutex<Option<JoinHandle<()>>>,
     chores: Option<Box<dyn Chores>>,
     layout: Layout,
     handle: Handle,
@@ -94,7 +94,7 @@ pub struct KernelHeap {
 }
 
 impl KernelHeap {
-    /// Opens a heap, and starts its service. `runtime` is an `Arc<Runtime>` or the like.
+    /// Opens a heap. `runtime` is an `Arc<Runtime>` or the like.
     pub fn open(
         runtime: impl Deref<Target = Runtime> + Send + Sync + 'static,
         options: &KernelHeapOptions,
@@ -111,23 +111,20 @@ impl KernelHeap {
         let (runtime, homes): (SharedRuntime, _) =
             (Arc::new(runtime), Span::new(base + layout.len(), homes));
         let frames = Frames::new(runtime.clone(), layout.page, terms.page, homes);
-        let service = Mutex::new(Service::new(ring, Space::new(frames, layout.regions(base))));
-        let shared =
-            Arc::new(Shared { service, expects_work: false.into(), must_stop: false.into() });
-        let heap =
-            Self { runtime, shared, thread: Mutex::new(None), chores, layout, handle, stream };
+        let desk = Mutex::new(Desk::new(ring, Space::new(frames, layout.regions(base))));
+        let shared = Arc::new(Shared { desk, expects_work: false.into() });
+        let heap = Self { runtime, shared, chores, layout, handle, stream };
         heap.start(options.reserve).map(|()| heap)
     }
 
     fn start(&self, reserve: Bytes) -> Result<()> {
-        let shared = self.shared.clone();
-        self.runtime.add_borrower(Arc::downgrade(&shared) as _)?;
+        self.runtime.add_borrower(Arc::downgrade(&self.shared) as _)?;
         if reserve > self.layout.kept() {
-            return Err(self.service().failure(Reason::Full, reserve.0, false).into());
+            return Err(self.desk().failure(Reason::Full, reserve.0, false).into());
         }
         let base = self.take(Unit::Slab, self.layout.kept())?;
         self.write(base, &self.layout.first_tables(), self.stream)?;
-        *self.thread.lock() = Some(backend::spawn("syncmalloc", move || shared.run())?);
+        self.runtime.service.add(self.shared.clone());
         Ok(())
     }
 
@@ -140,9 +137,7 @@ impl KernelHeap {
     pub fn handle(&self) -> Result<Handle> {
         self.runtime.offer_freed()?;
         self.shared.expects_work.store(true, Ordering::Relaxed);
-        if let Some(thread) = &*self.thread.lock() {
-            thread.thread().unpark();
-        }
+        self.runtime.service.wake();
         Ok(self.handle)
     }
 
@@ -154,17 +149,16 @@ impl KernelHeap {
     fn take(&self, unit: Unit, len: Bytes) -> Result<Addr> {
         self.shared.expects_work.store(true, Ordering::Relaxed);
         let attempt = || {
-            let mut service = self.service();
-            service.take(unit, len).map_err(|reason| service.failure(reason, len.0, false))
+            let mut desk = self.desk();
+            desk.take(unit, len).map_err(|reason| desk.failure(reason, len.0, false))
         };
-        if self.service().space.region(unit).would_grow(len) {
+        if self.desk().space.region(unit).would_grow(len) {
             self.runtime.offer_freed()?;
         }
         match attempt() {
             // Unlike a kernel, the host can wait for frees that are still in flight.
             Err(Failure { reason: Reason::Full, .. }) => {
-                let freed: Vec<_> =
-                    self.service().freed.iter().map(|freed| freed.1.clone()).collect();
+                let freed: Vec<_> = self.desk().freed.iter().map(|freed| freed.1.clone()).collect();
                 freed.iter().try_for_each(|event| event.synchronize())?;
                 self.runtime.wait_for_streams()?;
                 Ok(attempt()?)
@@ -177,25 +171,25 @@ impl KernelHeap {
     /// from a kernel is freed by a kernel, so a mistake there shows in [`failures`](Self::failures).
     pub fn free(&self, block: Addr, stream: Stream) -> Result<()> {
         if let Some(chores) = &self.chores
-            && self.service().space.region(Unit::Slab).contains(block)
+            && self.desk().space.region(Unit::Slab).contains(block)
         {
             return chores.launch(Chore::Free(block), self.handle.0, stream);
         }
-        let (last_use, mut service) = (self.runtime.backend().record(stream)?, self.service());
-        let is_pending = service.freed.iter().any(|freed| freed.0.start == block);
+        let (last_use, mut desk) = (self.runtime.backend().record(stream)?, self.desk());
+        let is_pending = desk.freed.iter().any(|freed| freed.0.start == block);
         let span = if is_pending {
             Err(Reason::DoubleFree)
         } else {
-            service.space.forget(Unit::Block, block)
+            desk.space.forget(Unit::Block, block)
         };
-        let span = span.map_err(|reason| service.failure(reason, block.0, true))?;
-        service.freed.push((span, last_use));
+        let span = span.map_err(|reason| desk.failure(reason, block.0, true))?;
+        desk.freed.push((span, last_use));
         Ok(())
     }
 
     /// Reports `accesses` to `len` bytes of large blocks, as `halomem::touch` does in a kernel.
     pub fn touch(&self, start: Addr, len: Bytes, accesses: u64) {
-        let space = &mut self.service().space;
+        let space = &mut self.desk().space;
         let region = space.region(Unit::Block);
         if region.contains(start) && len > Bytes::ZERO {
             space.touch(Span::new(start, len.min(region.span.end() - start)), accesses);
@@ -207,14 +201,14 @@ impl KernelHeap {
     pub fn rebalance(&self, stream: Stream) -> Result<Bytes> {
         self.runtime.offer_freed()?;
         self.runtime.backend().record(stream)?.synchronize()?;
-        let table = self.layout.heats(self.service().base());
+        let table = self.layout.heats(self.desk().base());
         let mut counts = vec![0; table.len.usize()];
         self.read(table.start, &mut counts, self.stream)?;
         self.write(table.start, &vec![0; counts.len()], self.stream)?;
-        let mut service = self.service();
-        service.space.add_heats(counts.as_chunks().0);
-        let moved = service.space.rebalance(self.stream)?;
-        service.counts.moved += moved;
+        let mut desk = self.desk();
+        desk.space.add_heats(counts.as_chunks().0);
+        let moved = desk.space.rebalance(self.stream)?;
+        desk.counts.moved += moved;
         Ok(moved)
     }
 
@@ -224,7 +218,7 @@ impl KernelHeap {
             chores.launch(Chore::Sweep, self.handle()?.0, stream)?;
         }
         self.runtime.backend().record(stream)?.synchronize()?;
-        self.service().space.release_all()
+        self.desk().space.release_all()
     }
 
     /// The latest failure of each kind in kernels, since the last call.
@@ -239,14 +233,14 @@ impl KernelHeap {
     }
 
     fn take_failure(&self, reason: Reason) -> Option<Failure> {
-        let service = self.service();
-        let (about, was_free) = service.ring.take_failure(reason)?;
-        Some(service.failure(reason, about, was_free))
+        let desk = self.desk();
+        let (about, was_free) = desk.ring.take_failure(reason)?;
+        Some(desk.failure(reason, about, was_free))
     }
 
     /// The figures so far.
     pub fn stats(&self) -> KernelHeapStats {
-        let Service { space, counts, .. } = &*self.service();
+        let Desk { space, counts, .. } = &*self.desk();
         let (held, tables) = (space.frames.held, self.layout.metadata());
         KernelHeapStats {
             device_bytes: space.frames.fast,
@@ -259,24 +253,21 @@ impl KernelHeap {
             requests: counts.requests,
             batches: counts.batches,
             cancelled: counts.cancelled,
+            host_requests: self.runtime.service.orders_done(),
         }
     }
 
-    /// Stops the service. Blocks stay valid, and a kernel that needs the host gets null at once.
+    /// Ends the service to kernels. Blocks stay valid, and a kernel that needs the host gets null at once.
     pub fn stop(&self) {
-        self.shared.must_stop.store(true, Ordering::Release);
-        let thread = self.thread.lock().take();
-        if let Some(thread) = thread {
-            thread.thread().unpark();
-            _ = thread.join();
-        }
+        self.runtime.service.remove(&*self.shared);
+        self.shared.desk.lock().ring.stop();
     }
 
-    /// The service, once it has dealt with all that kernels have sent.
-    fn service(&self) -> MutexGuard<'_, Service> {
-        let mut service = self.shared.service.lock();
-        service.serve();
-        service
+    /// The desk, once it has dealt with all that kernels have sent.
+    fn desk(&self) -> MutexGuard<'_, Desk> {
+        let mut desk = self.shared.desk.lock();
+        desk.serve();
+        desk
     }
 }
 
@@ -287,8 +278,8 @@ impl Drop for KernelHeap {
             _ = chores.wait_for_device();
         }
         self.stop();
-        let mut service = self.shared.service.lock();
-        service.freed.drain(..).for_each(|(_, last_use)| _ = last_use.synchronize());
-        service.space.close();
+        let mut desk = self.shared.desk.lock();
+        desk.freed.drain(..).for_each(|(_, last_use)| _ = last_use.synchronize());
+        desk.space.close();
     }
 }

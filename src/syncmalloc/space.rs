@@ -1,4 +1,4 @@
-//! Slabs and large blocks, and the pages behind them. Every caller's slow path ends here.
+//! Slabs and large blocks, and the pages behind them.
 
 use rustc_hash::FxHashMap;
 

@@ -49,6 +49,18 @@ def test_the_heap_and_pytorch_share_one_budget(machine):
     assert machine.run(job, budget=64 * MIB, host_budget=0)[0] == 0
 
 
+def test_pytorch_grows_through_the_heaps_service(machine):
+    def job():
+        heap, counts = kernels.Heap(), []
+        for _ in range(3):
+            counts.append(heap.stats()["host_requests"])
+            torch.empty(32 * MIB, dtype=torch.uint8, device=machine.device)
+        return counts
+
+    before, cold, warm = machine.run(job, budget=64 * MIB)[0]
+    assert before < cold == warm
+
+
 def test_the_cupy_example(gpu):
     if find_spec("cupy") is None:
         pytest.skip("needs CuPy")

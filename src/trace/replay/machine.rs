@@ -118,6 +118,10 @@ impl Fingerprint for Unchanged {
 }
 
 impl Backend for Machine {
+    fn is_model(&self) -> bool {
+        true
+    }
+
     fn spec(&self) -> &Spec {
         &self.spec
     }

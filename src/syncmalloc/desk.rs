@@ -1,5 +1,6 @@
-//! The service: it answers the device's requests in batches, and host callers' on their own threads.
+//! A kernel heap's desk at the service: it answers the device's requests in batches.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -11,26 +12,30 @@ use super::space::Space;
 use super::{Failure, Reason};
 use crate::backend::Event;
 use crate::runtime::Borrower;
+use crate::service::Client;
 use crate::units::{Span, Spans};
 use crate::{Addr, Bytes, Result};
 
 /// A kernel can't wake a thread. So after a request the service polls for a while, and then sleeps
 /// between looks, for a sixteenth of the time that it has been idle.
 const POLLING: Duration = Duration::from_millis(2);
+const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
 const LONGEST_SLEEP: Duration = Duration::from_millis(4);
 /// Empty pages stay mapped for this long after the last request, unless somebody needs them.
 const LINGER: Duration = Duration::from_secs(1);
 const MOST_AHEAD: Bytes = Bytes::mib(256);
-/// How long a caller that holds the runtime's lock waits for the service's.
+/// How long a caller that holds the runtime's lock waits for the desk's.
 const SHORT_WAIT: Duration = Duration::from_millis(1);
 
-pub(super) struct Service {
+pub(super) struct Desk {
     pub ring: Ring<AtomicU64>,
     pub space: Space,
     /// Blocks that the host has freed, each with the end of its last use.
     pub freed: Vec<(Span, Event)>,
     pub counts: Counts,
     driver_said: String,
+    last_work: Instant,
+    polls: bool,
 }
 
 #[derive(Default)]
@@ -41,7 +46,7 @@ pub(super) struct Counts {
     pub moved: Bytes,
 }
 
-impl Service {
+impl Desk {
     pub fn new(ring: Ring<AtomicU64>, space: Space) -> Self {
         Self {
             ring,
@@ -49,7 +54,23 @@ impl Service {
             freed: Vec::new(),
             counts: Counts::default(),
             driver_said: String::new(),
+            last_work: Instant::now(),
+            polls: false,
         }
+    }
+
+    /// The service's turn. Returns how long it may sleep.
+    fn attend(&mut self, expects_work: bool) -> Duration {
+        let served = self.serve();
+        if served || expects_work {
+            (self.last_work, self.polls) = (Instant::now(), self.polls || served);
+        }
+        let idle = self.last_work.elapsed();
+        if idle > LINGER {
+            _ = self.space.release_all();
+        }
+        self.polls &= idle < POLLING;
+        if self.polls { Duration::ZERO } else { (idle / 16).clamp(SHORTEST_SLEEP, LONGEST_SLEEP) }
     }
 
     /// Answers what has come in. False if nothing had.
@@ -162,58 +183,32 @@ impl Service {
     }
 }
 
-/// The service, and the signals to its thread.
+/// A desk, as the service and the runtime see it.
 pub(super) struct Shared {
-    pub service: Mutex<Service>,
+    pub desk: Mutex<Desk>,
     pub expects_work: AtomicBool,
-    pub must_stop: AtomicBool,
 }
 
-impl Shared {
-    /// The service's thread.
-    pub fn run(&self) {
-        /// Tells the device also if a policy panics.
-        struct Stop<'a>(&'a Shared);
-        impl Drop for Stop<'_> {
-            fn drop(&mut self) {
-                self.0.service.lock().ring.stop();
-            }
-        }
-        let _stop = Stop(self);
-        // Otherwise this thread's driver calls would break a graph capture on any other.
-        let backend = self.service.lock().space.frames.backend.clone();
-        let _relaxed = backend.captures().map(|captures| captures.relax());
-        let (mut last_work, mut polls) = (Instant::now(), false);
-        while !self.must_stop.load(Ordering::Acquire) {
-            let mut service = self.service.lock();
-            let served = service.serve();
-            if served || self.expects_work.swap(false, Ordering::Relaxed) {
-                (last_work, polls) = (Instant::now(), polls || served);
-            }
-            let idle = last_work.elapsed();
-            if idle > LINGER {
-                _ = service.space.release_all();
-            }
-            drop(service);
-            polls &= idle < POLLING;
-            if polls {
-                std::thread::yield_now();
-            } else {
-                std::thread::park_timeout(
-                    (idle / 16).min(LONGEST_SLEEP).max(Duration::from_micros(20)),
-                );
-            }
-        }
+impl Client for Shared {
+    fn attend(&self) -> Duration {
+        // A host caller that has the desk may be waiting for the service.
+        let Some(mut desk) = self.desk.try_lock() else { return SHORTEST_SLEEP };
+        let expects_work = self.expects_work.swap(false, Ordering::Relaxed);
+        // A policy may panic, and then the device has to be told.
+        panic::catch_unwind(AssertUnwindSafe(|| desk.attend(expects_work))).unwrap_or_else(|_| {
+            desk.ring.stop();
+            LONGEST_SLEEP
+        })
     }
 }
 
 impl Borrower for Shared {
     fn surrender(&self) -> Spans {
-        let Some(mut service) = self.service.try_lock_for(SHORT_WAIT) else { return Spans::new() };
-        service.reap();
-        if !service.ring.has_stopped() {
-            service.ring.collect_frees().into_iter().for_each(|request| service.take_back(request));
+        let Some(mut desk) = self.desk.try_lock_for(SHORT_WAIT) else { return Spans::new() };
+        desk.reap();
+        if !desk.ring.has_stopped() {
+            desk.ring.collect_frees().into_iter().for_each(|request| desk.take_back(request));
         }
-        service.space.surrender()
+        desk.space.surrender()
     }
 }
