@@ -2,10 +2,12 @@
 //!
 //! The first steps are all there is to go by, and they are slow. So the watch stops whenever the
 //! runtime may hold the stream up, and work that repeats, as in each layer, counts at its best time.
+//! A stream that has caught up with the host would be timed at the host's pace, so it is held back.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -14,6 +16,24 @@ use crate::backend::{Backend, Stopwatch};
 
 /// Bounds what one spell of timing costs a job whose passes never end.
 const MOST_LAPS: usize = 1 << 17;
+/// How long a stream that has run dry is held back, and how often in a pass at most. That costs
+/// nothing where the host is the slower anyway.
+const HEAD_START: Duration = Duration::from_millis(3);
+const MOST_HEAD_STARTS: u32 = 128;
+
+/// The seconds that some work takes the device to do, and the host to queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Cost {
+    pub device: f64,
+    pub host: f64,
+}
+
+impl Cost {
+    /// The better of each.
+    pub(crate) fn min(self, other: Self) -> Self {
+        Self { device: self.device.min(other.device), host: self.host.min(other.host) }
+    }
+}
 
 /// What was done between two marks. Equal ones had the same marks before and after them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -26,6 +46,8 @@ pub(crate) struct Timer {
     /// The latest marks that tell work apart, and how many others have come since.
     named: [u64; 3],
     unnamed: u32,
+    /// Whether the latest activation was fetched. A checkpoint makes a forward's marks in backward.
+    pub is_backward: bool,
     /// The work that the latest mark ended.
     pub latest: Work,
     /// The stream of the latest mark, while timing.
@@ -34,8 +56,14 @@ pub(crate) struct Timer {
     running: Option<Box<dyn Stopwatch>>,
     /// Those of the current work.
     laps: Laps,
-    unread: VecDeque<(Work, Laps)>,
-    best: FxHashMap<Work, f64>,
+    /// When it began, on the host's clock.
+    began: Option<Duration>,
+    /// Whether the stream was waiting for the host in the latest lap.
+    is_starved: bool,
+    head_starts_left: u32,
+    /// Each with the host's seconds.
+    unread: VecDeque<(Work, Laps, f64)>,
+    best: FxHashMap<Work, Cost>,
     /// It changes when a time might.
     pub edition: u64,
 }
@@ -44,7 +72,12 @@ impl Timer {
     pub fn new(backend: Arc<dyn Backend>) -> Self {
         let (named, latest, running, laps, unread, best) = Default::default();
         let (unnamed, stream, laps_left, edition) = Default::default();
+        let (is_backward, began, is_starved, head_starts_left) = Default::default();
         Self {
+            is_backward,
+            began,
+            is_starved,
+            head_starts_left,
             backend,
             named,
             unnamed,
@@ -62,10 +95,16 @@ impl Timer {
     /// Times the work from the next mark on, or none from now on.
     pub fn set(&mut self, is_on: bool) {
         self.laps_left = if is_on { MOST_LAPS } else { 0 };
+        self.head_starts_left = MOST_HEAD_STARTS;
         if !is_on {
             (self.stream, self.running) = (None, None);
             self.laps.clear();
         }
+    }
+
+    /// For a pass that keeps waiting for the stream, and would wait for each head start too.
+    pub fn forgo_head_starts(&mut self) {
+        self.head_starts_left = 0;
     }
 
     pub fn is_running(&self) -> bool {
@@ -82,17 +121,22 @@ impl Timer {
             }
             None => self.unnamed = self.unnamed.wrapping_add(1),
         }
-        self.latest = Work(FxBuildHasher.hash_one((before, self.named[2], self.unnamed)));
+        self.latest =
+            Work(FxBuildHasher.hash_one((before, self.named[2], self.unnamed, self.is_backward)));
         self.pause();
+        let now = (self.laps_left > 0).then(|| self.backend.host_clock()).flatten();
         if self.stream.is_some() {
-            self.unread.push_back((self.latest, std::mem::take(&mut self.laps)));
+            let host = now.zip(self.began).map_or(0.0, |(now, began)| (now - began).as_secs_f64());
+            self.unread.push_back((self.latest, std::mem::take(&mut self.laps), host));
         }
+        self.began = now;
         self.stream = (self.laps_left > 0).then_some(stream);
     }
 
     #[inline]
     pub fn pause(&mut self) {
         if let Some(mut lap) = self.running.take() {
+            self.is_starved = lap.has_begun();
             lap.stop();
             self.laps.push(lap);
         }
@@ -103,6 +147,11 @@ impl Timer {
         if let Some(stream) = self.stream
             && self.running.is_none()
         {
+            if std::mem::take(&mut self.is_starved) && self.head_starts_left > 0 {
+                self.head_starts_left -= 1;
+                // Without it the time is only rougher.
+                _ = self.backend.pause(stream, HEAD_START);
+            }
             self.running = self.backend.stopwatch(stream).filter(|_| self.laps_left > 0);
             self.laps_left = self.laps_left.saturating_sub(1);
             if self.running.is_none() {
@@ -113,17 +162,19 @@ impl Timer {
 
     /// Takes in the times of the work that has finished.
     pub fn read(&mut self) {
-        while let Some((work, laps)) = self.unread.front()
-            && let Some(seconds) = laps.iter().map(|lap| lap.seconds()).sum::<Option<f64>>()
+        while let Some((work, laps, host)) = self.unread.front()
+            && let Some(device) = laps.iter().map(|lap| lap.seconds()).sum::<Option<f64>>()
         {
-            let best = self.best.entry(*work).or_insert(seconds);
-            *best = best.min(seconds);
+            // Any more than that, the host has spent waiting for earlier work.
+            let cost = Cost { device, host: host.min(device + HEAD_START.as_secs_f64()) };
+            let best = self.best.entry(*work).or_insert(cost);
+            *best = best.min(cost);
             self.unread.pop_front();
             self.edition += 1;
         }
     }
 
-    pub fn seconds(&self, work: Work) -> Option<f64> {
+    pub fn cost(&self, work: Work) -> Option<Cost> {
         self.best.get(&work).copied()
     }
 }

@@ -65,6 +65,10 @@ pub(crate) trait Stopwatch: Send {
     fn stop(&mut self);
     /// `None` until the stream has reached the stop.
     fn seconds(&self) -> Option<f64>;
+    /// Whether the stream has reached the start, on a backend whose work the host queues ahead.
+    fn has_begun(&self) -> bool {
+        false
+    }
 }
 
 /// A checksum of fast memory, taken and compared in stream order. Lengths are multiples of 16.
@@ -192,6 +196,10 @@ pub(crate) trait Backend: Send + Sync {
     fn stopwatch(&self, _stream: Stream) -> Option<Box<dyn Stopwatch>> {
         None
     }
+    /// The host's time, if queueing work takes some and goes on beside the work itself.
+    fn host_clock(&self) -> Option<Duration> {
+        None
+    }
     fn copy(&self, from: Span, to: Addr, stream: Stream) -> Result<()>;
     /// Lets other users of the link go before the next of `stream`'s copies to tier `to`.
     fn give_way(&self, _stream: Stream, _to: Tier) {}
@@ -200,7 +208,7 @@ pub(crate) trait Backend: Send + Sync {
         self.copy(from, to, stream)
     }
     fn fingerprint(&self) -> Result<Box<dyn Fingerprint>>;
-    /// Keeps `stream` busy for a while, so that tests can provoke races.
+    /// Keeps `stream` busy for a while.
     fn pause(&self, stream: Stream, time: Duration) -> Result<()>;
 
     /// Copies from the caller's memory in stream order, and waits for it.

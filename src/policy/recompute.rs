@@ -1,6 +1,7 @@
 //! The side of a policy that trades memory for compute. Only the PyTorch adapter can rebuild an
 //! object, so this is no part of the public API.
 
+use crate::timing::Cost;
 use crate::{Bytes, ObjectId};
 
 /// What the policy wants to know of an object that has just been saved.
@@ -21,7 +22,8 @@ pub struct Proof {
     /// Equal for recipes with the same operators.
     pub signature: u64,
     pub inputs: Vec<ObjectId>,
-    pub seconds: f64,
+    /// The host's is for making it and for running it.
+    pub cost: Cost,
     /// The most that it had allocated at once, the result included.
     pub peak: Bytes,
 }

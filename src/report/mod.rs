@@ -72,11 +72,14 @@ pub struct Forecast {
     pub rebuilding: f64,
     /// What the copies cost the job.
     pub copying: f64,
+    /// The device's waits for the host to queue work.
+    pub queueing: f64,
 }
 
 impl Forecast {
-    pub(crate) fn new(compute: f64, rebuilding: f64, copying: f64) -> Self {
-        Self { seconds: compute + rebuilding + copying, compute, rebuilding, copying }
+    pub(crate) fn new(compute: f64, rebuilding: f64, copying: f64, queueing: f64) -> Self {
+        let seconds = compute + rebuilding + copying + queueing;
+        Self { seconds, compute, rebuilding, copying, queueing }
     }
 }
 

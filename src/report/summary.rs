@@ -30,10 +30,13 @@ impl Display for Stats {
         if self.bytes_recomputed > Bytes::ZERO {
             writeln!(f, "  rebuilt  {} by computing them again", self.bytes_recomputed)?;
         }
-        if let Some(step) = self.forecast.filter(|step| step.seconds > step.compute) {
-            let [all, rebuilding, copying] =
-                [step.seconds, step.rebuilding, step.copying].map(|seconds| seconds * 1e3);
-            let parts = format!("{rebuilding:.0} to rebuild and {copying:.0} to copy");
+        if let Some(step) = self.forecast.filter(|step| step.rebuilding + step.copying > 0.0) {
+            let [all, rebuilding, copying, queueing] =
+                [step.seconds, step.rebuilding, step.copying, step.queueing].map(|it| it * 1e3);
+            let mut parts = format!("{rebuilding:.0} to rebuild and {copying:.0} to copy");
+            if queueing >= 1.0 {
+                parts += &format!("; the GPU waits {queueing:.0} for the host");
+            }
             writeln!(f, "  a step   is predicted to take {all:.0} ms, with {parts}")?;
         }
         if self.bytes_spilled > Bytes::ZERO {

@@ -47,7 +47,8 @@ impl State {
     pub(super) fn forecast_step(&mut self) {
         let Some(&stream) = self.streams.first() else { return };
         self.timer.mark(Some("step"), stream);
-        let rest = Forecast::new(self.timer.seconds(self.timer.latest).unwrap_or(0.0), 0.0, 0.0);
+        let rest = self.timer.cost(self.timer.latest).unwrap_or_default();
+        let rest = Forecast::new(rest.device, 0.0, 0.0, 0.0);
         let passes = self.forecasts.passes.replace(Forecast::default());
         self.forecasts.latest_step =
             passes.filter(|passes| passes.seconds > 0.0).map(|passes| passes + rest);

@@ -32,6 +32,7 @@ impl State {
         self.sites.accessed(object.site, object.size, None);
         object.last_access = self.clock;
         object.heat.add(self.pass.number);
+        self.timer.is_backward = false;
         self.timer.mark(Some((false, object.site, object.size)), stream);
         self.afterwards(|state| state.announce(Event::Saved, id, stream));
         Ok(())
@@ -78,7 +79,7 @@ impl State {
         let allocation = self.make_usable(id, stream)?;
         let object = self.objects.get_mut(id)?;
         (object.role, object.may_drop) = (Role::Job, false);
-        self.pass.has_fetched = true;
+        (self.pass.has_fetched, self.timer.is_backward) = (true, true);
         self.afterwards(|state| state.note_fetch(id, stream));
         Ok(allocation)
     }

@@ -79,7 +79,10 @@ impl Runtime {
     pub(crate) fn begin_rebuild(&self, is_trial: bool) {
         let State { rebuilding, timer, forecasts, .. } = &mut *self.state.lock();
         timer.pause();
-        forecasts.had_trials |= is_trial;
+        if is_trial {
+            timer.forgo_head_starts();
+            forecasts.had_trials = true;
+        }
         *rebuilding = Rebuilding {
             depth: rebuilding.depth + 1,
             trial_on: is_trial.then(|| std::thread::current().id()),

@@ -172,7 +172,7 @@ def test_adding_works_as_ever_once_numbers_are_noted(rebuilding, machine):
 
 def test_a_step_gets_a_forecast_with_its_rebuilding(rebuilding, machine):
     forecast = rebuilding.like_stock(lambda: machine.train(machine.mlp(), 4))["forecast"]
-    parts = [forecast[key] for key in ("compute", "rebuilding", "copying")]
+    parts = [forecast[key] for key in ("compute", "rebuilding", "copying", "queueing")]
     assert min(parts[:2]) > 0 and forecast["seconds"] == pytest.approx(sum(parts))
 
 

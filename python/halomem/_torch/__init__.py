@@ -43,7 +43,7 @@ def install(backend: str) -> None:
         fallbacks.install()
     else:
         _native.tier_the_cpu()
-    _native.set_saved_callbacks(sites.describe, None)
+    _native.name_sites_with(sites)
     hook_stack.install(_native.pack, _native.unpack)
     bound.install()
     recompute.install()

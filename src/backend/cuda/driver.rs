@@ -110,7 +110,7 @@ pub(super) struct Context {
     pub raw: CUcontext,
     spare_events: Mutex<Vec<CUevent>>,
     streams: Mutex<Vec<CUstream>>,
-    epoch: Instant,
+    pub epoch: Instant,
 }
 
 // SAFETY: the driver's handles may be used from any thread.

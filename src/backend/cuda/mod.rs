@@ -355,6 +355,10 @@ impl Backend for Cuda {
         stopwatch::EventPair::start(self.context.clone(), stream).map(|pair| Box::new(pair) as _)
     }
 
+    fn host_clock(&self) -> Option<Duration> {
+        Some(self.context.epoch.elapsed())
+    }
+
     fn fingerprint(&self) -> Result<Box<dyn Fingerprint>> {
         match &mut *self.kernels.lock() {
             Some(kernels) => kernels.new_fingerprint(),

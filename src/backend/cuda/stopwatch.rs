@@ -45,6 +45,11 @@ impl Stopwatch for EventPair {
         _ = self.record(1);
     }
 
+    fn has_begun(&self) -> bool {
+        // SAFETY: the event is alive.
+        unsafe { sys::cuEventQuery(self.events[0]) }.result().is_ok()
+    }
+
     fn seconds(&self) -> Option<f64> {
         let (_entered, [start, end]) = (self.context.enter().ok()?, self.events);
         let mut milliseconds = 0.0;

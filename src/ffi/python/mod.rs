@@ -11,6 +11,7 @@ mod process;
 mod recompute;
 mod reports;
 mod saved;
+mod sites;
 mod storage;
 mod torch_abi;
 mod torch_api;

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 
 use super::allocator::{self, guarded};
 use super::torch_abi::{self, Failure};
-use super::{bound, graphs, process, recompute, saved, torch_api, traces};
+use super::{bound, graphs, process, recompute, saved, sites, torch_api, traces};
 use crate::backend::numa;
 use crate::policy::Registry;
 use crate::runtime::check_budget;
@@ -140,6 +140,7 @@ mod _native {
         graphs::{end_capture, graph_callbacks},
         recompute::{Recipe, distrust, enable_recipes, recipes, remember},
         saved::{Packed, pack, set_saved_callbacks, unpack},
+        sites::name_sites_with,
         traces::{check_trace, replay, traces_state, train},
     };
 
@@ -207,11 +208,6 @@ mod _native {
     #[pyfunction]
     fn open_devices() -> Vec<usize> {
         process::open_devices().map(|device| device.index).collect()
-    }
-
-    #[pyfunction]
-    fn site(py: Python<'_>, device: usize, name: &str) -> Result<u32> {
-        with_runtime(py, device, |runtime| Ok(runtime.site(name).0))
     }
 
     #[pyfunction]

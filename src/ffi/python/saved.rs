@@ -10,19 +10,19 @@ use super::allocator::{guarded, report_once};
 use super::process::{self, Device};
 use super::storage::Storage;
 use super::torch_api::{api, detach, version};
-use super::{ledger, recompute};
-use crate::{ObjectId, Runtime, SiteId, Tier};
+use super::{ledger, recompute, sites};
+use crate::{ObjectId, Runtime, Tier};
 
-/// Gives the site, and the tier that a rule demands, for a tensor that is being saved.
-static DESCRIBE: Mutex<Option<Py<PyAny>>> = Mutex::new(None);
+/// Says whether a rule keeps a tensor that is being saved in fast memory, or out of it.
+static KEEPS_FAST: Mutex<Option<Py<PyAny>>> = Mutex::new(None);
 /// Sees each large tensor before it is unpacked, once there are bound objects.
 static BEFORE_UNPACK: Mutex<Option<Py<PyAny>>> = Mutex::new(None);
 
 #[pyfunction]
-pub(super) fn set_saved_callbacks(describe: Py<PyAny>, before_unpack: Option<Py<PyAny>>) {
+pub(super) fn set_saved_callbacks(keeps_fast: Option<Py<PyAny>>, before_unpack: Py<PyAny>) {
     let _old = (
-        DESCRIBE.lock().replace(describe),
-        std::mem::replace(&mut *BEFORE_UNPACK.lock(), before_unpack),
+        std::mem::replace(&mut *KEEPS_FAST.lock(), keeps_fast),
+        BEFORE_UNPACK.lock().replace(before_unpack),
     );
 }
 
@@ -87,14 +87,15 @@ pub(super) fn pack<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Packe
         device.hold(id);
         // SAFETY: the object is alive. It refers to no other, and `gc.get_objects` must not find it.
         unsafe { pyo3::ffi::PyObject_GC_UnTrack(packed.alias.as_ptr().cast()) };
-        let describe = callback(py, &DESCRIBE).expect("the callbacks are set before the hooks");
-        let (site, keep_fast): (u32, Option<bool>) = describe.call1((device.index,))?.extract()?;
+        let site = sites::current(py, device)?;
+        let keep_fast: Option<bool> =
+            callback(py, &KEEPS_FAST).map_or(Ok(None), |rules| rules.call0()?.extract())?;
         let stream = api.stream(py, device.index)?;
         let wish = guarded(|| {
             if let Some(fast) = keep_fast.filter(|_| !device.is_bound(id)) {
                 device.runtime.pin(id, if fast { Tier::Fast } else { Tier::Slow })?;
             }
-            device.save(id, SiteId(site), version, stream)
+            device.save(id, site, version, stream)
         })?;
         let packed = Bound::new(py, packed)?;
         recompute::at_save(tensor, &packed, wish)?;

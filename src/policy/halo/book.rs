@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use super::drops::Rebuild;
 use super::trace::{Name, Trace};
 use crate::policy::recompute::Proof;
+use crate::timing::Cost;
 use crate::{Bytes, SiteId};
 
 /// Recipes that do the same work, such as one line's in each layer.
@@ -22,7 +23,7 @@ pub(super) struct Book {
     /// `None` for an object that can't be rebuilt.
     entries: FxHashMap<Name, Option<Entry>>,
     /// The best time for each work, since a trial may have waited for a copy.
-    seconds: FxHashMap<Work, f64>,
+    costs: FxHashMap<Work, Cost>,
     /// It changes when a plan might.
     pub edition: u64,
     is_amended: bool,
@@ -57,8 +58,8 @@ impl Book {
         let slot = trace.slots[slot];
         let entry = proof.map(|proof| {
             let work = (slot.site, proof.signature, slot.size);
-            let best = self.seconds.entry(work).or_insert(proof.seconds);
-            *best = best.min(proof.seconds);
+            let best = self.costs.entry(work).or_insert(proof.cost);
+            *best = best.min(proof.cost);
             let inputs = inputs.iter().map(|&input| trace.slots[input].name).collect();
             Entry { work, inputs, peak: proof.peak.0 as f64 / slot.size.0 as f64 }
         });
@@ -79,8 +80,9 @@ impl Book {
             let entry = self.entries.get(&slot.name)?.as_ref()?;
             let size = slot.size.0 as f64;
             let inputs = entry.inputs.iter().filter_map(|name| slots.get(name).copied());
+            let cost = self.costs[&entry.work];
             Some(Rebuild {
-                seconds: self.seconds[&entry.work] * size / entry.work.2.0 as f64,
+                cost: Cost { device: cost.device * size / entry.work.2.0 as f64, ..cost },
                 peak: Bytes((entry.peak * size) as u64).max(slot.size),
                 // Names shift when a pass skips a layer, and must not close a cycle then.
                 inputs: inputs.filter(|&input| input < index).collect(),

@@ -3,6 +3,7 @@
 use super::levels::Levels;
 use super::trace::{Gap, Trace};
 use crate::Bytes;
+use crate::timing::Cost;
 
 /// What copying a byte out and back costs, in units of the time that the link takes for it: when
 /// compute hides both copies, and when nothing is left to hide them behind.
@@ -13,7 +14,7 @@ const LONGEST_CHAIN: usize = 48;
 
 /// How to rebuild the object in one slot.
 pub(super) struct Rebuild {
-    pub seconds: f64,
+    pub cost: Cost,
     /// The most that it allocates, the result included.
     pub peak: Bytes,
     /// Earlier slots.
@@ -23,13 +24,14 @@ pub(super) struct Rebuild {
 /// An object to drop when it is parked.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Dropped {
-    /// The access that has it rebuilt.
+    /// The interval in which it is parked, and the access that has it rebuilt.
+    pub parked: usize,
     pub needed: usize,
     pub slot: usize,
     pub size: Bytes,
     /// What that takes for a moment, beyond the object.
     pub scratch: Bytes,
-    pub seconds: f64,
+    pub cost: Cost,
 }
 
 /// How to choose, in bytes.
@@ -43,6 +45,8 @@ pub(super) struct Aims {
     pub copied: i64,
     /// Where nearly all must go, small and cheap drops would use up `early` and keep larger ones.
     pub largest_first: bool,
+    /// What a second of the host's counts for, beside one of the device's.
+    pub host_weight: f64,
 }
 
 struct Chooser<'a> {
@@ -127,7 +131,7 @@ impl Chooser<'_> {
 pub(super) fn choose(
     trace: &Trace,
     rebuilds: &[Option<Rebuild>],
-    Aims { room, early, copied, largest_first }: Aims,
+    Aims { room, early, copied, largest_first, host_weight }: Aims,
     link: f64,
 ) -> (Vec<Dropped>, Trace) {
     let ceiling = trace.base.0 as i64 + room;
@@ -149,15 +153,18 @@ pub(super) fn choose(
         early_left: Levels::new(vec![early; trace.demand.len()]),
     };
 
-    let cost =
-        |chooser: &Chooser<'_>, gap| chooser.rebuild(gap).seconds * link / chooser.size(gap) as f64;
+    let weighed = |chooser: &Chooser<'_>, gap, host_weight: f64| {
+        let Cost { device, host } = chooser.rebuild(gap).cost;
+        (device + host * host_weight) * link / chooser.size(gap) as f64
+    };
+    let cost = |chooser: &Chooser<'_>, gap| weighed(chooser, gap, host_weight);
     // The excess that is better left to copies than spent this object's rebuilding on.
     let copied = |chooser: &Chooser<'_>, gap| match cost(chooser, gap) {
         ..HIDDEN_COPY => 0,
         _ => copied,
     };
 
-    candidates.retain(|&gap| cost(&chooser, gap) < EXPOSED_COPY);
+    candidates.retain(|&gap| weighed(&chooser, gap, 0.0) < EXPOSED_COPY);
     candidates.sort_by(|&a, &b| cost(&chooser, a).total_cmp(&cost(&chooser, b)));
     if largest_first {
         candidates.sort_by_key(|&gap| -chooser.size(gap));
@@ -177,10 +184,10 @@ pub(super) fn choose(
 
 fn finish(chooser: Chooser<'_>, chosen: &[usize], ceiling: i64) -> (Vec<Dropped>, Trace) {
     let dropped = |&gap: &usize| {
-        let Gap { end: needed, slot, .. } = chooser.gaps[gap];
+        let Gap { start, end: needed, slot, .. } = chooser.gaps[gap];
         let size = chooser.trace.slots[slot].size;
-        let &Rebuild { seconds, peak, .. } = chooser.rebuild(gap);
-        Dropped { needed, slot, size, scratch: peak - size, seconds }
+        let &Rebuild { cost, peak, .. } = chooser.rebuild(gap);
+        Dropped { parked: start.saturating_sub(1), needed, slot, size, scratch: peak - size, cost }
     };
     let mut drops: Vec<Dropped> = chosen.iter().map(dropped).collect();
     drops.sort_by_key(|dropped| (dropped.needed, dropped.slot));
@@ -212,13 +219,17 @@ mod tests {
     ) -> (Vec<(usize, usize)>, Trace) {
         let trace = Trace::stack(&vec![10; rebuilds.len()]);
         let room = limit as i64;
-        let aims = Aims { room, early: room / 8, copied, largest_first: false };
+        let aims = Aims { room, early: room / 8, copied, largest_first: false, host_weight: 0.0 };
         let (drops, rest) = choose(&trace, rebuilds, aims, 1.0);
         (drops.iter().map(|dropped| (dropped.slot, dropped.needed)).collect(), rest)
     }
 
     fn rebuild(seconds: f64, inputs: &[usize]) -> Option<Rebuild> {
-        Some(Rebuild { seconds, peak: Bytes(10), inputs: inputs.to_vec() })
+        Some(Rebuild {
+            cost: Cost { device: seconds, host: 0.0 },
+            peak: Bytes(10),
+            inputs: inputs.to_vec(),
+        })
     }
 
     #[test]

@@ -1,11 +1,12 @@
-//! How long a pass will take under a plan: the job's stream and the link's two directions, played
-//! through interval by interval.
+//! How long a pass will take under a plan: the host, the job's stream and the link's two
+//! directions, played through interval by interval.
 
 use std::collections::VecDeque;
 
-use super::drops::HIDDEN_COPY;
+use super::drops::{Dropped, HIDDEN_COPY};
 use super::planner::Plan;
 use super::trace::Trace;
+use crate::timing::Cost;
 use crate::{Bytes, Forecast, Kind};
 
 /// The link's speed in one direction while the other is busy too, as a share of its best.
@@ -17,6 +18,10 @@ struct Player<'a> {
     /// How much of the demand the fast tier can hold.
     ceiling: i64,
     now: f64,
+    /// When the host has queued the work so far, and what each copy takes it.
+    host: f64,
+    host_per_copy: f64,
+    queueing: f64,
     /// When each direction of the link is next free.
     outbound: f64,
     inbound: f64,
@@ -46,6 +51,7 @@ impl Player<'_> {
     fn copy(&mut self, slot: usize, ours: f64, theirs: f64) -> f64 {
         let (start, seconds) = (self.now.max(ours), self.size(slot) as f64 / self.link);
         self.copying += seconds;
+        self.host += self.host_per_copy;
         start + if theirs > start { seconds / SHARED_LINK } else { seconds }
     }
 
@@ -91,7 +97,8 @@ impl Player<'_> {
         }
     }
 
-    fn play(&mut self, plan: &Plan, seconds: &[f64]) {
+    fn play(&mut self, plan: &Plan, costs: &[Cost]) {
+        self.host = self.now;
         let trace = self.trace;
         let gaps = || trace.gaps.iter().filter(|gap| gap.start < gap.end);
         let wrapped = gaps().filter_map(|gap| Some((gap.wraps_from?, gap.slot)));
@@ -115,7 +122,10 @@ impl Player<'_> {
                 self.fetch(prefetch.slot, demand);
             }
             self.make_room(demand);
-            self.now += seconds[interval];
+            self.now += costs[interval].device;
+            self.host += costs[interval].host;
+            self.queueing += (self.host - self.now).max(0.0);
+            self.now = self.now.max(self.host);
             while let Some(gap) = ends.next_if(|gap| gap.end <= interval + 1) {
                 if gap.fetched {
                     self.fetch(gap.slot, demand);
@@ -133,16 +143,24 @@ impl Player<'_> {
     }
 }
 
-/// `seconds` has the job's work in each interval, and `link` is in bytes a second.
-pub(super) fn forecast(plan: &Plan, seconds: &[f64], link: f64) -> Forecast {
+/// `costs` has the job's work in each interval, and `link` is in bytes a second.
+pub(super) fn forecast(plan: &Plan, costs: &[Cost], link: f64) -> Forecast {
     let (trace, ceiling) = (&plan.course, plan.ceiling);
-    let mut busy = seconds.to_vec();
-    plan.drops.iter().for_each(|dropped| busy[dropped.needed - 1] += dropped.seconds);
+    let mut busy = costs.to_vec();
+    for &Dropped { parked, needed, cost, .. } in &plan.drops {
+        // Making a recipe takes the host about as long as running it.
+        busy[parked].host += cost.host / 2.0;
+        busy[needed - 1].host += cost.host / 2.0;
+        busy[needed - 1].device += cost.device;
+    }
     let mut player = Player {
         trace,
         link,
         ceiling,
         now: 0.0,
+        host: 0.0,
+        host_per_copy: usual_host_time(costs),
+        queueing: 0.0,
         outbound: 0.0,
         inbound: 0.0,
         leaving: VecDeque::new(),
@@ -152,9 +170,16 @@ pub(super) fn forecast(plan: &Plan, seconds: &[f64], link: f64) -> Forecast {
     };
     // What outlives a pass starts the next where the plan left it.
     player.play(plan, &busy);
-    let began = (player.now, player.copying);
+    let began = (player.now, player.copying, player.queueing);
     player.play(plan, &busy);
-    let (compute, busy) = (seconds.iter().sum(), busy.iter().sum::<f64>());
-    let stalls = (player.now - began.0 - busy).max(0.0);
-    Forecast::new(compute, busy - compute, stalls + (player.copying - began.1) / 2.0 * HIDDEN_COPY)
+    let [compute, busy] = [costs, &busy].map(|all| all.iter().map(|it| it.device).sum::<f64>());
+    let queueing = player.queueing - began.2;
+    let stalls = (player.now - began.0 - busy - queueing).max(0.0);
+    let copying = stalls + (player.copying - began.1) / 2.0 * HIDDEN_COPY;
+    Forecast::new(compute, busy - compute, copying, queueing)
+}
+
+/// The mean between two accesses. Queueing a copy, with its events, takes about as long.
+fn usual_host_time(costs: &[Cost]) -> f64 {
+    costs.iter().skip(1).map(|cost| cost.host).sum::<f64>() / costs.len().max(1) as f64
 }

@@ -78,8 +78,8 @@ impl Terms<'_> {
     ) -> Plan {
         let Some(limit) = limit else { return plan(trace.clone(), &[], base, self.capacity, true) };
         let (order, rebuilds) = (order(trace, scores), self.book.rebuilds(trace));
-        let (seconds, link) = (trace.seconds(self.timer), self.link);
-        Problem { trace, order, rebuilds, seconds, base, limit, link }.solve()
+        let (costs, link) = (trace.costs(self.timer), self.link);
+        Problem { trace, order, rebuilds, costs, base, limit, link }.solve()
     }
 }
 
@@ -167,14 +167,14 @@ impl Library {
         if let Some(kept) = kept.as_ref().filter(|kept| kept.times == times) {
             return kept.plan.clone();
         }
-        let seconds = trace.seconds(terms.timer);
+        let costs = trace.costs(terms.timer);
         let judged = |premise, plan: Arc<Plan>| {
-            let forecast = seconds.as_ref().map(|seconds| forecast(&plan, seconds, terms.link));
+            let forecast = costs.as_ref().map(|costs| forecast(&plan, costs, terms.link));
             Kept { premise, plan, forecast, times }
         };
         let mut old = kept.take().map(|old| judged(old.premise, old.plan));
         // With no times, a new plan can't be shown to be faster.
-        if let Some(old) = old.take_if(|_| seconds.is_none()) {
+        if let Some(old) = old.take_if(|_| costs.is_none()) {
             return kept.insert(old).plan.clone();
         }
         let new = judged(premise, Arc::new(terms.plan(trace, scores.get(), base, limit)));

@@ -5,6 +5,7 @@ use super::forecast::forecast;
 use super::planner::{self, Plan};
 use super::trace::Trace;
 use crate::Bytes;
+use crate::timing::Cost;
 
 #[derive(Clone, Copy, Debug)]
 struct Mix {
@@ -13,14 +14,18 @@ struct Mix {
     /// A recipe needs its inputs back early, and they theirs. That may take this share of the limit.
     early: f64,
     largest_first: bool,
+    /// Where the device waits for the host, a few large rebuilds beat many small ones.
+    host_weight: f64,
     /// Whether state that a pass has room for until its end leaves only in the next.
     defers: bool,
 }
 
 /// It serves alone when there are no times to go by.
-const USUAL: Mix = Mix { copied: 0.6, early: 0.125, largest_first: false, defers: true };
+const USUAL: Mix =
+    Mix { copied: 0.6, early: 0.125, largest_first: false, host_weight: 0.0, defers: true };
 const OTHER_COPIED: [f64; 3] = [0.0, 0.3, 1.0];
 const LONG_EARLY: f64 = 0.25;
+const OTHER_HOST_WEIGHTS: [f64; 2] = [0.5, 4.0];
 /// A plan displaces another only if it takes at most this share of the time. The times are rough,
 /// and a copy that turns out not to be hidden costs ten times what it was to save.
 pub(super) const CLEARLY_FASTER: f64 = 0.99;
@@ -32,7 +37,7 @@ pub(super) struct Problem<'a> {
     pub order: Vec<usize>,
     pub rebuilds: Vec<Option<Rebuild>>,
     /// The job's work in each interval.
-    pub seconds: Option<Vec<f64>>,
+    pub costs: Option<Vec<Cost>>,
     pub base: Bytes,
     pub limit: Bytes,
     /// In bytes a second.
@@ -42,20 +47,21 @@ pub(super) struct Problem<'a> {
 impl Problem<'_> {
     pub fn solve(&self) -> Plan {
         let peak = self.trace.peak_interval();
-        let until_peak = match &self.seconds {
-            Some(seconds) => seconds[..peak].iter().sum(),
+        let until_peak = match &self.costs {
+            Some(costs) => costs[..peak].iter().map(|cost| cost.device).sum(),
             None => self.recipe_seconds(peak),
         };
         let with = |mix| self.plan(mix, until_peak);
         let usual = with(USUAL);
-        let Some(seconds) = &self.seconds else { return usual };
-        let time = |plan: &Plan| forecast(plan, seconds, self.link).seconds;
+        let Some(costs) = &self.costs else { return usual };
+        let first = forecast(&usual, costs, self.link);
+        let waits_for_host = first.seconds - first.queueing < first.seconds * CLEARLY_FASTER;
 
-        let mut best = (time(&usual), USUAL, usual);
+        let mut best = (first.seconds, USUAL, usual);
         let mut vary = |change: &dyn Fn(Mix) -> Mix| {
             let mix = change(best.1);
             let plan = with(mix);
-            let time = time(&plan);
+            let time = forecast(&plan, costs, self.link).seconds;
             if time < best.0 * CLEARLY_FASTER {
                 best = (time, mix, plan);
             }
@@ -64,6 +70,9 @@ impl Problem<'_> {
             vary(&|mix| Mix { defers: false, ..mix });
         }
         if self.rebuilds.iter().any(Option::is_some) {
+            for host_weight in OTHER_HOST_WEIGHTS.into_iter().filter(|_| waits_for_host) {
+                vary(&|mix| Mix { host_weight, ..mix });
+            }
             vary(&|mix| Mix { largest_first: true, ..mix });
             vary(&|mix| Mix { early: LONG_EARLY, ..mix });
             OTHER_COPIED.into_iter().for_each(|copied| vary(&|mix| Mix { copied, ..mix }));
@@ -74,7 +83,7 @@ impl Problem<'_> {
     /// What it takes to rebuild all that is idle in an interval, which stands for computing it.
     fn recipe_seconds(&self, interval: usize) -> f64 {
         let idle = self.trace.gaps.iter().filter(|gap| (gap.start..gap.end).contains(&interval));
-        idle.filter_map(|gap| self.rebuilds[gap.slot].as_ref()).map(|it| it.seconds).sum()
+        idle.filter_map(|gap| self.rebuilds[gap.slot].as_ref()).map(|it| it.cost.device).sum()
     }
 
     fn plan(&self, mix: Mix, until_peak: f64) -> Plan {
@@ -84,6 +93,7 @@ impl Problem<'_> {
             early: (limit.0 as f64 * mix.early) as i64,
             copied: (until_peak * link * mix.copied) as i64,
             largest_first: mix.largest_first,
+            host_weight: mix.host_weight,
         };
         let (drops, rest) = drops::choose(trace, &self.rebuilds, aims, link);
         let dropped_slots = drops.iter().map(|dropped| dropped.slot).collect();
@@ -102,12 +112,18 @@ mod tests {
     /// The drops and the write-backs for 40 objects, of which 30 fit. A copy takes a second.
     fn choice(work: f64, rebuilding: f64) -> (usize, usize) {
         let trace = &Trace::stack(&[10; 40]);
-        let rebuild = |_| Some(Rebuild { seconds: rebuilding, peak: Bytes(10), inputs: vec![] });
+        let rebuild = |_| {
+            Some(Rebuild {
+                cost: Cost { device: rebuilding, host: 0.0 },
+                peak: Bytes(10),
+                inputs: vec![],
+            })
+        };
         let plan = Problem {
             trace,
             order: order(trace, None),
             rebuilds: (0..40).map(rebuild).collect(),
-            seconds: Some(vec![work; 80]),
+            costs: Some(vec![Cost { device: work, host: 0.0 }; 80]),
             base: Bytes::ZERO,
             limit: Bytes(300),
             link: 10.0,
@@ -115,6 +131,33 @@ mod tests {
         .solve();
         assert!(plan.fits);
         (plan.drops.len(), plan.write_backs.len())
+    }
+
+    /// The sizes dropped from 20 small and 20 large objects, with no help from the link, and the
+    /// seconds spent waiting for the host. The small ones are the cheaper for the device.
+    fn with_host(work: f64, recipe: f64) -> (Vec<u64>, f64) {
+        let sizes = [10, 40].repeat(20);
+        let (trace, costs) = (&Trace::stack(&sizes), vec![Cost { device: 1.0, host: work }; 80]);
+        let rebuild = |&size: &u64| {
+            let cost = Cost { device: if size == 10 { 0.05 } else { 0.25 }, host: recipe };
+            Some(Rebuild { cost, peak: Bytes(size), inputs: vec![] })
+        };
+        let (order, rebuilds) = (order(trace, None), sizes.iter().map(rebuild).collect());
+        let (base, limit, link) = (Bytes::ZERO, Bytes(840), 0.01);
+        let plan =
+            Problem { trace, order, rebuilds, costs: Some(costs.clone()), base, limit, link }
+                .solve();
+        let dropped = plan.drops.iter().map(|dropped| dropped.size.0).collect();
+        (dropped, forecast(&plan, &costs, link).queueing)
+    }
+
+    #[test]
+    fn a_slow_host_gets_few_large_rebuilds_and_a_fast_one_the_cheapest() {
+        assert_eq!(with_host(0.1, 0.2), (vec![10; 16], 0.0));
+        let (dropped, queueing) = with_host(1.5, 2.0);
+        assert_eq!(dropped, [40; 4]);
+        // The host's 80 * 1.5 + 4 * 2 seconds, less the device's 80 + 4 * 0.25.
+        assert!((queueing - 47.0).abs() < 1e-6, "{queueing}");
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::hash::{BuildHasher, Hash};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::policy::{Object, View};
-use crate::timing::{Timer, Work};
+use crate::timing::{Cost, Timer, Work};
 use crate::{Bytes, Kind, ObjectId, SiteId};
 
 /// A time in which an object was out of use.
@@ -91,15 +91,16 @@ impl Trace {
     }
 
     /// What the job's work in each interval takes, if nearly all of it has been timed.
-    pub fn seconds(&self, timer: &Timer) -> Option<Vec<f64>> {
-        let times = || self.works.iter().map(|&work| timer.seconds(work));
+    pub fn costs(&self, timer: &Timer) -> Option<Vec<Cost>> {
+        let times = || self.works.iter().map(|&work| timer.cost(work));
         if self.works.len() < 2 || times().flatten().count() * 20 < self.works.len() * 19 {
             return None;
         }
-        let mut seconds: Vec<f64> = times().map(Option::unwrap_or_default).collect();
-        let before = seconds.remove(0);
-        seconds[0] += before;
-        Some(seconds)
+        let mut costs: Vec<Cost> = times().map(Option::unwrap_or_default).collect();
+        // Between passes most jobs read their loss, which leaves the host no lead.
+        let before = costs.remove(0).device;
+        costs[0] = Cost { device: costs[0].device + before, host: costs[0].host + before };
+        Some(costs)
     }
 }
 

@@ -10,7 +10,6 @@ import torch
 
 from halomem import _native
 from halomem._native import Settings
-from halomem._torch import sites
 from halomem._torch.bound import modules, optimizers, rules, sampling, tensors
 from halomem._torch.eager import never_compiled
 
@@ -38,7 +37,7 @@ def start() -> None:
     if not tensors.started and not _native.is_forked():
         tensors.start()
         modules.install()
-        _native.set_saved_callbacks(_describe if rules.exist() else sites.describe, _before_unpack)
+        _native.set_saved_callbacks(_keeps_fast if rules.exist() else None, _before_unpack)
 
 
 def start_if_needed(new_state: int) -> None:
@@ -59,10 +58,9 @@ def after_step() -> None:
 
 
 @never_compiled
-def _describe(device: int) -> tuple[int, bool | None]:
+def _keeps_fast() -> bool | None:
     module = modules.current_name()
-    keep_fast = None if module is None else rules.tier_for(module, "activation")
-    return sites.describe(device)[0], keep_fast
+    return None if module is None else rules.tier_for(module, "activation")
 
 
 @never_compiled

@@ -144,7 +144,7 @@ def _by_schema(name: str, call: Any, kind: Any, count: int) -> Rule | None:
     takes_list = any(str(tensor.type) == "List[Tensor]" for tensor in tensors)
     others = [a.name for a in schema.arguments if a.name not in (*edges, *constants, *supplied)]
     if (takes_list or len(edges) == count) and all(hasattr(kind, f"_saved_{o}") for o in others):
-        return Rule(name, call, edges, takes_list, constants, tuple(others), complete)
+        return Rule(name, call._op, edges, takes_list, constants, tuple(others), complete)
     return None
 
 
@@ -218,7 +218,7 @@ def _cudnn_batch_norm(input: Tensor, weight: Tensor, bias: Tensor, eps: float) -
 
 def _attention(kernel: str, edges: str = "", constants: str = "", **fixed: bool) -> Rule:
     name = f"_scaled_dot_product_{kernel}"
-    call = functools.partial(getattr(torch.ops.aten, name).default, **fixed)
+    call = functools.partial(getattr(torch.ops.aten, name).default._op, **fixed)
     tensors, saved = ("query", "key", "value", *edges.split()), ("is_causal", "scale")
     return Rule(name, call, tensors, False, tuple(constants.split()), saved, _without_dropout)
 

@@ -13,32 +13,33 @@ from halomem._torch.eager import never_compiled
 from halomem._torch.recompute import storages
 
 T = TypeVar("T")
+# The device's, and the host's unless it is the device.
+_Seconds = tuple[float, float | None]
 # Compared at a time, so that a trial needs little memory beyond its result.
 _WORDS_AT_ONCE = 1 << 24
 
 
 @never_compiled
 def restore(recipe: Recipe) -> None:
-    _restore_inputs(recipe)
-    _aside(recipe, _rebuild, is_trial=False)
+    _aside(recipe.restore)
 
 
 @never_compiled
 def try_out(recipe: Recipe, original: Tensor) -> None:
     """Time the recipe, and see whether it gives the bits that were saved."""
 
-    def timed(_: Recipe) -> tuple[Tensor, float]:
-        inputs = recipe.borrow()
-        stop = _stopwatch(original.device)
+    def timed() -> tuple[Tensor, _Seconds]:
+        began, inputs = time.perf_counter(), recipe.borrow()
+        stop = _stopwatch(original.device, began)
         return recipe.run(inputs), stop()
 
     cost = None
     try:
-        _restore_inputs(recipe)
-        (rebuilt, seconds), peak = _aside(recipe, timed, is_trial=True)
+        _aside(recipe.restore_inputs)
+        (rebuilt, seconds), peak = _on_trial(recipe, timed)
         if _has_layout(recipe, rebuilt, original):
-            is_equal, _ = _aside(recipe, lambda _: _equal(rebuilt, original), is_trial=True)
-            cost = (seconds, peak) if is_equal else None
+            is_equal, _ = _on_trial(recipe, lambda: _equal(rebuilt, original))
+            cost = (*seconds, peak) if is_equal else None
     except (RuntimeError, TypeError, ValueError, IndexError, ArithmeticError):
         pass  # The rule does not fit this call, or memory is too short to find out.
     recipe.tried(cost)
@@ -50,25 +51,6 @@ def withdraw_all() -> None:
     for recipe in [recipe for recipe in _native.recipes() if not recipe.withdraw()]:
         if not recipe.withdraw():
             restore(recipe)
-
-
-def _restore_inputs(recipe: Recipe) -> None:
-    # A chain may be longer than Python lets calls nest.
-    stack = [recipe]
-    while stack:
-        if (missing := stack[-1].missing_input()) is not None:
-            stack.append(missing)
-        elif (ready := stack.pop()) is not recipe:
-            _aside(ready, _rebuild, is_trial=False)
-
-
-def _rebuild(recipe: Recipe) -> None:
-    rebuilt = recipe.run(recipe.borrow())
-    sizes, strides, _ = recipe.geometry
-    if list(rebuilt.stride()) != strides:
-        # They may differ at a size that was not on trial, such as a batch of one.
-        rebuilt = rebuilt.new_empty_strided(sizes, strides).copy_(rebuilt)
-    recipe.adopt(rebuilt)
 
 
 def _has_layout(recipe: Recipe, rebuilt: Tensor, original: Tensor) -> bool:
@@ -86,30 +68,35 @@ def _equal(rebuilt: Tensor, original: Tensor) -> bool:
     return all(torch.equal(ours, theirs) for ours, theirs in pieces)
 
 
-def _aside(recipe: Recipe, work: Callable[[Recipe], T], *, is_trial: bool) -> tuple[T, int]:
-    """Run `work` unseen by autograd, autocast and the policy. Add its peak of memory."""
-    records = torch.is_grad_enabled()
-    recipe.begin(is_trial)
+def _aside(work: Callable[[], T]) -> T:
+    """Run `work` unseen by autograd and autocast. Backward mostly has both off already."""
+    if not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()):
+        return work()
+    with torch.no_grad(), torch._C._DisableAutocast():
+        return work()
+
+
+def _on_trial(recipe: Recipe, work: Callable[[], T]) -> tuple[T, int]:
+    """Run `work` unseen by the policy too. Add its peak of memory."""
+    recipe.begin_trial()
     try:
-        torch._C._set_grad_enabled(False)
-        with torch._C._DisableAutocast():
-            result = work(recipe)
+        result = _aside(work)
     finally:
-        torch._C._set_grad_enabled(records)
-        peak = recipe.end()
+        peak = recipe.end_trial()
     return result, peak
 
 
-def _stopwatch(device: torch.device) -> Callable[[], float]:
+def _stopwatch(device: torch.device, host_began: float) -> Callable[[], _Seconds]:
     if device.type != "cuda":
         began = time.perf_counter()
-        return lambda: time.perf_counter() - began
+        return lambda: (time.perf_counter() - began, None)
     start, end = torch.Event(device, enable_timing=True), torch.Event(device, enable_timing=True)
     start.record()
 
-    def stop() -> float:
+    def stop() -> _Seconds:
+        host = time.perf_counter() - host_began
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3
+        return float(start.elapsed_time(end)) / 1e3, host
 
     return stop

@@ -1,6 +1,7 @@
 //! A program together with the storage that it rebuilds.
 
 use std::hash::{Hash, Hasher};
+use std::time::Instant;
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -15,6 +16,7 @@ use crate::ffi::python::storage::Storage;
 use crate::ffi::python::torch_api::{api, detach, version};
 use crate::ffi::python::{bound, ledger};
 use crate::policy::recompute::Proof;
+use crate::timing::Cost;
 use crate::{Bytes, Error, ObjectId, Result, Runtime};
 
 /// It holds its inputs, and does not keep its own storage alive.
@@ -31,6 +33,8 @@ pub(in crate::ffi::python) struct Recipe {
     geometry: Geometry,
     /// Equal ones are trusted on the strength of one trial.
     signature: u64,
+    /// The seconds that it took to make, if it is on trial.
+    making: f64,
 }
 
 /// At the save of `tensor` or of a view of it: offers a recipe if one is wanted, and lets later
@@ -42,7 +46,7 @@ pub(in crate::ffi::python) fn remember(
     wants_recipe: bool,
     is_on_trial: bool,
 ) -> PyResult<()> {
-    let py = tensor.py();
+    let (py, began) = (tensor.py(), is_on_trial.then(Instant::now));
     let node = tensor.getattr(intern!(py, "grad_fn"))?;
     let Some((device, id)) = packed.get().hold.filter(|_| !node.is_none()) else { return Ok(()) };
     let edge = (node, tensor.getattr(intern!(py, "output_nr"))?.extract()?);
@@ -62,8 +66,10 @@ pub(in crate::ffi::python) fn remember(
         if is_safe {
             (inputs.len(), dtype.as_ptr(), version(tensor)?).hash(&mut hasher);
             let (inputs, signature) = (PyTuple::new(py, inputs)?.unbind(), hasher.finish());
-            let geometry = geometry.clone();
-            let recipe = Recipe { device, id, program, inputs, storages, geometry, signature };
+            let (geometry, making) =
+                (geometry.clone(), began.map_or(0.0, |it| it.elapsed().as_secs_f64()));
+            let recipe =
+                Recipe { device, id, program, inputs, storages, geometry, signature, making };
             let (recipe, version) = (Py::new(py, recipe)?, packed.get().version);
             device.offer(id, Offer { recipe, version, is_on_trial }, signature)?;
         }
@@ -75,6 +81,34 @@ impl Recipe {
     fn inputs<'py>(&self, py: Python<'py>) -> impl Iterator<Item = Bound<'py, Packed>> {
         self.inputs.bind(py).iter().filter_map(|input| input.cast_into().ok())
     }
+
+    /// None of its inputs may be missing.
+    fn rebuild_alone(&self, py: Python<'_>) -> PyResult<()> {
+        self.device.runtime.begin_rebuild(false);
+        let outcome = self.borrow(py).and_then(|inputs| self.run(py, inputs)).and_then(|rebuilt| {
+            let (sizes, strides, _) = &self.geometry;
+            if rebuilt.call_method0(intern!(py, "stride"))?.extract::<Vec<i64>>()? == *strides {
+                return Ok(self.adopt(&rebuilt)?);
+            }
+            // They may differ at a size that was not on trial, such as a batch of one.
+            let laid_out = rebuilt.call_method1("new_empty_strided", (sizes, strides))?;
+            Ok(self.adopt(&laid_out.call_method1("copy_", (rebuilt,))?)?)
+        });
+        self.device.runtime.end_rebuild();
+        outcome
+    }
+
+    /// Takes the memory of `rebuilt`, a new tensor that must not be used again.
+    fn adopt(&self, rebuilt: &Bound<'_, PyAny>) -> Result<()> {
+        let foreign =
+            Error::Object { id: self.id, problem: "was rebuilt in memory that is not ours" };
+        let (_, source) = api().storage(rebuilt).and_then(ledger::claim).ok_or(foreign)?;
+        guarded(|| {
+            let mut ledger = self.device.ledger.lock();
+            self.device.runtime.restore(self.id, source).map(|()| ledger.repoint(source, None))
+        })?;
+        self.withdraw().map(drop)
+    }
 }
 
 #[pymethods]
@@ -84,9 +118,23 @@ impl Recipe {
         self.storages.contains(&storage)
     }
 
-    /// The recipe of an input that has been dropped, if there is one.
-    fn missing_input<'py>(&self, py: Python<'py>) -> Option<Bound<'py, Self>> {
-        self.inputs(py).find_map(|input| recipe_if_dropped(&input))
+    /// Rebuilds the inputs that have been dropped, and theirs.
+    fn restore_inputs(&self, py: Python<'_>) -> PyResult<()> {
+        let missing = |of: &Self| of.inputs(py).find_map(|input| recipe_if_dropped(&input));
+        let mut chain: Vec<Bound<'_, Self>> = Vec::new();
+        loop {
+            match missing(chain.last().map_or(self, Bound::get)) {
+                Some(input) => chain.push(input),
+                None => match chain.pop() {
+                    Some(ready) => ready.get().rebuild_alone(py)?,
+                    None => return Ok(()),
+                },
+            }
+        }
+    }
+
+    fn restore(&self, py: Python<'_>) -> PyResult<()> {
+        self.restore_inputs(py).and_then(|()| self.rebuild_alone(py))
     }
 
     /// The tensors that it reads, none of which may be missing.
@@ -120,34 +168,25 @@ impl Recipe {
         Ok(!self.device.runtime.is_dropped(self.id))
     }
 
-    fn begin(&self, is_trial: bool) {
-        self.device.runtime.begin_rebuild(is_trial);
+    fn begin_trial(&self) {
+        self.device.runtime.begin_rebuild(true);
     }
 
-    /// The most bytes that were allocated at once since `begin`.
-    fn end(&self) -> u64 {
+    /// The most bytes that were allocated at once since `begin_trial`.
+    fn end_trial(&self) -> u64 {
         self.device.runtime.end_rebuild().0
     }
 
-    /// Takes the memory of `rebuilt`, a new tensor that must not be used again.
-    fn adopt(&self, rebuilt: &Bound<'_, PyAny>) -> Result<()> {
-        let foreign =
-            Error::Object { id: self.id, problem: "was rebuilt in memory that is not ours" };
-        let (_, source) = api().storage(rebuilt).and_then(ledger::claim).ok_or(foreign)?;
-        guarded(|| {
-            let mut ledger = self.device.ledger.lock();
-            self.device.runtime.restore(self.id, source).map(|()| ledger.repoint(source, None))
-        })?;
-        self.withdraw().map(drop)
-    }
-
-    /// Reports a trial: the seconds and the peak bytes that it took, or `None` if it failed.
-    fn tried(&self, py: Python<'_>, cost: Option<(f64, u64)>) -> Result<()> {
+    /// Reports a trial: the device's seconds, the host's if it is another machine, and the peak
+    /// bytes. `None` if it failed.
+    fn tried(&self, py: Python<'_>, cost: Option<(f64, Option<f64>, u64)>) -> Result<()> {
         let inputs = self.inputs(py).filter_map(|input| input.get().object(py));
         let inputs = inputs.filter(|(device, _)| device.index == self.device.index);
         let (inputs, signature) = (inputs.map(|(_, id)| id).collect(), self.signature);
-        let proof =
-            cost.map(|(seconds, peak)| Proof { signature, inputs, seconds, peak: Bytes(peak) });
+        let proof = cost.map(|(device, host, peak)| {
+            let cost = Cost { device, host: host.map_or(0.0, |running| self.making + running) };
+            Proof { signature, inputs, cost, peak: Bytes(peak) }
+        });
         guarded(|| {
             self.device.runtime.tried(self.id, proof);
             Ok(())
