@@ -1,5 +1,6 @@
 """One row of the benchmark, in a process of its own, while this one watches the card."""
 
+import gc
 import itertools
 import multiprocessing
 import time
@@ -140,7 +141,9 @@ def _in_child(work: Callable[[Callable[[], None]], T]) -> tuple[T, int]:
             traceback.print_exc()
             pipe.send(("failed", f"failed: {type(error).__name__}"))
 
-    # Forking saves each row the imports. This process never starts CUDA.
+    # Forking saves each row the imports. This process never starts CUDA. A collection in the
+    # child would copy every page of the imports, in the middle of some step.
+    gc.freeze()
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=run, args=(sender,))
