@@ -20,6 +20,9 @@ const MOST_LAPS: usize = 1 << 17;
 /// nothing where the host is the slower anyway.
 const HEAD_START: Duration = Duration::from_millis(3);
 const MOST_HEAD_STARTS: u32 = 128;
+/// For this long after the stream has run dry, its queue is too short to be full. Later the host
+/// may be waiting for room there, so its time doesn't count.
+const SHORT_QUEUE: Duration = Duration::from_millis(20);
 
 /// The seconds that some work takes the device to do, and the host to queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -56,10 +59,12 @@ pub(crate) struct Timer {
     running: Option<Box<dyn Stopwatch>>,
     /// Those of the current work.
     laps: Laps,
-    /// When it began, on the host's clock.
-    began: Option<Duration>,
-    /// Whether the stream was waiting for the host in the latest lap.
-    is_starved: bool,
+    /// The host's seconds in them, which are infinite if they don't count.
+    host: f64,
+    /// On the host's clock: when the latest lap began, and when the stream last ran dry.
+    began: Duration,
+    ran_dry: Option<Duration>,
+    wants_head_start: bool,
     head_starts_left: u32,
     /// Each with the host's seconds.
     unread: VecDeque<(Work, Laps, f64)>,
@@ -72,11 +77,14 @@ impl Timer {
     pub fn new(backend: Arc<dyn Backend>) -> Self {
         let (named, latest, running, laps, unread, best) = Default::default();
         let (unnamed, stream, laps_left, edition) = Default::default();
-        let (is_backward, began, is_starved, head_starts_left) = Default::default();
+        let (is_backward, host, began, ran_dry, wants_head_start, head_starts_left) =
+            Default::default();
         Self {
             is_backward,
+            host,
             began,
-            is_starved,
+            ran_dry,
+            wants_head_start,
             head_starts_left,
             backend,
             named,
@@ -124,22 +132,29 @@ impl Timer {
         self.latest =
             Work(FxBuildHasher.hash_one((before, self.named[2], self.unnamed, self.is_backward)));
         self.pause();
-        let now = (self.laps_left > 0).then(|| self.backend.host_clock()).flatten();
+        let host = std::mem::take(&mut self.host);
         if self.stream.is_some() {
-            let host = now.zip(self.began).map_or(0.0, |(now, began)| (now - began).as_secs_f64());
             self.unread.push_back((self.latest, std::mem::take(&mut self.laps), host));
         }
-        self.began = now;
         self.stream = (self.laps_left > 0).then_some(stream);
     }
 
     #[inline]
     pub fn pause(&mut self) {
-        if let Some(mut lap) = self.running.take() {
-            self.is_starved = lap.has_begun();
-            lap.stop();
-            self.laps.push(lap);
+        if let Some(lap) = self.running.take() {
+            self.end_lap(lap);
         }
+    }
+
+    fn end_lap(&mut self, mut lap: Box<dyn Stopwatch>) {
+        if let Some(now) = self.backend.host_clock() {
+            self.wants_head_start = lap.has_begun();
+            self.ran_dry = self.wants_head_start.then_some(now).or(self.ran_dry);
+            let counts = self.ran_dry.is_some_and(|then| now - then < SHORT_QUEUE);
+            self.host += if counts { (now - self.began).as_secs_f64() } else { f64::INFINITY };
+        }
+        lap.stop();
+        self.laps.push(lap);
     }
 
     #[inline]
@@ -147,12 +162,13 @@ impl Timer {
         if let Some(stream) = self.stream
             && self.running.is_none()
         {
-            if std::mem::take(&mut self.is_starved) && self.head_starts_left > 0 {
+            if std::mem::take(&mut self.wants_head_start) && self.head_starts_left > 0 {
                 self.head_starts_left -= 1;
                 // Without it the time is only rougher.
                 _ = self.backend.pause(stream, HEAD_START);
             }
             self.running = self.backend.stopwatch(stream).filter(|_| self.laps_left > 0);
+            self.began = self.backend.host_clock().unwrap_or_default();
             self.laps_left = self.laps_left.saturating_sub(1);
             if self.running.is_none() {
                 self.set(false);
@@ -165,8 +181,7 @@ impl Timer {
         while let Some((work, laps, host)) = self.unread.front()
             && let Some(device) = laps.iter().map(|lap| lap.seconds()).sum::<Option<f64>>()
         {
-            // Any more than that, the host has spent waiting for earlier work.
-            let cost = Cost { device, host: host.min(device + HEAD_START.as_secs_f64()) };
+            let cost = Cost { device, host: *host };
             let best = self.best.entry(*work).or_insert(cost);
             *best = best.min(cost);
             self.unread.pop_front();
@@ -175,6 +190,9 @@ impl Timer {
     }
 
     pub fn cost(&self, work: Work) -> Option<Cost> {
-        self.best.get(&work).copied()
+        let &Cost { device, host } = self.best.get(&work)?;
+        // Any more than that, the host has spent waiting for earlier work.
+        let most = device + HEAD_START.as_secs_f64();
+        Some(Cost { device, host: if host.is_finite() { host.min(most) } else { 0.0 } })
     }
 }

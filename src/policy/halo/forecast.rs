@@ -143,8 +143,9 @@ impl Player<'_> {
     }
 }
 
-/// `costs` has the job's work in each interval, and `link` is in bytes a second.
-pub(super) fn forecast(plan: &Plan, costs: &[Cost], link: f64) -> Forecast {
+/// `costs` has the job's work in each interval, and `link` is in bytes a second. The host takes
+/// `host_factor` times as long as it was timed at.
+pub(super) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64) -> Forecast {
     let (trace, ceiling) = (&plan.course, plan.ceiling);
     let mut busy = costs.to_vec();
     for &Dropped { parked, needed, cost, .. } in &plan.drops {
@@ -153,13 +154,14 @@ pub(super) fn forecast(plan: &Plan, costs: &[Cost], link: f64) -> Forecast {
         busy[needed - 1].host += cost.host / 2.0;
         busy[needed - 1].device += cost.device;
     }
+    busy.iter_mut().for_each(|cost| cost.host *= host_factor);
     let mut player = Player {
         trace,
         link,
         ceiling,
         now: 0.0,
         host: 0.0,
-        host_per_copy: usual_host_time(costs),
+        host_per_copy: usual_host_time(costs) * host_factor,
         queueing: 0.0,
         outbound: 0.0,
         inbound: 0.0,

@@ -169,7 +169,7 @@ impl Library {
         }
         let costs = trace.costs(terms.timer);
         let judged = |premise, plan: Arc<Plan>| {
-            let forecast = costs.as_ref().map(|costs| forecast(&plan, costs, terms.link));
+            let forecast = costs.as_ref().map(|costs| forecast(&plan, costs, terms.link, 1.0));
             Kept { premise, plan, forecast, times }
         };
         let mut old = kept.take().map(|old| judged(old.premise, old.plan));

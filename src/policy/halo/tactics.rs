@@ -26,6 +26,8 @@ const USUAL: Mix =
 const OTHER_COPIED: [f64; 3] = [0.0, 0.3, 1.0];
 const LONG_EARLY: f64 = 0.25;
 const OTHER_HOST_WEIGHTS: [f64; 2] = [0.5, 4.0];
+/// A host's pace varies far more than a device's, so plans are compared at a bad one.
+const SLOW_HOST: f64 = 1.25;
 /// A plan displaces another only if it takes at most this share of the time. The times are rough,
 /// and a copy that turns out not to be hidden costs ten times what it was to save.
 pub(super) const CLEARLY_FASTER: f64 = 0.99;
@@ -54,14 +56,14 @@ impl Problem<'_> {
         let with = |mix| self.plan(mix, until_peak);
         let usual = with(USUAL);
         let Some(costs) = &self.costs else { return usual };
-        let first = forecast(&usual, costs, self.link);
+        let first = forecast(&usual, costs, self.link, SLOW_HOST);
         let waits_for_host = first.seconds - first.queueing < first.seconds * CLEARLY_FASTER;
 
         let mut best = (first.seconds, USUAL, usual);
         let mut vary = |change: &dyn Fn(Mix) -> Mix| {
             let mix = change(best.1);
             let plan = with(mix);
-            let time = forecast(&plan, costs, self.link).seconds;
+            let time = forecast(&plan, costs, self.link, SLOW_HOST).seconds;
             if time < best.0 * CLEARLY_FASTER {
                 best = (time, mix, plan);
             }
@@ -148,7 +150,7 @@ mod tests {
             Problem { trace, order, rebuilds, costs: Some(costs.clone()), base, limit, link }
                 .solve();
         let dropped = plan.drops.iter().map(|dropped| dropped.size.0).collect();
-        (dropped, forecast(&plan, &costs, link).queueing)
+        (dropped, forecast(&plan, &costs, link, 1.0).queueing)
     }
 
     #[test]
