@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import fused
 import torch
 from torch import Tensor, nn
 from transformers import (
@@ -74,6 +75,13 @@ def _cached() -> Job:
     return _llama((2048, 8192, 16, 32, 8), batch=8, cache=True)
 
 
+def _fused() -> Job:
+    job = _activations()
+    for layer in job.blocks:
+        fused.patch(layer)
+    return job
+
+
 def _gpt2() -> Job:
     with torch.device("cuda"):
         model = GPT2LMHeadModel(GPT2Config(n_embd=1280, n_layer=36, n_head=20, use_cache=False))
@@ -140,6 +148,8 @@ WORKLOADS = {
         _activations, [None, 46.8, 41.6, 26, 16], ["checkpoint", "save_on_cpu", "trl"]
     ),
     "cached": Workload(_cached, [26], []),
+    # Its blocks are tried after its operators, which takes two more steps.
+    "fused": Workload(_fused, ["90%", "70%", "50%"], ["checkpoint"], warm_up=[SEQUENCE] * 5),
     "gpt2": Workload(_gpt2, ["90%", "70%", "50%"], ["checkpoint"]),
     "bert": Workload(_bert, ["90%", "70%", "50%"], ["checkpoint"]),
     "vit": Workload(_vit, ["90%", "70%", "50%"], ["checkpoint"]),

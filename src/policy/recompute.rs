@@ -4,6 +4,22 @@
 use crate::timing::Cost;
 use crate::{Bytes, ObjectId};
 
+/// How an object is rebuilt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Way {
+    /// By the few operators that lead to it from other saved objects.
+    Operators,
+    /// By running its block of the model again, which rebuilds those saved before it there too.
+    Block,
+}
+
+impl Way {
+    /// That of a recipe which repeats this call of a block, or none.
+    pub fn of(block: Option<u64>) -> Self {
+        block.map_or(Self::Operators, |_| Self::Block)
+    }
+}
+
 /// What the policy wants to know of an object that has just been saved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wish {
@@ -11,9 +27,9 @@ pub enum Wish {
     /// Others may be rebuilt from it.
     Remember,
     /// A recipe, to be tried out against the real content when that is fetched.
-    Trial,
+    Trial(Way),
     /// A recipe, so that it can be dropped.
-    Recipe,
+    Recipe(Way),
 }
 
 /// A recipe that gave an object's very bits.
@@ -21,6 +37,8 @@ pub enum Wish {
 pub struct Proof {
     /// Equal for recipes with the same operators.
     pub signature: u64,
+    /// Equal for the objects that one run of a block rebuilds.
+    pub block: Option<u64>,
     pub inputs: Vec<ObjectId>,
     /// The host's is for making it and for running it.
     pub cost: Cost,
@@ -31,7 +49,7 @@ pub struct Proof {
 pub trait Recomputer {
     fn wish(&mut self, id: ObjectId) -> Wish;
     /// A recipe has been made. True if the object may be dropped for it.
-    fn offered(&mut self, id: ObjectId, signature: u64) -> bool;
+    fn offered(&mut self, id: ObjectId, way: Way, signature: u64) -> bool;
     /// The outcome of a trial.
-    fn tried(&mut self, id: ObjectId, proof: Option<Proof>);
+    fn tried(&mut self, id: ObjectId, way: Way, proof: Option<Proof>);
 }

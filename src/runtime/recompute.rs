@@ -8,7 +8,7 @@ use std::thread::ThreadId;
 
 use super::{Allocation, Owner, Runtime, State};
 use crate::object::Role;
-use crate::policy::recompute::{Proof, Wish};
+use crate::policy::recompute::{Proof, Way, Wish};
 use crate::{Bytes, Error, ObjectId, Result, Stream};
 
 #[derive(Default)]
@@ -55,10 +55,10 @@ impl Runtime {
     }
 
     /// Says that the owner can rebuild the object, until it is fetched or the offer is withdrawn.
-    pub(crate) fn offer(&self, id: ObjectId, signature: u64) -> Result<()> {
+    pub(crate) fn offer(&self, id: ObjectId, way: Way, signature: u64) -> Result<()> {
         let mut state = self.state.lock();
         let accepted =
-            state.policy.recomputer().is_some_and(|policy| policy.offered(id, signature));
+            state.policy.recomputer().is_some_and(|policy| policy.offered(id, way, signature));
         state.objects.get_mut(id).map(|object| object.may_drop = accepted)
     }
 
@@ -66,9 +66,9 @@ impl Runtime {
         self.state.lock().objects.get_mut(id).map(|object| object.may_drop = false)
     }
 
-    pub(crate) fn tried(&self, id: ObjectId, proof: Option<Proof>) {
+    pub(crate) fn tried(&self, id: ObjectId, way: Way, proof: Option<Proof>) {
         if let Some(policy) = self.state.lock().policy.recomputer() {
-            policy.tried(id, proof);
+            policy.tried(id, way, proof);
         }
     }
 

@@ -44,7 +44,7 @@ def install(backend: str) -> None:
     else:
         _native.tier_the_cpu()
     _native.name_sites_with(sites)
-    hook_stack.install(_native.pack, _native.unpack)
+    hook_stack.install()
     bound.install()
     recompute.install()
     register_optimizer_step_post_hook(_after_optimizer_step)

@@ -1,5 +1,6 @@
 """Keeping our hooks out of `torch.compile`."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,6 +26,12 @@ def passed_through(function: _Function) -> _Function:
     )
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def has_compiled() -> bool:
+    """Whether this process has compiled anything."""
+    compiler = sys.modules.get("torch._dynamo.convert_frame")
+    return bool(compiler and compiler.FRAME_COUNTER)
 
 
 @passed_through

@@ -4,51 +4,55 @@ Only the innermost pair runs, so a user's own hooks and checkpointing take prece
 """
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from halomem import _native
 from halomem._torch.eager import never_compiled
 
 _autograd: Any = torch._C._autograd
 
 
-def install(pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
-    _autograd._push_saved_tensors_default_hooks(pack, unpack)
-    _cover_new_threads(pack, unpack)
-    _yield_to_torch_func(pack, unpack)
+def install() -> None:
+    _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
+    _cover_new_threads()
+    _yield_to_torch_func()
 
 
-def _pop(pack: Callable[..., Any]) -> bool:
+def is_innermost() -> bool:
     top = _autograd._top_saved_tensors_default_hooks(True)
-    if top is None or top[0] is not pack:
+    return top is not None and top[0] is _native.pack
+
+
+def _pop() -> bool:
+    if not is_innermost():
         return False
     _autograd._pop_saved_tensors_default_hooks()
     return True
 
 
-def _cover_new_threads(pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+def _cover_new_threads() -> None:
     bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
     def with_hooks(thread: threading.Thread) -> None:
-        _autograd._push_saved_tensors_default_hooks(pack, unpack)
+        _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
         try:
             bootstrap(thread)
         finally:
-            _pop(pack)
+            _pop()
 
     threading.Thread._bootstrap_inner = with_hooks  # type: ignore[attr-defined]
 
 
-def _yield_to_torch_func(pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+def _yield_to_torch_func() -> None:
     """`torch.func.grad` disables hooks while it runs, which raises if any are in place."""
     disable, enable = _autograd._saved_tensors_hooks_disable, _autograd._saved_tensors_hooks_enable
     thread = threading.local()
 
     @never_compiled
     def _saved_tensors_hooks_disable(*args: Any, **kwargs: Any) -> None:
-        if _pop(pack):
+        if _pop():
             thread.popped = True
         disable(*args, **kwargs)
 
@@ -56,7 +60,7 @@ def _yield_to_torch_func(pack: Callable[..., Any], unpack: Callable[..., Any]) -
     def _saved_tensors_hooks_enable() -> None:
         enable()
         if thread.__dict__.pop("popped", False):
-            _autograd._push_saved_tensors_default_hooks(pack, unpack)
+            _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
 
     for function in (_saved_tensors_hooks_disable, _saved_tensors_hooks_enable):
         # Compiled graphs call these by name.

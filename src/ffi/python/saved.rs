@@ -1,6 +1,8 @@
 //! The saved-tensor hooks. They are native because a step calls them a thousand times, and because
 //! Python code here would be compiled by Dynamo, and as a finaliser would swallow Ctrl-C.
 
+use std::cell::Cell;
+
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
@@ -66,27 +68,46 @@ impl Drop for Packed {
     }
 }
 
+thread_local! {
+    static SAVES: Cell<u64> = const { Cell::new(0) };
+}
+
+/// How many tensors autograd has saved through our hook on this thread.
+#[pyfunction]
+pub(super) fn saves() -> u64 {
+    SAVES.get()
+}
+
+/// Keeps a tensor as autograd would, without the policy hearing of it.
+#[pyfunction]
+pub(super) fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
+    let (api, version) = (api(), version(tensor)?);
+    // Autograd follows a parameter whose `.data` is replaced. Any other tensor may be an output
+    // of the node that saves it, and would keep that node alive.
+    // `isinstance` would run Python code, for subclasses that pose as parameters.
+    if tensor.get_type().is_subclass(api.parameter_type.bind(tensor.py()))? {
+        return Ok(Packed { alias: tensor.clone().unbind(), version, hold: None });
+    }
+    let alias = detach(tensor)?;
+    // SAFETY: the object is alive. A dispatch mode may have kept it.
+    let is_private = unsafe { pyo3::ffi::Py_REFCNT(alias.as_ptr()) } == 1;
+    let is_plain = tensor.get_type().is(&api.tensor_type) && is_private;
+    let hold = is_plain.then(|| api.storage(&alias).and_then(ledger::claim)).flatten();
+    if let Some((device, id)) = hold {
+        device.hold(id);
+        // SAFETY: the object is alive. It refers to no other, and `gc.get_objects` must not find it.
+        unsafe { pyo3::ffi::PyObject_GC_UnTrack(alias.as_ptr().cast()) };
+    }
+    Ok(Packed { alias: alias.unbind(), version, hold })
+}
+
 #[pyfunction]
 pub(super) fn pack<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Packed>> {
     let (py, api) = (tensor.py(), api());
+    SAVES.set(SAVES.get() + 1);
     api.directly_on(tensor, || {
-        let version = version(tensor)?;
-        // Autograd follows a parameter whose `.data` is replaced. Any other tensor may be an output
-        // of the node that saves it, and would keep that node alive.
-        // `isinstance` would run Python code, for subclasses that pose as parameters.
-        if tensor.get_type().is_subclass(api.parameter_type.bind(py))? {
-            return Bound::new(py, Packed { alias: tensor.clone().unbind(), version, hold: None });
-        }
-        let alias = detach(tensor)?;
-        // SAFETY: the object is alive. A dispatch mode may have kept it.
-        let is_private = unsafe { pyo3::ffi::Py_REFCNT(alias.as_ptr()) } == 1;
-        let is_plain = tensor.get_type().is(&api.tensor_type) && is_private;
-        let hold = is_plain.then(|| api.storage(&alias).and_then(ledger::claim)).flatten();
-        let packed = Packed { alias: alias.unbind(), version, hold };
-        let Some((device, id)) = hold else { return Bound::new(py, packed) };
-        device.hold(id);
-        // SAFETY: the object is alive. It refers to no other, and `gc.get_objects` must not find it.
-        unsafe { pyo3::ffi::PyObject_GC_UnTrack(packed.alias.as_ptr().cast()) };
+        let packed = hold(tensor)?;
+        let Some((device, id)) = packed.hold else { return Bound::new(py, packed) };
         let site = sites::current(py, device)?;
         let keep_fast: Option<bool> =
             callback(py, &KEEPS_FAST).map_or(Ok(None), |rules| rules.call0()?.extract())?;
@@ -95,7 +116,7 @@ pub(super) fn pack<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Packe
             if let Some(fast) = keep_fast.filter(|_| !device.is_bound(id)) {
                 device.runtime.pin(id, if fast { Tier::Fast } else { Tier::Slow })?;
             }
-            device.save(id, site, version, stream)
+            device.save(id, site, packed.version, stream)
         })?;
         let packed = Bound::new(py, packed)?;
         recompute::at_save(tensor, &packed, wish)?;

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::drops::Rebuild;
 use super::trace::{Name, Trace};
-use crate::policy::recompute::Proof;
+use crate::policy::recompute::{Proof, Way};
 use crate::timing::Cost;
 use crate::{Bytes, SiteId};
 
@@ -13,6 +13,7 @@ type Work = (Option<SiteId>, u64, Bytes);
 
 struct Entry {
     work: Work,
+    block: Option<u64>,
     inputs: Vec<Name>,
     /// The most that the recipe allocates, in sizes of its result.
     peak: f64,
@@ -21,7 +22,7 @@ struct Entry {
 #[derive(Default)]
 pub(super) struct Book {
     /// `None` for an object that can't be rebuilt.
-    entries: FxHashMap<Name, Option<Entry>>,
+    entries: FxHashMap<(Name, Way), Option<Entry>>,
     /// The best time for each work, since a trial may have waited for a copy.
     costs: FxHashMap<Work, Cost>,
     /// It changes when a plan might.
@@ -33,9 +34,9 @@ pub(super) struct Book {
 
 impl Book {
     /// Whether the object is due for a trial. It counts as having failed one until it is forgotten.
-    pub fn enter(&mut self, name: Name) -> bool {
-        let is_new = !self.entries.contains_key(&name);
-        self.entries.entry(name).or_default();
+    pub fn enter(&mut self, name: Name, way: Way) -> bool {
+        let is_new = !self.entries.contains_key(&(name, way));
+        self.entries.entry((name, way)).or_default();
         self.met_new[0] |= is_new;
         is_new
     }
@@ -45,26 +46,41 @@ impl Book {
         self.met_new.contains(&true)
     }
 
-    pub fn forget(&mut self, name: Name) {
+    pub fn forget(&mut self, name: Name, way: Way) {
         self.met_new[0] = true;
-        self.is_amended |= self.entries.remove(&name).flatten().is_some();
+        self.is_amended |= self.entries.remove(&(name, way)).flatten().is_some();
     }
 
-    pub fn signature(&self, name: Name) -> Option<u64> {
-        Some(self.entries.get(&name)?.as_ref()?.work.1)
+    pub fn forget_failures(&mut self, way: Way) {
+        self.entries.retain(|key, entry| key.1 != way || entry.is_some());
     }
 
-    pub fn record(&mut self, trace: &Trace, slot: usize, inputs: &[usize], proof: Option<&Proof>) {
+    pub fn signature(&self, name: Name, way: Way) -> Option<u64> {
+        Some(self.entries.get(&(name, way))?.as_ref()?.work.1)
+    }
+
+    pub fn record(
+        &mut self,
+        trace: &Trace,
+        (slot, way): (usize, Way),
+        inputs: &[usize],
+        proof: Option<&Proof>,
+    ) {
         let slot = trace.slots[slot];
         let entry = proof.map(|proof| {
             let work = (slot.site, proof.signature, slot.size);
             let best = self.costs.entry(work).or_insert(proof.cost);
             *best = best.min(proof.cost);
             let inputs = inputs.iter().map(|&input| trace.slots[input].name).collect();
-            Entry { work, inputs, peak: proof.peak.0 as f64 / slot.size.0 as f64 }
+            Entry {
+                work,
+                block: proof.block,
+                inputs,
+                peak: proof.peak.0 as f64 / slot.size.0 as f64,
+            }
         });
         self.is_amended |= entry.is_some();
-        self.entries.insert(slot.name, entry);
+        self.is_amended |= self.entries.insert((slot.name, way), entry).flatten().is_some();
     }
 
     pub fn end_pass(&mut self) {
@@ -72,16 +88,22 @@ impl Book {
         self.edition += u64::from(std::mem::take(&mut self.is_amended));
     }
 
-    /// For each slot of a pass, how to rebuild it. Costs are scaled to that pass's sizes.
-    pub fn rebuilds(&self, trace: &Trace) -> Vec<Option<Rebuild>> {
+    /// Whether the object was due for a trial of operators, and has not passed one.
+    pub fn lacks_operators(&self, name: Name) -> bool {
+        matches!(self.entries.get(&(name, Way::Operators)), Some(None))
+    }
+
+    /// For each slot of a pass, how to rebuild it in one way. Costs are scaled to that pass's sizes.
+    pub fn rebuilds(&self, trace: &Trace, way: Way) -> Vec<Option<Rebuild>> {
         let slots: FxHashMap<Name, usize> =
             trace.slots.iter().enumerate().map(|(index, slot)| (slot.name, index)).collect();
         let rebuild = |(index, slot): (usize, &super::trace::Slot)| {
-            let entry = self.entries.get(&slot.name)?.as_ref()?;
+            let entry = self.entries.get(&(slot.name, way))?.as_ref()?;
             let size = slot.size.0 as f64;
             let inputs = entry.inputs.iter().filter_map(|name| slots.get(name).copied());
             let cost = self.costs[&entry.work];
             Some(Rebuild {
+                block: entry.block,
                 cost: Cost { device: cost.device * size / entry.work.2.0 as f64, ..cost },
                 peak: Bytes((entry.peak * size) as u64).max(slot.size),
                 // Names shift when a pass skips a layer, and must not close a cycle then.

@@ -13,7 +13,10 @@ const EXPOSED_COPY: f64 = 1.5;
 const LONGEST_CHAIN: usize = 48;
 
 /// How to rebuild the object in one slot.
+#[derive(Clone)]
 pub(super) struct Rebuild {
+    /// Equal for the objects that one run of a block rebuilds. `None` if operators do it.
+    pub block: Option<u64>,
     pub cost: Cost,
     /// The most that it allocates, the result included.
     pub peak: Bytes,
@@ -165,7 +168,9 @@ pub(super) fn choose(
     };
 
     candidates.retain(|&gap| weighed(&chooser, gap, 0.0) < EXPOSED_COPY);
-    candidates.sort_by(|&a, &b| cost(&chooser, a).total_cmp(&cost(&chooser, b)));
+    // Rounded, so that a block's objects stay in their order.
+    let rounded = |gap| cost(&chooser, gap) as f32;
+    candidates.sort_by(|&a, &b| rounded(a).total_cmp(&rounded(b)));
     if largest_first {
         candidates.sort_by_key(|&gap| -chooser.size(gap));
     }
@@ -226,6 +231,7 @@ mod tests {
 
     fn rebuild(seconds: f64, inputs: &[usize]) -> Option<Rebuild> {
         Some(Rebuild {
+            block: None,
             cost: Cost { device: seconds, host: 0.0 },
             peak: Bytes(10),
             inputs: inputs.to_vec(),

@@ -10,6 +10,7 @@ use super::ranking::{Ranking, Scores, order};
 use super::scaling::scaled;
 use super::tactics::{CLEARLY_FASTER, Problem};
 use super::trace::Trace;
+use crate::policy::recompute::Way;
 use crate::timing::Timer;
 use crate::{Bytes, Forecast};
 
@@ -77,9 +78,10 @@ impl Terms<'_> {
         limit: Option<Bytes>,
     ) -> Plan {
         let Some(limit) = limit else { return plan(trace.clone(), &[], base, self.capacity, true) };
-        let (order, rebuilds) = (order(trace, scores), self.book.rebuilds(trace));
-        let (costs, link) = (trace.costs(self.timer), self.link);
-        Problem { trace, order, rebuilds, costs, base, limit, link }.solve()
+        let [rebuilds, by_block] =
+            [Way::Operators, Way::Block].map(|way| self.book.rebuilds(trace, way));
+        let (order, costs, link) = (order(trace, scores), trace.costs(self.timer), self.link);
+        Problem { trace, order, rebuilds, by_block, costs, base, limit, link }.solve()
     }
 }
 

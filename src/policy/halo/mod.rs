@@ -3,6 +3,7 @@
 //! Off the plan it goes by hotness: it evicts what has been idle longest for its uses, and
 //! prefetches activations in the reverse order of their saving.
 
+mod blocks;
 mod book;
 mod drops;
 mod forecast;
@@ -16,7 +17,7 @@ mod scaling;
 mod tactics;
 mod trace;
 
-use super::recompute::{Proof, Recomputer, Wish};
+use super::recompute::{Proof, Recomputer, Way, Wish};
 use super::{Event, Move, Params, Policy, Request, View};
 use crate::{Bytes, Forecast, Kind, ObjectId, Result, Size, Tier};
 use book::Book;
@@ -35,6 +36,9 @@ pub(crate) struct Halo {
     headroom: Size,
     prefetch: bool,
     recompute: bool,
+    /// Whether blocks may run again, and whether a pass has called for it.
+    recompute_blocks: bool,
+    tries_blocks: bool,
     /// Bytes a second, if the user has said.
     link: Option<f64>,
     book: Book,
@@ -60,6 +64,8 @@ impl Halo {
             placer: Placer::new(ranking.clone(), headroom),
             prefetch: params.flag("prefetch")?.unwrap_or(true),
             recompute: params.flag("recompute")?.unwrap_or(matches!(ranking, Ranking::Halo)),
+            recompute_blocks: params.flag("recompute_blocks")?.unwrap_or(true),
+            tries_blocks: false,
             link,
             book: Book::default(),
             library: Library::new(ranking),
@@ -85,6 +91,15 @@ impl Halo {
                 || self.library.last_overflowed(view.capacity()),
                 |(_, plan)| plan.overflows,
             );
+            if let Some((known, _)) = following.as_ref().filter(|(_, plan)| plan.overflows)
+                && so_far.accesses.len() == 1
+                && self.recompute_blocks
+                && !self.tries_blocks
+            {
+                let (trace, forecast) = (self.library.trace(*known), self.library.forecast(*known));
+                self.tries_blocks = blocks::are_worth_trying(trace, book, forecast);
+                pass.opens_blocks = self.tries_blocks;
+            }
             pass.follow(following, view, moves);
         }
         if self.prefetch && may_prefetch {
@@ -104,10 +119,13 @@ impl Recomputer for Halo {
         let Some(slot) = pass.recorder.slot(id) else { return Wish::Nothing };
         let Slot { name, accesses, .. } = pass.recorder.trace.slots[slot];
         let plan = pass.following.as_ref().map(|(_, plan)| plan);
-        if accesses == 1 && self.book.enter(name) {
-            Wish::Trial
-        } else if accesses == 1 && plan.is_some_and(|plan| plan.dropped_slots.contains(&slot)) {
-            Wish::Recipe
+        let planned = plan.and_then(|plan| plan.dropped_slots.get(&slot));
+        if accesses == 1 && self.book.enter(name, Way::Operators) {
+            Wish::Trial(Way::Operators)
+        } else if accesses == 1 && self.tries_blocks && self.book.enter(name, Way::Block) {
+            Wish::Trial(Way::Block)
+        } else if let Some(&way) = planned.filter(|_| accesses == 1) {
+            Wish::Recipe(way)
         } else if self.book.is_open() || plan.is_some_and(|plan| plan.input_slots.contains(&slot)) {
             Wish::Remember
         } else {
@@ -115,23 +133,23 @@ impl Recomputer for Halo {
         }
     }
 
-    fn offered(&mut self, id: ObjectId, signature: u64) -> bool {
+    fn offered(&mut self, id: ObjectId, way: Way, signature: u64) -> bool {
         let Some(pass) = &self.pass else { return false };
         let Some(slot) = pass.recorder.slot(id) else { return false };
         let name = pass.recorder.trace.slots[slot].name;
-        let is_proven = self.book.signature(name) == Some(signature);
+        let is_proven = self.book.signature(name, way) == Some(signature);
         if !is_proven {
-            self.book.forget(name);
+            self.book.forget(name, way);
         }
         is_proven
     }
 
-    fn tried(&mut self, id: ObjectId, proof: Option<Proof>) {
+    fn tried(&mut self, id: ObjectId, way: Way, proof: Option<Proof>) {
         let Some(Pass { recorder, had_trials, .. }) = &mut self.pass else { return };
         let Some(slot) = recorder.slot(id) else { return };
         let inputs =
             proof.iter().flat_map(|proof| &proof.inputs).filter_map(|&id| recorder.slot(id));
-        self.book.record(&recorder.trace, slot, &inputs.collect::<Vec<_>>(), proof.as_ref());
+        self.book.record(&recorder.trace, (slot, way), &inputs.collect::<Vec<_>>(), proof.as_ref());
         *had_trials = true;
     }
 }
@@ -221,6 +239,9 @@ impl Policy for Halo {
                 self.advance(true, view, moves);
             }
             Event::PassEnded => {
+                if pass.opens_blocks {
+                    self.book.forget_failures(Way::Block);
+                }
                 if let Some(Pass { recorder, fell_short, had_trials, .. }) = self.pass.take() {
                     let headroom = self.headroom.of(view.capacity());
                     self.library.learn(recorder.finish(view), fell_short && !had_trials, headroom);

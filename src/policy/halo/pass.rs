@@ -29,6 +29,8 @@ pub(super) struct Pass {
     pub fell_short: bool,
     /// Whether it is expected not to fit as it is.
     pub is_tight: bool,
+    /// Whether it is the first to ask for blocks, which the owner may find only once it has begun.
+    pub opens_blocks: bool,
     /// Whether it has tried recipes out, which takes memory that no plan allows for.
     pub had_trials: bool,
 }
@@ -64,7 +66,7 @@ impl Pass {
     pub fn write_back_if_planned(&mut self, slot: usize, object: Object, moves: &mut Vec<Move>) {
         let gap = (slot, self.recorder.trace.slots[slot].accesses);
         let Some((_, plan)) = self.following.as_ref().filter(|_| object.in_fast) else { return };
-        if plan.dropped_slots.contains(&slot) && !self.recorder.trace.slots[slot].was_fetched {
+        if plan.dropped_slots.contains_key(&slot) && !self.recorder.trace.slots[slot].was_fetched {
             // It is written back instead if no recipe was offered for it.
             moves.push(Move::Drop(object.id));
             self.written.push_back(object.id);

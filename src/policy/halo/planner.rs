@@ -6,11 +6,12 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::drops::Dropped;
 use super::levels::Levels;
 use super::trace::{Gap, Trace};
+use crate::policy::recompute::Way;
 use crate::{Bytes, Kind};
 
 /// How many of its largest pieces a stream of bound objects needs room for, to keep both
@@ -29,7 +30,7 @@ pub(super) struct Plan {
     pub prefetches: Vec<Prefetch>,
     /// In the order in which they are rebuilt, and their slots.
     pub drops: Vec<Dropped>,
-    pub dropped_slots: FxHashSet<usize>,
+    pub dropped_slots: FxHashMap<usize, Way>,
     /// The slots that they are rebuilt from.
     pub input_slots: FxHashSet<usize>,
     /// Whether the pass would not fit as it is.

@@ -1,10 +1,12 @@
 //! One choice between rebuilding and copying: plans several mixes, and takes the fastest forecast.
 
+use super::blocks::mixed_in;
 use super::drops::{self, Aims, Rebuild};
 use super::forecast::forecast;
 use super::planner::{self, Plan};
 use super::trace::Trace;
 use crate::Bytes;
+use crate::policy::recompute::Way;
 use crate::timing::Cost;
 
 #[derive(Clone, Copy, Debug)]
@@ -18,13 +20,31 @@ struct Mix {
     host_weight: f64,
     /// Whether state that a pass has room for until its end leaves only in the next.
     defers: bool,
+    blocks: Blocks,
+}
+
+/// Which of a block's objects are rebuilt by running it again.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Blocks {
+    None,
+    /// Those that operators don't rebuild faster.
+    Dear,
+    All,
 }
 
 /// It serves alone when there are no times to go by.
-const USUAL: Mix =
-    Mix { copied: 0.6, early: 0.125, largest_first: false, host_weight: 0.0, defers: true };
+const USUAL: Mix = Mix {
+    copied: 0.6,
+    early: 0.125,
+    largest_first: false,
+    host_weight: 0.0,
+    defers: true,
+    blocks: Blocks::None,
+};
 const OTHER_COPIED: [f64; 3] = [0.0, 0.3, 1.0];
 const LONG_EARLY: f64 = 0.25;
+/// All that is wanted of a block comes back at once.
+const BLOCK_EARLY: f64 = 0.5;
 const OTHER_HOST_WEIGHTS: [f64; 2] = [0.5, 4.0];
 /// A host's pace varies far more than a device's, so plans are compared at a bad one.
 const SLOW_HOST: f64 = 1.25;
@@ -37,7 +57,9 @@ pub(super) struct Problem<'a> {
     pub trace: &'a Trace,
     /// The indices of the gaps, the first to leave first.
     pub order: Vec<usize>,
+    /// For each slot, how operators rebuild it, and how its block does.
     pub rebuilds: Vec<Option<Rebuild>>,
+    pub by_block: Vec<Option<Rebuild>>,
     /// The job's work in each interval.
     pub costs: Option<Vec<Cost>>,
     pub base: Bytes,
@@ -54,12 +76,15 @@ impl Problem<'_> {
             None => self.recipe_seconds(peak),
         };
         let with = |mix| self.plan(mix, until_peak);
-        let usual = with(USUAL);
+        let has_blocks = self.by_block.iter().any(Option::is_some);
+        let with_blocks = |blocks, mix| Mix { blocks, early: BLOCK_EARLY, ..mix };
+        let start = if has_blocks { with_blocks(Blocks::Dear, USUAL) } else { USUAL };
+        let usual = with(start);
         let Some(costs) = &self.costs else { return usual };
         let first = forecast(&usual, costs, self.link, SLOW_HOST);
         let waits_for_host = first.seconds - first.queueing < first.seconds * CLEARLY_FASTER;
 
-        let mut best = (first.seconds, USUAL, usual);
+        let mut best = (first.seconds, start, usual);
         let mut vary = |change: &dyn Fn(Mix) -> Mix| {
             let mix = change(best.1);
             let plan = with(mix);
@@ -71,7 +96,11 @@ impl Problem<'_> {
         if !self.trace.switch_points.is_empty() {
             vary(&|mix| Mix { defers: false, ..mix });
         }
-        if self.rebuilds.iter().any(Option::is_some) {
+        if has_blocks {
+            vary(&|mix| with_blocks(Blocks::All, mix));
+            vary(&|mix| Mix { blocks: Blocks::None, early: USUAL.early, ..mix });
+        }
+        if has_blocks || self.rebuilds.iter().any(Option::is_some) {
             for host_weight in OTHER_HOST_WEIGHTS.into_iter().filter(|_| waits_for_host) {
                 vary(&|mix| Mix { host_weight, ..mix });
             }
@@ -85,7 +114,8 @@ impl Problem<'_> {
     /// What it takes to rebuild all that is idle in an interval, which stands for computing it.
     fn recipe_seconds(&self, interval: usize) -> f64 {
         let idle = self.trace.gaps.iter().filter(|gap| (gap.start..gap.end).contains(&interval));
-        idle.filter_map(|gap| self.rebuilds[gap.slot].as_ref()).map(|it| it.cost.device).sum()
+        let rebuild = |slot: usize| self.by_block[slot].as_ref().or(self.rebuilds[slot].as_ref());
+        idle.filter_map(|gap| rebuild(gap.slot)).map(|it| it.cost.device).sum()
     }
 
     fn plan(&self, mix: Mix, until_peak: f64) -> Plan {
@@ -97,10 +127,15 @@ impl Problem<'_> {
             largest_first: mix.largest_first,
             host_weight: mix.host_weight,
         };
-        let (drops, rest) = drops::choose(trace, &self.rebuilds, aims, link);
-        let dropped_slots = drops.iter().map(|dropped| dropped.slot).collect();
-        let inputs = drops.iter().filter_map(|dropped| self.rebuilds[dropped.slot].as_ref());
-        let input_slots = inputs.flat_map(|rebuild| rebuild.inputs.iter().copied()).collect();
+        let mixed = (mix.blocks != Blocks::None)
+            .then(|| mixed_in(trace, &self.rebuilds, &self.by_block, mix.blocks == Blocks::Dear));
+        let rebuilds = mixed.as_ref().unwrap_or(&self.rebuilds);
+        let (drops, rest) = drops::choose(trace, rebuilds, aims, link);
+        let chosen = || drops.iter().filter_map(|it| Some((it.slot, rebuilds[it.slot].as_ref()?)));
+        let dropped_slots = chosen().map(|(slot, it)| (slot, Way::of(it.block))).collect();
+        // A block keeps its own inputs.
+        let of_operators = chosen().filter(|(_, it)| it.block.is_none());
+        let input_slots = of_operators.flat_map(|(_, it)| it.inputs.iter().copied()).collect();
         let copies = planner::plan(rest, &self.order, base, limit, mix.defers);
         Plan { drops, dropped_slots, input_slots, overflows: true, ..copies }
     }
@@ -116,6 +151,7 @@ mod tests {
         let trace = &Trace::stack(&[10; 40]);
         let rebuild = |_| {
             Some(Rebuild {
+                block: None,
                 cost: Cost { device: rebuilding, host: 0.0 },
                 peak: Bytes(10),
                 inputs: vec![],
@@ -125,6 +161,7 @@ mod tests {
             trace,
             order: order(trace, None),
             rebuilds: (0..40).map(rebuild).collect(),
+            by_block: vec![None; 40],
             costs: Some(vec![Cost { device: work, host: 0.0 }; 80]),
             base: Bytes::ZERO,
             limit: Bytes(300),
@@ -142,15 +179,50 @@ mod tests {
         let (trace, costs) = (&Trace::stack(&sizes), vec![Cost { device: 1.0, host: work }; 80]);
         let rebuild = |&size: &u64| {
             let cost = Cost { device: if size == 10 { 0.05 } else { 0.25 }, host: recipe };
-            Some(Rebuild { cost, peak: Bytes(size), inputs: vec![] })
+            Some(Rebuild { block: None, cost, peak: Bytes(size), inputs: vec![] })
         };
         let (order, rebuilds) = (order(trace, None), sizes.iter().map(rebuild).collect());
         let (base, limit, link) = (Bytes::ZERO, Bytes(840), 0.01);
-        let plan =
-            Problem { trace, order, rebuilds, costs: Some(costs.clone()), base, limit, link }
-                .solve();
+        let plan = Problem {
+            trace,
+            order,
+            rebuilds,
+            by_block: vec![None; 40],
+            costs: Some(costs.clone()),
+            base,
+            limit,
+            link,
+        }
+        .solve();
         let dropped = plan.drops.iter().map(|dropped| dropped.size.0).collect();
         (dropped, forecast(&plan, &costs, link, 1.0).queueing)
+    }
+
+    #[test]
+    fn as_few_blocks_run_again_as_the_budget_needs() {
+        // Ten blocks, each of an input and three objects that only the block rebuilds.
+        let trace = &Trace::stack(&[10; 40]);
+        let in_block = |slot: usize| Rebuild {
+            block: Some(slot as u64 / 4),
+            cost: Cost { device: if slot % 4 == 3 { 3.0 } else { 0.0 }, host: 0.0 },
+            peak: Bytes(30),
+            inputs: vec![slot / 4 * 4],
+        };
+        let plan = Problem {
+            trace,
+            order: order(trace, None),
+            rebuilds: vec![None; 40],
+            by_block: (0..40).map(|slot| (slot % 4 > 0).then(|| in_block(slot))).collect(),
+            costs: Some(vec![Cost { device: 1.0, host: 0.0 }; 80]),
+            base: Bytes::ZERO,
+            limit: Bytes(330),
+            link: 0.01,
+        }
+        .solve();
+        let mut dropped: Vec<_> = plan.dropped_slots.into_iter().collect();
+        dropped.sort_by_key(|it| it.0);
+        assert_eq!(dropped, [1, 2, 3, 5, 6, 7, 9].map(|slot| (slot, Way::Block)));
+        assert!(plan.fits && plan.write_backs.is_empty());
     }
 
     #[test]

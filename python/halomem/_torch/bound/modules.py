@@ -11,6 +11,7 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from halomem import _native
+from halomem._torch import repeating
 from halomem._torch.bound import optimizers, rules, sampling, tensors
 from halomem._torch.eager import never_compiled, passed_through, under_compile
 
@@ -52,6 +53,8 @@ def _before_forward(module: Module, _inputs: Any) -> None:
 
 @never_compiled
 def _enter(module: Module) -> None:
+    if repeating.state.is_on:
+        return
     if not _calls.stack:
         _begin(module)
     _calls.stack.append(module)
@@ -64,7 +67,7 @@ def _enter(module: Module) -> None:
 
 @never_compiled
 def _after_forward(module: Module, _inputs: Any, _output: Any) -> None:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or repeating.state.is_on:
         return
     stack = _calls.stack
     if not stack or stack[-1] is not module:

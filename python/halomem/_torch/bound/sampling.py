@@ -1,7 +1,6 @@
 """Watching the operators of an occasional forward, for uses of parameters that no hook announces:
 a weight that is tied through `F.linear`, or that of a child whose `forward` is never called."""
 
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from halomem import _native
 from halomem._torch.bound import tensors
+from halomem._torch.eager import has_compiled
 
 # Calls that look at a tensor without reading it. Attributes arrive as `__get__`.
 _METADATA = {"size", "dim", "numel", "stride", "element_size", "is_contiguous", "is_floating_point"}
@@ -44,11 +44,10 @@ def begin(root: Module) -> "Sampler | None":
         return None
     _sampled[root] = period
     # A mode would be compiled in, and turns attention's inference kernel off.
-    compiler = sys.modules.get("torch._dynamo.convert_frame")
     has_fast_path = any(
         isinstance(m, MultiheadAttention) and not m.training for m in root.modules()
     )
-    if has_fast_path or (compiler and compiler.FRAME_COUNTER):
+    if has_fast_path or has_compiled():
         return None
     return Sampler(root)
 

@@ -26,7 +26,7 @@ def start() -> None:
     started = True
     # A write through `.data` or a raw pointer changes no version counter. Inside a forward, as in
     # a momentum encoder's update, it could fall between a prefetch and its switch.
-    exposure.listen(_native.expose, to_all_tensors=False)
+    exposure.listen(_native.expose, _native.expose, to_all_tensors=False)
 
 
 def bind(tensor: Tensor, kind: str, parameter: Tensor, *, rename: bool = False) -> None:

@@ -1,7 +1,7 @@
 """Rebuilding saved tensors from others that autograd keeps anyway.
 
-A recipe is read from autograd's graph and calls operators alone. No code of the model runs twice,
-so hooks, counters, caches, running statistics and random numbers see one forward.
+Most recipes are read from autograd's graph, and call operators alone. Where that says too little,
+`blocks` runs the model's own code again.
 """
 
 import functools
@@ -14,9 +14,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from halomem import _native
 from halomem._native import Packed
-from halomem._torch import exposure
+from halomem._torch import exposure, repeating
 from halomem._torch.eager import never_compiled
-from halomem._torch.recompute import numbers, operators, recipes, storages
+from halomem._torch.recompute import blocks, numbers, operators, recipes, storages
 
 
 def install() -> None:
@@ -39,23 +39,24 @@ def install() -> None:
 
 
 @never_compiled
-def _remember(tensor: Tensor, packed: Packed, wants_recipe: bool, is_trial: bool) -> None:
-    """At each save of a large tensor, in a pass that does not fit as it is."""
+def _remember(tensor: Tensor, packed: Packed, way: str | None, is_trial: bool) -> bool:
+    """At each save of a large tensor, in a pass that does not fit. True if a block was offered."""
     _start_watching()
     if (base := tensor._base) is None:
         base = tensor
     elif type(base) is not Tensor or base.dtype != tensor.dtype:
-        return
+        return False
     if base.is_nested or base.is_complex() or tensor.is_neg():
-        return
+        return False
     operators.note_arguments(sys._getframe().f_back)
-    _native.remember(base, packed, wants_recipe, is_trial)
+    _native.remember(base, packed, way == "operators", is_trial)
+    return way == "block" and blocks.offer(base, packed, is_trial)
 
 
 @functools.cache
 def _start_watching() -> None:
     numbers.watch()
-    exposure.listen(_before_exposure, to_all_tensors=True)
+    exposure.listen(_before_exposure, _before_address, to_all_tensors=True)
     register_optimizer_step_pre_hook(_before_optimizer_step)
 
 
@@ -68,8 +69,16 @@ def _before_exposure(tensor: Tensor) -> None:
         _before_write(storages.id_of(tensor))
 
 
+def _before_address(parameter: Tensor) -> None:
+    # The kernels that blocks are run again for take their weights by address, to read them.
+    if parameter.layout == torch.strided and not repeating.state.is_on:
+        involved = _native.recipes(storages.id_of(parameter))
+        if any(recipe.block is None for recipe in involved):
+            recipes.withdraw_all()
+
+
 def _before_write(storage: int) -> None:
-    if _native.recipes(storage):
+    if not repeating.state.is_on and _native.recipes(storage):
         recipes.withdraw_all()
 
 

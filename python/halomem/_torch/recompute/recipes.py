@@ -11,6 +11,7 @@ from halomem import _native
 from halomem._native import Recipe
 from halomem._torch.eager import never_compiled
 from halomem._torch.recompute import storages
+from halomem._torch.recompute.blocks.call import distrust
 
 T = TypeVar("T")
 # The device's, and the host's unless it is the device.
@@ -40,6 +41,8 @@ def try_out(recipe: Recipe, original: Tensor) -> None:
         if _has_layout(recipe, rebuilt, original):
             is_equal, _ = _on_trial(recipe, lambda: _equal(rebuilt, original))
             cost = (*seconds, peak) if is_equal else None
+            if not is_equal and recipe.block is not None:
+                distrust(recipe.block)
     except (RuntimeError, TypeError, ValueError, IndexError, ArithmeticError):
         pass  # The rule does not fit this call, or memory is too short to find out.
     recipe.tried(cost)

@@ -8,12 +8,11 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use rustc_hash::FxHasher;
 use smallvec::smallvec;
 
 use super::adapter;
 use super::notes::{Key, Notes};
-use super::program::{Call, Geometry, Operand, Operands, Program, Step, Value};
+use super::program::{Call, Draft, Geometry, Operand, Operands, Step, Value};
 use super::rules::{self, Rule, TensorName};
 use crate::ffi::python::saved::Packed;
 use crate::ffi::python::torch_api::{api, detach};
@@ -30,12 +29,8 @@ type Edge<'py> = (Node<'py>, usize);
 /// The error is `None` if the graph does not say enough.
 type Found<T> = Result<T, Option<PyErr>>;
 
-pub(super) struct Reading<'py> {
-    pub program: Program,
-    /// The saved tensors that it starts from.
-    pub inputs: Vec<Bound<'py, PyAny>>,
-    /// Of its operators.
-    pub hasher: FxHasher,
+struct Reading<'py> {
+    draft: Draft<'py>,
     known: Vec<(Edge<'py>, Value)>,
     largest_snapshot: u64,
     nodes: usize,
@@ -60,10 +55,10 @@ pub(super) fn note_saved(
 }
 
 /// The calls that compute an output of `size` bytes from saved tensors, if the graph shows them.
-pub(super) fn read<'py>(edge: &Edge<'py>, size: u64) -> PyResult<Option<Reading<'py>>> {
-    let (program, inputs, hasher, known) = Default::default();
+pub(super) fn read<'py>(edge: &Edge<'py>, size: u64) -> PyResult<Option<Draft<'py>>> {
+    let (draft, known) = Default::default();
     let largest_snapshot = size / SNAPSHOT_RATIO;
-    let mut reading = Reading { program, inputs, hasher, known, largest_snapshot, nodes: 0 };
+    let mut reading = Reading { draft, known, largest_snapshot, nodes: 0 };
     let py = edge.0.py();
     let result = match Notes::of(&edge.0).map(|notes| reading.compute(edge, notes.get()))? {
         Ok(result) => result,
@@ -71,10 +66,10 @@ pub(super) fn read<'py>(edge: &Edge<'py>, size: u64) -> PyResult<Option<Reading<
         Err(Some(error)) if !error.is_instance_of::<PyRuntimeError>(py) => return Err(error),
         Err(_) => return Ok(None),
     };
-    if !reading.program.ends_in_a_call() {
+    if !reading.draft.program.ends_in_a_call() {
         reading.apply(adapter().copy.bind(py).clone(), result);
     }
-    Ok(Some(reading))
+    Ok(Some(reading.draft))
 }
 
 fn edges<'py>(node: &Node<'py>) -> PyResult<Vec<Edge<'py>>> {
@@ -121,7 +116,7 @@ impl<'py> Reading<'py> {
         let Some((packed, geometry)) = wide else { return Ok(None) };
         let narrowing = adapter().narrowing.bind(py).call1((&edge.0, edge.1))?;
         Ok((!narrowing.is_none()).then(|| {
-            "narrowed".hash(&mut self.hasher);
+            "narrowed".hash(&mut self.draft.hasher);
             let wide = self.input(packed, Some(geometry));
             self.apply(narrowing, wide)
         }))
@@ -131,12 +126,12 @@ impl<'py> Reading<'py> {
         let py = function.py();
         let tensors = smallvec![(intern!(py, "input").clone().unbind(), Operand::One(input))];
         let (function, keywords) = (function.unbind(), PyDict::new(py).unbind());
-        self.program.push(Step::Call(Call { function, keywords, tensors, output: 0 }))
+        self.draft.program.push(Step::Call(Call { function, keywords, tensors, output: 0 }))
     }
 
     fn input(&mut self, packed: Bound<'py, PyAny>, geometry: Option<Geometry>) -> Value {
-        self.inputs.push(packed);
-        self.program.push(Step::Input(geometry))
+        self.draft.inputs.push(packed);
+        self.draft.program.push(Step::Input(geometry))
     }
 
     fn snapshot(&mut self, tensor: &Bound<'py, PyAny>) -> Found<Value> {
@@ -147,7 +142,7 @@ impl<'py> Reading<'py> {
             return Err(None);
         }
         let copy = detach(tensor)?.call_method0(intern!(py, "clone"))?;
-        Ok(self.program.push(Step::Constant(copy.unbind())))
+        Ok(self.draft.program.push(Step::Constant(copy.unbind())))
     }
 
     fn compute(&mut self, (node, output): &Edge<'py>, notes: &Notes) -> Found<Value> {
@@ -167,9 +162,14 @@ impl<'py> Reading<'py> {
             return Ok(twin);
         }
         let tensors = self.tensors(node, &rule, &edges, &keywords)?;
-        rule.name.hash(&mut self.hasher);
+        rule.name.hash(&mut self.draft.hasher);
         let (function, keywords) = (rule.call.clone_ref(py), keywords.unbind());
-        Ok(self.program.push(Step::Call(Call { function, keywords, tensors, output: *output })))
+        Ok(self.draft.program.push(Step::Call(Call {
+            function,
+            keywords,
+            tensors,
+            output: *output,
+        })))
     }
 
     /// An earlier, saved cast of the same tensor. Autocast makes one for each use.

@@ -8,16 +8,17 @@ mod rules;
 
 use std::sync::OnceLock;
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PySet;
 
 use super::allocator::guarded;
 use super::process::{self, Device};
 use super::saved::Packed;
-use crate::policy::recompute::Wish;
+use crate::policy::recompute::{Way, Wish};
 use crate::{ObjectId, Result};
 pub(super) use notes::distrust;
-pub(super) use recipe::{Recipe, remember};
+pub(super) use recipe::{Recipe, offer_block, remember};
 
 /// What the adapter supplies.
 #[derive(FromPyObject)]
@@ -64,9 +65,9 @@ pub(super) struct Offer {
 }
 
 impl Device {
-    fn offer(&self, id: ObjectId, offer: Offer, signature: u64) -> Result<()> {
+    fn offer(&self, id: ObjectId, offer: Offer, way: Way, signature: u64) -> Result<()> {
         let _old = self.ledger.lock().claims.get_mut(&id).map(|claim| claim.offer.replace(offer));
-        guarded(|| self.runtime.offer(id, signature))
+        guarded(|| self.runtime.offer(id, way, signature))
     }
 
     /// Ends the offer, unless the object has been dropped for it.
@@ -84,9 +85,36 @@ pub(super) fn at_save(
     packed: &Bound<'_, Packed>,
     wish: Wish,
 ) -> PyResult<()> {
-    let Some(adapter) = ADAPTER.get().filter(|_| wish != Wish::Nothing) else { return Ok(()) };
-    let arguments = (tensor, packed, wish != Wish::Remember, wish == Wish::Trial);
-    adapter.at_save.call1(tensor.py(), arguments).map(drop)
+    if ask_adapter(tensor, packed, wish)? {
+        return Ok(());
+    }
+    let (Wish::Trial(Way::Block) | Wish::Recipe(Way::Block)) = wish else { return Ok(()) };
+    let Some((device, id)) = packed.get().hold else { return Ok(()) };
+    // It is in no block that may run again, so the policy may want something else.
+    let second = guarded(|| {
+        device.runtime.tried(id, Way::Block, None);
+        Ok(device.runtime.wish(id))
+    })?;
+    ask_adapter(tensor, packed, second).map(drop)
+}
+
+/// True if a block was offered.
+fn ask_adapter(
+    tensor: &Bound<'_, PyAny>,
+    packed: &Bound<'_, Packed>,
+    wish: Wish,
+) -> PyResult<bool> {
+    let Some(adapter) = ADAPTER.get().filter(|_| wish != Wish::Nothing) else { return Ok(false) };
+    let py = tensor.py();
+    let way = match wish {
+        Wish::Trial(Way::Operators) | Wish::Recipe(Way::Operators) => {
+            Some(intern!(py, "operators"))
+        }
+        Wish::Trial(Way::Block) | Wish::Recipe(Way::Block) => Some(intern!(py, "block")),
+        Wish::Nothing | Wish::Remember => None,
+    };
+    let arguments = (tensor, packed, way, matches!(wish, Wish::Trial(_)));
+    adapter.at_save.call1(py, arguments)?.extract(py)
 }
 
 /// Calls `fetch` for a storage with a recipe: after rebuilding it, or before trying the recipe out.

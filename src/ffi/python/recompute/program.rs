@@ -3,6 +3,7 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use rustc_hash::FxHasher;
 use smallvec::SmallVec;
 
 /// A tensor in a program: the index of the step that gives it.
@@ -58,6 +59,16 @@ pub(super) enum Step {
 pub(super) struct Program {
     /// Each with the last one that reads it.
     steps: Vec<(Step, Value)>,
+}
+
+/// A program that is being written.
+#[derive(Default)]
+pub(super) struct Draft<'py> {
+    pub program: Program,
+    /// The saved tensors that it starts from.
+    pub inputs: Vec<Bound<'py, PyAny>>,
+    /// Of its operators.
+    pub hasher: FxHasher,
 }
 
 impl Program {

@@ -3,11 +3,13 @@
 use std::hash::{Hash, Hasher};
 use std::time::Instant;
 
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
+use smallvec::smallvec;
 
-use super::program::{Geometry, Program, geometry_of};
+use super::program::{Call, Draft, Geometry, Operand, Program, Step, geometry_of};
 use super::{Offer, adapter, graph, recipe_if_dropped};
 use crate::ffi::python::allocator::guarded;
 use crate::ffi::python::process::{self, Device};
@@ -15,7 +17,7 @@ use crate::ffi::python::saved::Packed;
 use crate::ffi::python::storage::Storage;
 use crate::ffi::python::torch_api::{api, detach, version};
 use crate::ffi::python::{bound, ledger};
-use crate::policy::recompute::Proof;
+use crate::policy::recompute::{Proof, Way};
 use crate::timing::Cost;
 use crate::{Bytes, Error, ObjectId, Result, Runtime};
 
@@ -33,53 +35,128 @@ pub(in crate::ffi::python) struct Recipe {
     geometry: Geometry,
     /// Equal ones are trusted on the strength of one trial.
     signature: u64,
+    /// The number of the block's call that it repeats, if it is not of operators.
+    #[pyo3(get)]
+    block: Option<u64>,
     /// The seconds that it took to make, if it is on trial.
     making: f64,
 }
 
-/// At the save of `tensor` or of a view of it: offers a recipe if one is wanted, and lets later
-/// ones start from it.
+/// A tensor that has just been saved, or that a saved one is a view of.
+struct Saved<'a, 'py> {
+    tensor: &'a Bound<'py, PyAny>,
+    packed: &'a Bound<'py, Packed>,
+    dtype: Bound<'py, PyAny>,
+    geometry: Geometry,
+    /// When the making of its recipe began, if that is on trial.
+    trial: Option<Instant>,
+}
+
+impl<'a, 'py> Saved<'a, 'py> {
+    fn new(
+        tensor: &'a Bound<'py, PyAny>,
+        packed: &'a Bound<'py, Packed>,
+        is_on_trial: bool,
+    ) -> PyResult<Self> {
+        let (trial, geometry) = (is_on_trial.then(Instant::now), geometry_of(tensor)?);
+        let dtype = tensor.getattr(intern!(tensor.py(), "dtype"))?;
+        Ok(Self { tensor, packed, dtype, geometry, trial })
+    }
+
+    /// Its storage, if it fills that, as the result of a recipe has to.
+    fn storage(&self) -> PyResult<Option<Storage>> {
+        let py = self.tensor.py();
+        let size = Bytes(self.tensor.getattr(intern!(py, "nbytes"))?.extract()?);
+        Ok(self.packed.get().storage(py).filter(|it| it.size() == size && self.geometry.2 == 0))
+    }
+
+    /// False if an input is the storage itself, or one that the job resizes.
+    fn offer(&self, storage: Storage, draft: Draft<'py>, block: Option<u64>) -> PyResult<bool> {
+        let (py, Draft { program, inputs, mut hasher }) = (self.tensor.py(), draft);
+        let Some((device, id)) = self.packed.get().hold else { return Ok(false) };
+        let mut storages = vec![storage.id()];
+        for input in &inputs {
+            let theirs = input.cast::<Packed>()?.get().storage(py).map_or(0, |it| it.id());
+            if theirs == storage.id() || adapter().was_resized(py, theirs)? {
+                return Ok(false);
+            }
+            storages.push(theirs);
+        }
+        (inputs.len(), self.dtype.as_ptr(), version(self.tensor)?).hash(&mut hasher);
+        let (inputs, signature) = (PyTuple::new(py, inputs)?.unbind(), hasher.finish());
+        let making = self.trial.map_or(0.0, |began| began.elapsed().as_secs_f64());
+        let geometry = self.geometry.clone();
+        let recipe =
+            Recipe { device, id, program, inputs, storages, geometry, signature, block, making };
+        let (way, version) = (Way::of(block), self.packed.get().version);
+        let offer =
+            Offer { recipe: Py::new(py, recipe)?, version, is_on_trial: self.trial.is_some() };
+        Ok(device.offer(id, offer, way, signature).map(|()| true)?)
+    }
+}
+
+/// At a save: offers a recipe of operators if one is wanted, and lets later ones start from it.
 #[pyfunction]
-pub(in crate::ffi::python) fn remember(
-    tensor: &Bound<'_, PyAny>,
-    packed: &Bound<'_, Packed>,
+pub(in crate::ffi::python) fn remember<'py>(
+    tensor: &Bound<'py, PyAny>,
+    packed: &Bound<'py, Packed>,
     wants_recipe: bool,
     is_on_trial: bool,
 ) -> PyResult<()> {
-    let (py, began) = (tensor.py(), is_on_trial.then(Instant::now));
+    let py = tensor.py();
     let node = tensor.getattr(intern!(py, "grad_fn"))?;
-    let Some((device, id)) = packed.get().hold.filter(|_| !node.is_none()) else { return Ok(()) };
-    let edge = (node, tensor.getattr(intern!(py, "output_nr"))?.extract()?);
-    let (dtype, geometry) = (tensor.getattr(intern!(py, "dtype"))?, geometry_of(tensor)?);
-    let size = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
-    // A recipe has to fill its storage, and must not hold that.
-    let fills = |storage: &Storage| storage.size().0 == size && geometry.2 == 0;
-    if let Some(storage) = packed.get().storage(py).filter(|it| wants_recipe && fills(it))
-        && let Some(graph::Reading { program, inputs, mut hasher, .. }) = graph::read(&edge, size)?
-    {
-        let (mut storages, mut is_safe) = (vec![storage.id()], true);
-        for input in &inputs {
-            let theirs = input.cast::<Packed>()?.get().storage(py).map_or(0, |it| it.id());
-            is_safe &= theirs != storage.id() && !adapter().was_resized(py, theirs)?;
-            storages.push(theirs);
-        }
-        if is_safe {
-            (inputs.len(), dtype.as_ptr(), version(tensor)?).hash(&mut hasher);
-            let (inputs, signature) = (PyTuple::new(py, inputs)?.unbind(), hasher.finish());
-            let (geometry, making) =
-                (geometry.clone(), began.map_or(0.0, |it| it.elapsed().as_secs_f64()));
-            let recipe =
-                Recipe { device, id, program, inputs, storages, geometry, signature, making };
-            let (recipe, version) = (Py::new(py, recipe)?, packed.get().version);
-            device.offer(id, Offer { recipe, version, is_on_trial }, signature)?;
-        }
+    if node.is_none() || packed.get().hold.is_none() {
+        return Ok(());
     }
-    graph::note_saved(&edge, &dtype, packed, geometry)
+    let edge = (node, tensor.getattr(intern!(py, "output_nr"))?.extract()?);
+    let saved = Saved::new(tensor, packed, is_on_trial)?;
+    if wants_recipe
+        && let Some(storage) = saved.storage()?
+        && let Some(draft) = graph::read(&edge, storage.size().0)?
+    {
+        saved.offer(storage, draft, None)?;
+    }
+    graph::note_saved(&edge, &saved.dtype, packed, saved.geometry)
+}
+
+/// At a save: offers `take(inputs=...)` as the recipe. `call` is the number of the block's call,
+/// and a hash that is equal for equal work.
+#[pyfunction]
+pub(in crate::ffi::python) fn offer_block<'py>(
+    tensor: &Bound<'py, PyAny>,
+    packed: &Bound<'py, Packed>,
+    take: Py<PyAny>,
+    inputs: Vec<Bound<'py, PyAny>>,
+    call: (u64, i64),
+    is_on_trial: bool,
+) -> PyResult<bool> {
+    let (py, saved) = (tensor.py(), Saved::new(tensor, packed, is_on_trial)?);
+    let Some(storage) = saved.storage()? else { return Ok(false) };
+    let mut draft = Draft { inputs, ..Draft::default() };
+    call.1.hash(&mut draft.hasher);
+    let all = draft.inputs.iter().map(|_| draft.program.push(Step::Input(None))).collect();
+    let tensors = smallvec![(intern!(py, "inputs").clone().unbind(), Operand::List(all))];
+    let keywords = PyDict::new(py).unbind();
+    draft.program.push(Step::Call(Call { function: take, keywords, tensors, output: 0 }));
+    saved.offer(storage, draft, Some(call.0))
 }
 
 impl Recipe {
     fn inputs<'py>(&self, py: Python<'py>) -> impl Iterator<Item = Bound<'py, Packed>> {
         self.inputs.bind(py).iter().filter_map(|input| input.cast_into().ok())
+    }
+
+    /// A block also reads tensors that autograd would have let the job change.
+    fn explained(&self, py: Python<'_>, changed: PyErr) -> PyErr {
+        if self.block.is_none() {
+            return changed;
+        }
+        let error = PyRuntimeError::new_err(
+            "halomem: a block can't run again, because a tensor that it reads was changed in place \
+             since its forward. Set `recompute_blocks = false` under `[policy.halo]`.",
+        );
+        error.set_cause(py, Some(changed));
+        error
     }
 
     /// None of its inputs may be missing.
@@ -143,7 +220,8 @@ impl Recipe {
         let bound: Vec<_> = objects.filter(|(device, id)| device.is_bound(*id)).collect();
         bound::borrow(py, &bound)?;
         let borrow = |input: Bound<'py, Packed>| {
-            let tensor = detach(input.get().checked(py)?)?;
+            let tensor =
+                detach(input.get().checked(py).map_err(|error| self.explained(py, error))?)?;
             if let Some((device, id)) = input.get().hold {
                 let (device, stream) =
                     (process::device(device.index)?, api().stream(py, device.index)?);
@@ -185,10 +263,10 @@ impl Recipe {
         let (inputs, signature) = (inputs.map(|(_, id)| id).collect(), self.signature);
         let proof = cost.map(|(device, host, peak)| {
             let cost = Cost { device, host: host.map_or(0.0, |running| self.making + running) };
-            Proof { signature, inputs, cost, peak: Bytes(peak) }
+            Proof { signature, block: self.block, inputs, cost, peak: Bytes(peak) }
         });
         guarded(|| {
-            self.device.runtime.tried(self.id, proof);
+            self.device.runtime.tried(self.id, Way::of(self.block), proof);
             Ok(())
         })
     }

@@ -1,0 +1,92 @@
+"""Rebuilding saved tensors by running a whole block of the model again.
+
+It serves where autograd's graph says too little, as with custom `Function`s. It takes hooks on
+every module, so it starts only when the policy first asks for it.
+"""
+
+import functools
+import sys
+import threading
+import warnings
+import weakref
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from halomem._native import Packed
+from halomem._torch import hook_stack, repeating
+from halomem._torch.eager import has_compiled, never_compiled, passed_through, under_compile
+from halomem._torch.recompute.blocks import effects, finding
+from halomem._torch.recompute.blocks.call import Call
+
+
+class _Current(threading.local):
+    call: Call | None = None
+
+
+_current = _Current()
+_models: "weakref.WeakSet[Module]" = weakref.WeakSet()
+_blocks: "weakref.WeakSet[Module]" = weakref.WeakSet()
+
+
+def offer(tensor: Tensor, packed: Packed, is_trial: bool) -> bool:
+    """At the save of a tensor that the policy would like to rebuild with its block."""
+    if _current.call is not None:
+        return _current.call.offer(tensor, packed, is_trial)
+    # New hooks would have compiled code compiled again.
+    if is_trial and not has_compiled():
+        model = finding.outermost_running()
+        if model is not None and model not in _models:
+            _models.add(model)
+            _blocks.update(finding.repeated_blocks(model))
+            if _blocks:
+                _add_hooks()
+    return False
+
+
+@functools.cache
+def _add_hooks() -> None:
+    register_module_forward_pre_hook(_before_forward)
+    register_module_forward_hook(_after_forward, always_call=True)
+    warnings.filterwarnings(
+        "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
+    )
+
+
+@passed_through
+def _before_forward(module: Module, _inputs: Any) -> None:
+    if not (torch.compiler.is_compiling() or under_compile()):
+        _enter(module, sys._getframe(1))
+
+
+@never_compiled
+def _enter(module: Module, caller: FrameType) -> None:
+    if module not in _blocks or repeating.state.is_on:
+        return
+    _leave()
+    is_recorded = torch.is_grad_enabled() and hook_stack.is_innermost()
+    if is_recorded and effects.verdicts.get(module, True) and not effects.has_hooks(module):
+        with suppress(RuntimeError), torch._C.DisableTorchFunction():
+            # A global hook is given no keywords.
+            _current.call = Call(module, caller.f_locals["args"], caller.f_locals["kwargs"])
+            if module not in effects.verdicts:
+                effects.watch(module, caller)
+
+
+@never_compiled
+def _after_forward(module: Module, _inputs: Any, _output: Any) -> None:
+    if torch.compiler.is_compiling() or repeating.state.is_on:
+        return
+    if _current.call is not None and _current.call.block is module:
+        _leave()
+
+
+def _leave() -> None:
+    if _current.call is not None:
+        _current.call.end()
+        _current.call = None
