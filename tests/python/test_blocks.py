@@ -258,6 +258,7 @@ def test_what_happens_between_the_two_runs(reruns_of, machine, change):
                 loss.backward(retain_graph=True)
             elif change == "data" and is_late:
                 model[1].linear.weight.data.mul_(2)
+                assert not (_native.open_devices() and halomem.stats()["bytes_spilled"])
             return loss
 
         return machine.train(model, STEPS + 1, loss_of)

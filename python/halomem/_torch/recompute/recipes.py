@@ -51,7 +51,9 @@ def try_out(recipe: Recipe, original: Tensor) -> None:
 def withdraw_all() -> None:
     """Rebuild what has been dropped, and drop no more, because an input may be about to change."""
     # All first, or making room for one could drop another.
-    for recipe in [recipe for recipe in _native.recipes() if not recipe.withdraw()]:
+    dropped = [recipe for recipe in _native.recipes() if not recipe.withdraw()]
+    # Block by block, since what a run has rebuilt can't move until it is taken.
+    for recipe in sorted(dropped, key=lambda it: -1 if it.block is None else it.block):
         if not recipe.withdraw():
             restore(recipe)
 
