@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from halomem import _native
+from halomem._torch.recompute import blocks
+from halomem._torch.recompute.blocks.call import Call
 from halomem._torch.recompute.blocks.finding import repeated_blocks
 from jobs import MIB, REBUILDING, WIDTH
 from torch import nn
@@ -47,8 +49,6 @@ def stack(machine, make=Block):
 
 def counting_reruns(job):
     """Tell how many times a block ran again in each step, in a way that no block can see."""
-    from halomem._torch.recompute.blocks.call import Call
-
     reruns, repeat = Counter(), Call.repeat
 
     def counted(call, inputs):
@@ -241,6 +241,24 @@ def test_the_users_own_checkpoints_are_left_alone(reruns_of, machine):
         return machine.train(model, STEPS, loss_of)
 
     assert 0 < reruns_of(job) <= LAYERS - 2
+
+
+def test_a_model_that_checkpoints_every_block_gets_no_hooks(machine):
+    class Checkpointed(nn.ModuleList):
+        def forward(self, x):
+            for block in self:
+                x = checkpoint(block, Fused.apply(x), use_reentrant=False)
+            return x
+
+    def job():
+        model = Checkpointed([*stack(machine), *stack(machine)])
+        result = machine.train(model, STEPS)
+        hooks = nn.modules.module._global_forward_hooks.values()
+        assert blocks._after_forward not in hooks
+        assert model in blocks._models or not _native.open_devices()
+        return result
+
+    machine.like_stock(job, config=REBUILDING, budget=26 * machine.activation + 5 * MIB)
 
 
 @pytest.mark.parametrize("change", ["data", "retain", "functional", "twice"])

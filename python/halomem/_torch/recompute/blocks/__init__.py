@@ -39,13 +39,13 @@ def offer(tensor: Tensor, packed: Packed, is_trial: bool) -> bool:
     if _current.call is not None:
         return _current.call.offer(tensor, packed, is_trial)
     # New hooks would have compiled code compiled again.
-    if is_trial and not has_compiled():
-        model = finding.outermost_running()
-        if model is not None and model not in _models:
-            _models.add(model)
-            _blocks.update(finding.repeated_blocks(model))
-            if _blocks:
-                _add_hooks()
+    if is_trial and not has_compiled() and (running := finding.running_modules()):
+        if running[-1] not in _models:
+            _models.add(running[-1])
+            _blocks.update(finding.repeated_blocks(running[-1]))
+        # Blocks that the user checkpoints save nothing through us, and need no hooks.
+        if any(module in _blocks for module in running):
+            _add_hooks()
     return False
 
 

@@ -1,9 +1,9 @@
 """Finding a model's repeated blocks, by its structure."""
 
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Iterator
-from types import FrameType
 
 from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
@@ -12,13 +12,10 @@ _FEWEST_BLOCKS = 6
 _CALL = Module._call_impl.__code__
 
 
-def outermost_running() -> Module | None:
-    frame: FrameType | None = sys._getframe()
-    outermost = None
-    while frame is not None:
-        outermost = frame if frame.f_code is _CALL else outermost
-        frame = frame.f_back
-    return None if outermost is None else outermost.f_locals["self"]
+def running_modules() -> list[Module]:
+    """Those that this thread is in, the outermost last."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [frame.f_locals["self"] for frame in frames if frame.f_code is _CALL]
 
 
 def repeated_blocks(module: Module) -> Iterator[Module]:
