@@ -1,19 +1,17 @@
 """Global forward hooks, which find the parameters and announce each module's use of them."""
 
 import threading
-import warnings
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from halomem import _native
 from halomem._torch import repeating
 from halomem._torch.bound import optimizers, rules, sampling, tensors
-from halomem._torch.eager import never_compiled, passed_through, under_compile
+from halomem._torch.eager import hook_every_module, never_compiled, passed_through, under_compile
 
 
 class _Calls(threading.local):
@@ -28,11 +26,7 @@ _is_new_step = True
 
 
 def install() -> None:
-    register_module_forward_pre_hook(_before_forward)
-    register_module_forward_hook(_after_forward, always_call=True)
-    warnings.filterwarnings(
-        "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
-    )
+    hook_every_module(_before_forward, _after_forward)
 
 
 def current_name() -> str | None:

@@ -7,7 +7,6 @@ every module, so it starts only when the policy first asks for it.
 import functools
 import sys
 import threading
-import warnings
 import weakref
 from contextlib import suppress
 from types import FrameType
@@ -16,11 +15,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from halomem._native import Packed
 from halomem._torch import hook_stack, repeating
-from halomem._torch.eager import has_compiled, never_compiled, passed_through, under_compile
+from halomem._torch.eager import (
+    has_compiled,
+    hook_every_module,
+    never_compiled,
+    passed_through,
+    under_compile,
+)
 from halomem._torch.recompute.blocks import effects, finding
 from halomem._torch.recompute.blocks.call import Call
 
@@ -51,11 +55,7 @@ def offer(tensor: Tensor, packed: Packed, is_trial: bool) -> bool:
 
 @functools.cache
 def _add_hooks() -> None:
-    register_module_forward_pre_hook(_before_forward)
-    register_module_forward_hook(_after_forward, always_call=True)
-    warnings.filterwarnings(
-        "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
-    )
+    hook_every_module(_before_forward, _after_forward)
 
 
 @passed_through
