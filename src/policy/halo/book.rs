@@ -93,11 +93,13 @@ impl Book {
         matches!(self.entries.get(&(name, Way::Operators)), Some(None))
     }
 
-    /// For each slot of a pass, how to rebuild it in one way. Costs are scaled to that pass's sizes.
-    pub fn rebuilds(&self, trace: &Trace, way: Way) -> Vec<Option<Rebuild>> {
+    /// For each slot of a pass, how operators rebuild it and how its block does. Costs are scaled
+    /// to that pass's sizes.
+    pub fn rebuilds(&self, trace: &Trace) -> [Vec<Option<Rebuild>>; 2] {
         let slots: FxHashMap<Name, usize> =
             trace.slots.iter().enumerate().map(|(index, slot)| (slot.name, index)).collect();
-        let rebuild = |(index, slot): (usize, &super::trace::Slot)| {
+        let rebuild = |way, index: usize| {
+            let slot = &trace.slots[index];
             let entry = self.entries.get(&(slot.name, way))?.as_ref()?;
             let size = slot.size.0 as f64;
             let inputs = entry.inputs.iter().filter_map(|name| slots.get(name).copied());
@@ -110,6 +112,7 @@ impl Book {
                 inputs: inputs.filter(|&input| input < index).collect(),
             })
         };
-        trace.slots.iter().enumerate().map(rebuild).collect()
+        [Way::Operators, Way::Block]
+            .map(|way| (0..trace.slots.len()).map(|index| rebuild(way, index)).collect())
     }
 }

@@ -10,7 +10,6 @@ use super::ranking::{Ranking, Scores, order};
 use super::scaling::scaled;
 use super::tactics::{CLEARLY_FASTER, Problem};
 use super::trace::Trace;
-use crate::policy::recompute::Way;
 use crate::timing::Timer;
 use crate::{Bytes, Forecast};
 
@@ -78,8 +77,7 @@ impl Terms<'_> {
         limit: Option<Bytes>,
     ) -> Plan {
         let Some(limit) = limit else { return plan(trace.clone(), &[], base, self.capacity, true) };
-        let [rebuilds, by_block] =
-            [Way::Operators, Way::Block].map(|way| self.book.rebuilds(trace, way));
+        let [rebuilds, by_block] = self.book.rebuilds(trace);
         let (order, costs, link) = (order(trace, scores), trace.costs(self.timer), self.link);
         Problem { trace, order, rebuilds, by_block, costs, base, limit, link }.solve()
     }

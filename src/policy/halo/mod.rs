@@ -93,6 +93,7 @@ impl Halo {
             );
             if let Some((known, _)) = following.as_ref().filter(|(_, plan)| plan.overflows)
                 && so_far.accesses.len() == 1
+                && self.recompute
                 && self.recompute_blocks
                 && !self.tries_blocks
             {
