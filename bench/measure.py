@@ -30,7 +30,7 @@ class Row:
     budget: float | None = None
     seconds: float | None = None
     step_seconds: list[float] = field(default_factory=list)
-    # What halomem expected of a step when the warm-up ended.
+    # What halomem expected of the first timed step as it began, and so from the warm-up alone.
     forecast: dict[str, float] | None = None
     loss: float | None = None
     allocated_peak: int = 0
@@ -95,6 +95,8 @@ def _train(row: Row, config: str | None, patience: float, ready: Callable[[], No
         ends = [time.perf_counter()]
         for length in lengths:
             row.loss = trainer.step(length)
+            if is_ours and len(ends) == 1:
+                row.forecast = halomem.stats()["forecast"]
             ends.append(time.perf_counter())
             if sum(row.step_seconds) + ends[-1] - ends[0] > patience:
                 break
@@ -106,7 +108,6 @@ def _train(row: Row, config: str | None, patience: float, ready: Callable[[], No
 
     run(workload.warm_up)
     before = _totals() if is_ours else {}
-    row.forecast = halomem.stats()["forecast"] if is_ours else None
     timed = run(workload.timed)
     row.seconds, row.allocated_peak = sum(timed) / len(timed), torch.cuda.max_memory_allocated()
     if len(row.step_seconds) < len(workload.warm_up + workload.timed):
