@@ -15,7 +15,7 @@ WINDOWS = 10
 COLUMNS = "{:>6} {:>8} {:>8} {:>8} {:>8} {:>8} {:>8} {:>8} {:>8} {:>8}"
 HEADER = "steps ms/step live fast host process moved rebuilt spilled remaps"
 # Width, batch, and two budgets in MiB: one above the weights with their state, and one below.
-SIZES = {"cuda": (768, 32, 896, 384), "cpu": (128, 4, 32, 10)}
+SIZES = {"cuda": (512, 8, 272, 160), "cpu": (128, 4, 32, 10)}
 LENGTH = 128
 
 
