@@ -13,6 +13,9 @@ use crate::backend::{self, Event};
 use crate::report::Latency;
 use crate::{Bytes, Result};
 
+/// A speed is taken over at least this much copying, beside which the polling of events is brief.
+const SPELL: Duration = Duration::from_millis(5);
+
 /// Its two ends, and the bytes that moved in it.
 type Interval = (Event, Event, Bytes);
 
@@ -25,15 +28,46 @@ pub(super) struct Monitor {
 struct Times {
     micros: Histogram<u64>,
     total: Duration,
-    bytes: Bytes,
+    /// The bytes a second of each spell of copies, and the spell that is not yet long enough.
+    speeds: Histogram<u64>,
+    spell: (Bytes, Duration),
+}
+
+impl Times {
+    fn new() -> Self {
+        let digits = || Histogram::new(2).expect("two digits are a valid precision");
+        let (total, spell) = Default::default();
+        Self { micros: digits(), total, speeds: digits(), spell }
+    }
+
+    fn add(&mut self, time: Duration, bytes: Bytes) {
+        _ = self.micros.record(time.as_micros() as u64);
+        self.total += time;
+        self.spell = (self.spell.0 + bytes, self.spell.1 + time);
+        if let Some(speed) = self.speed_of_spell().filter(|_| self.spell.1 >= SPELL) {
+            _ = self.speeds.record(speed as u64);
+            self.spell = Default::default();
+        }
+    }
+
+    fn speed_of_spell(&self) -> Option<f64> {
+        let (bytes, time) = self.spell;
+        (!time.is_zero()).then(|| bytes.0 as f64 / time.as_secs_f64())
+    }
+
+    /// The median, since the first copies are held up while pages are mapped.
+    fn speed(&self) -> Option<f64> {
+        if self.speeds.is_empty() {
+            return self.speed_of_spell();
+        }
+        Some(self.speeds.median_equivalent(self.speeds.value_at_quantile(0.5)) as f64)
+    }
 }
 
 impl Monitor {
     /// Intervals shorter than `least` are left out.
     pub fn start(name: &str, least: Duration) -> Result<Self> {
-        let micros = Histogram::new(2).expect("two digits are a valid precision");
-        let times =
-            Arc::new(Mutex::new(Times { micros, total: Duration::ZERO, bytes: Bytes::ZERO }));
+        let times = Arc::new(Mutex::new(Times::new()));
         let (sender, intervals) = crossbeam_channel::unbounded::<Interval>();
         let shared = times.clone();
         let thread = backend::spawn(name, move || {
@@ -42,10 +76,7 @@ impl Monitor {
                 if let (Ok(from), Ok(to)) = (from.observe(), to.observe())
                     && let Some(time) = to.checked_sub(from).filter(|&time| time >= least)
                 {
-                    let mut times = shared.lock();
-                    _ = times.micros.record(time.as_micros() as u64);
-                    times.total += time;
-                    times.bytes += bytes;
+                    shared.lock().add(time, bytes);
                 }
             }
         })?;
@@ -72,8 +103,7 @@ impl Monitor {
 
     /// Bytes a second, once there is something to go by.
     pub fn speed(&self) -> Option<f64> {
-        let times = self.times.lock();
-        (!times.total.is_zero()).then(|| times.bytes.0 as f64 / times.total.as_secs_f64())
+        self.times.lock().speed()
     }
 
     /// Waits for the intervals sent so far, and ignores later ones.
@@ -88,5 +118,25 @@ impl Monitor {
 impl Drop for Monitor {
     fn drop(&mut self) {
         self.stop();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_speed_is_neither_that_of_held_up_copies_nor_of_those_seen_late() {
+        let mut times = Times::new();
+        assert_eq!(times.speed(), None);
+        times.add(Duration::from_millis(50), Bytes(1_000_000));
+        // Ten copies of 20 microseconds each end between two looks.
+        for index in 0..2000 {
+            times.add(
+                Duration::from_micros(if index % 10 == 0 { 191 } else { 1 }),
+                Bytes(1_000_000),
+            );
+        }
+        assert!((times.speed().unwrap() / 50e9 - 1.0).abs() < 0.04, "{:?}", times.speed());
     }
 }
