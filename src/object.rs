@@ -103,7 +103,7 @@ pub(crate) struct Binding {
     pub idle: bool,
     /// Whether the fast block is, or is about to be, other than the slow one.
     pub changed: bool,
-    /// Whether its latest announced use writes it.
+    /// Whether its latest announced use writes it, or found it written.
     pub is_written: bool,
     /// Of the fast block, when it last matched the slow one.
     pub fingerprint: Box<dyn Fingerprint>,

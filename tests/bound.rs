@@ -28,6 +28,16 @@ struct Shape {
     forward: f64,
     /// Held at the end of a forward.
     logits: u64,
+    /// If something writes the gradients before the update, whether their owner notices.
+    clips: Option<bool>,
+}
+
+/// The time of five steps after three, and the bytes in each.
+struct Measured {
+    seconds: f64,
+    written: Bytes,
+    written_in_update: Bytes,
+    spilled: Bytes,
 }
 
 const UNIT: Bytes = Bytes::kib(4);
@@ -73,6 +83,10 @@ impl Model {
     }
 
     fn update(&mut self, job: &Job) {
+        for &gradient in self.gradients.iter().flatten().filter(|_| self.shape.clips.is_some()) {
+            self.tensors.write(job, gradient);
+            self.tensors.written.extend(self.shape.clips.filter(|&seen| seen).map(|_| gradient));
+        }
         for index in 0..self.weights.len() {
             let Some(gradient) = self.gradients[index] else { continue };
             let mut written = vec![self.weights[index]];
@@ -89,58 +103,82 @@ impl Model {
         }
         self.tensors.settle(job);
         job.runtime.step().unwrap();
-        self.gradients
-            .iter_mut()
-            .filter_map(Option::take)
-            .for_each(|id| job.runtime.free(id).unwrap());
+        for gradient in self.gradients.iter_mut().filter_map(Option::take) {
+            self.tensors.read(job, gradient, Duration::ZERO);
+            job.runtime.free(gradient).unwrap();
+        }
     }
 
-    /// The mean time of five steps after three, and the bytes written back and spilled in them.
-    fn measure(shape: Shape, policy: &str, units: u64) -> (f64, Bytes, Bytes) {
+    fn measure(shape: Shape, policy: &str, units: u64) -> Measured {
         let job = Job::new(policy, UNIT * units);
         let mut model = Self::new(&job, shape);
+        let mut written_in_update = Bytes::ZERO;
         let [before, after] = [3, 5].map(|steps| {
             for _ in 0..steps {
                 (0..shape.passes).for_each(|_| model.pass(&job));
+                let written = job.runtime.stats().bytes_written_back;
                 model.update(&job);
+                written_in_update = job.runtime.stats().bytes_written_back - written;
             }
             job.runtime.read(model.weights[0], job.stream).unwrap();
             (job.sim.host_time().as_secs_f64(), job.runtime.stats())
         });
         assert_eq!(job.sim.faults(), [""; 0]);
         assert!(after.1.slow.reserved.high_water < after.1.slow.used.high_water * 115 / 100 + 1);
-        let written = after.1.bytes_written_back - before.1.bytes_written_back;
-        (after.0 - before.0, written, after.1.bytes_spilled - before.1.bytes_spilled)
+        Measured {
+            seconds: after.0 - before.0,
+            written: (after.1.bytes_written_back - before.1.bytes_written_back) / 5,
+            written_in_update,
+            spilled: (after.1.bytes_spilled - before.1.bytes_spilled) / 5,
+        }
     }
 
     fn speed(shape: Shape, policy: &str, units: u64) -> f64 {
-        Self::measure(shape, "halo", 4000).0 / Self::measure(shape, policy, units).0
+        Self::measure(shape, "halo", 4000).seconds / Self::measure(shape, policy, units).seconds
     }
 }
 
 /// 812 units of weights, and three times that in gradients and state.
-const TRAINED: Shape = Shape { layers: 28, trains: true, passes: 4, forward: 0.56, logits: 400 };
+const TRAINED: Shape =
+    Shape { layers: 28, trains: true, passes: 4, forward: 0.56, logits: 400, clips: None };
 /// 928 units of weights.
-const FROZEN: Shape = Shape { layers: 32, trains: false, passes: 1, forward: 1.0, logits: 350 };
+const FROZEN: Shape =
+    Shape { layers: 32, trains: false, passes: 1, forward: 1.0, logits: 350, clips: None };
 
 #[test]
 fn frozen_weights_stream_behind_compute_and_are_never_written_back() {
-    let (_, written, spilled) = Model::measure(FROZEN, "halo", 515);
+    let Measured { written, spilled, .. } = Model::measure(FROZEN, "halo", 515);
     assert_eq!((written, spilled), (Bytes::ZERO, Bytes::ZERO));
     assert!(Model::speed(FROZEN, "halo", 515) > 0.97);
     assert!(Model::speed(FROZEN, "lru", 515) < 0.75);
 }
 
 #[test]
-fn only_the_excess_of_the_state_leaves() {
-    let (_, written, spilled) = Model::measure(TRAINED, "halo", 2440);
-    assert!(written / 5 < UNIT * 1400 && spilled == Bytes::ZERO);
+fn only_the_excess_of_the_state_leaves_where_gradients_are_clipped() {
+    let clipped = Shape { clips: Some(true), ..TRAINED };
+    let Measured { written, spilled, .. } = Model::measure(clipped, "halo", 2440);
+    assert!(written < UNIT * 1400 && spilled == Bytes::ZERO, "{written}");
+    assert!(Model::speed(clipped, "halo", 2440) > 0.88);
+}
+
+#[test]
+fn gradients_that_were_copied_in_backward_make_room_for_the_update() {
+    let clipped = Model::measure(Shape { clips: Some(true), ..TRAINED }, "halo", 2440);
+    let Measured { written_in_update, spilled, .. } = Model::measure(TRAINED, "halo", 2440);
+    assert!(written_in_update < clipped.written_in_update * 2 / 3 && spilled == Bytes::ZERO);
     assert!(Model::speed(TRAINED, "halo", 2440) > 0.88);
 }
 
 #[test]
+fn an_unnoticed_write_after_a_gradients_early_copy_is_kept() {
+    // Each gradient is checked after the update.
+    let measured = Model::measure(Shape { clips: Some(false), ..TRAINED }, "halo", 2440);
+    assert!(measured.written > UNIT * 1400);
+}
+
+#[test]
 fn weights_and_gradients_leave_too_when_the_state_is_not_enough() {
-    assert_eq!(Model::measure(TRAINED, "halo", 1500).2, Bytes::ZERO);
+    assert_eq!(Model::measure(TRAINED, "halo", 1500).spilled, Bytes::ZERO);
     assert!(Model::speed(TRAINED, "halo", 1500) > 0.75);
 }
 

@@ -91,6 +91,7 @@ impl State {
         self.release_all_but(uses, at)?;
         self.carry_out_deferred(None, at)?;
         for &(id, writes) in uses {
+            let writes = writes | self.is_altered_gradient(id, at)?;
             let binding = self.objects.binding(id)?;
             (binding.changed, binding.is_written) = (binding.changed | writes, writes);
             self.bring_in(id, at)?;
@@ -128,7 +129,13 @@ impl State {
         let is_idle = |id: &ObjectId| self.objects.get(*id).is_ok_and(|object| object.is_idle());
         let idle: Vec<ObjectId> = ids.iter().copied().filter(is_idle).collect();
         idle.iter().try_for_each(|&id| self.occupy(id))?;
+        let (used, free) = (self.fast.used(), self.fast.assured_room());
         ids.iter().try_for_each(|&id| self.bring_in(id, at))?;
+        if self.fast.used() > used {
+            // They must not take the room that the last switch point made for allocations.
+            let room = self.ask(Need::Room, |policy, view| policy.room(view));
+            self.keep_free(room.min(free), Need::Room, at)?;
+        }
         self.switching.busy.retain(|id| !idle.contains(id));
         for id in idle {
             self.objects.binding(id)?.idle = true;
@@ -188,6 +195,12 @@ impl State {
         Ok(())
     }
 
+    /// Asked as each use of a gradient ends and begins, it tells the policy of writes between uses.
+    fn is_altered_gradient(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<bool> {
+        let binding = self.objects.binding(id)?;
+        Ok(binding.kind == Kind::Gradient && binding.live == Tier::Fast && at.was_written(id))
+    }
+
     fn release_all_but(&mut self, uses: &[(ObjectId, bool)], at: &mut At<'_>) -> Result<()> {
         for id in self.switching.busy.clone() {
             if uses.iter().any(|&(used, _)| used == id) || !at.can_rebind(id) {
@@ -198,7 +211,9 @@ impl State {
                 self.bring_in(id, at)?;
             }
             self.switching.busy.retain(|&other| other != id);
-            self.objects.binding(id)?.idle = true;
+            let is_altered = self.is_altered_gradient(id, at)?;
+            let binding = self.objects.binding(id)?;
+            (binding.idle, binding.changed) = (true, binding.changed | is_altered);
             self.objects.reindex(id);
             match pin {
                 Some(Tier::Slow) if self.objects.get(id)?.fast.is_some() => {

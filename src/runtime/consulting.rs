@@ -31,6 +31,7 @@ impl State {
             used: self.fast.used(),
             cautious_room: if need == Need::Room { self.cautious_room() } else { Bytes::ZERO },
             link: self.pass.link,
+            spilled: self.counts.spilled,
             timer: &self.timer,
             need,
             at_switch_point: at_switch_point || self.in_place.is_some(),

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from halomem import _native
-from jobs import MIB, REBUILDING, WIDTH, digest, finished
+from jobs import MIB, REBUILDING, WIDTH, Machine, digest, finished
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -469,3 +469,20 @@ def test_with_weights_that_move_too(rebuilding, machine):
     weight = (4 if machine.device == "cuda" else 1 / 4) * MIB
     stats = rebuilding.like_stock(job, budget=int(40 * weight))
     assert any(site["name"].endswith("(state)") and site["bytes_moved"] for site in stats["sites"])
+
+
+def test_rebuilding_from_weights_that_are_away_spills_nothing():
+    machine = Machine("cpu")
+
+    def job():
+        layer = nn.TransformerEncoderLayer(192, 1, 768, activation="gelu", batch_first=True)
+        model, spilled = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False), []
+
+        def loss_of(_):
+            spilled.append(figure("bytes_spilled"))
+            return model(torch.randn(8, 128, 192)).square().mean()
+
+        state = machine.train(model, 9, loss_of)[1]
+        return state, spilled[-1] - spilled[-3]
+
+    Rebuilding(machine).like_stock(job, budget=24 * MIB)

@@ -4,17 +4,17 @@
 use std::collections::VecDeque;
 
 use super::drops::{Dropped, HIDDEN_COPY};
+use super::link::{Direction, Link, Ticket};
 use super::planner::Plan;
 use super::trace::Trace;
 use crate::timing::Cost;
 use crate::{Bytes, Forecast, Kind};
 
-/// The link's speed in one direction while the other is busy too, as a share of its best.
-const SHARED_LINK: f64 = 0.75;
-
 struct Player<'a> {
     trace: &'a Trace,
-    link: f64,
+    link: Link,
+    /// In bytes a second.
+    speed: f64,
     /// How much of the demand the fast tier can hold.
     ceiling: i64,
     now: f64,
@@ -22,24 +22,21 @@ struct Player<'a> {
     host: f64,
     host_per_copy: f64,
     queueing: f64,
-    /// When each direction of the link is next free.
-    outbound: f64,
-    inbound: f64,
     /// The slots that are written back, with the ends of their copies. Some have been recalled.
-    leaving: VecDeque<(usize, f64)>,
+    leaving: VecDeque<(usize, Ticket)>,
     absent_bytes: i64,
     slots: Vec<Whereabouts>,
-    copying: f64,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Whereabouts {
-    /// While it is written back and still has its memory, the end of the copy.
-    leaves: Option<f64>,
+    /// Whether it is written back and still has its memory.
+    is_leaving: bool,
     is_absent: bool,
-    /// Whether the slow tier has its content.
+    /// Whether the slow tier has its content, once its latest copy out has ended.
     is_clean: bool,
-    arrives: f64,
+    copied_out: Ticket,
+    arrives: Ticket,
 }
 
 impl Player<'_> {
@@ -47,25 +44,39 @@ impl Player<'_> {
         self.trace.slots[slot].size.0 as i64
     }
 
-    /// The end of a copy in a direction that is free from `ours` on.
-    fn copy(&mut self, slot: usize, ours: f64, theirs: f64) -> f64 {
-        let (start, seconds) = (self.now.max(ours), self.size(slot) as f64 / self.link);
-        self.copying += seconds;
+    fn spend(&mut self, seconds: f64) {
+        self.now += seconds;
+        self.link.run_for(seconds);
+    }
+
+    fn wait_for(&mut self, direction: Direction, copy: Ticket) {
+        self.spend(self.link.until(direction, copy));
+    }
+
+    fn copy(&mut self, slot: usize, direction: Direction) -> Ticket {
         self.host += self.host_per_copy;
-        start + if theirs > start { seconds / SHARED_LINK } else { seconds }
+        self.link.queue(direction, self.size(slot) as f64 / self.speed)
+    }
+
+    /// False if there was no need.
+    fn copy_out(&mut self, slot: usize) -> bool {
+        let was_clean = std::mem::replace(&mut self.slots[slot].is_clean, true);
+        if !was_clean {
+            self.slots[slot].copied_out = self.copy(slot, Direction::Out);
+        }
+        !was_clean
     }
 
     fn write_back(&mut self, slot: usize) {
-        if self.slots[slot].is_absent || self.slots[slot].leaves.is_some() {
+        if self.slots[slot].is_absent || self.slots[slot].is_leaving {
             return;
         }
-        if std::mem::replace(&mut self.slots[slot].is_clean, true) {
-            self.slots[slot].leaves = Some(self.now);
-            return self.leaving.push_front((slot, self.now));
+        self.slots[slot].is_leaving = true;
+        if self.copy_out(slot) {
+            self.leaving.push_back((slot, self.slots[slot].copied_out));
+        } else {
+            self.leaving.push_front((slot, self.slots[slot].copied_out));
         }
-        self.outbound = self.copy(slot, self.outbound, self.inbound);
-        self.slots[slot].leaves = Some(self.outbound);
-        self.leaving.push_back((slot, self.outbound));
     }
 
     /// Waits for write-backs until `demand` fits.
@@ -73,17 +84,18 @@ impl Player<'_> {
         while demand.0 as i64 - self.absent_bytes > self.ceiling
             && let Some((slot, end)) = self.leaving.pop_front()
         {
-            if self.slots[slot].leaves.take_if(|&mut leaves| leaves == end).is_some() {
-                self.now = self.now.max(end);
+            let it = &mut self.slots[slot];
+            if it.is_leaving && it.copied_out == end {
+                (it.is_leaving, it.is_absent) = (false, true);
                 self.absent_bytes += self.size(slot);
-                self.slots[slot].is_absent = true;
+                self.wait_for(Direction::Out, end);
             }
         }
     }
 
     /// Counts an object as present again. True if it had lost its memory.
     fn recall(&mut self, slot: usize) -> bool {
-        self.slots[slot].leaves = None;
+        self.slots[slot].is_leaving = false;
         let was_absent = std::mem::take(&mut self.slots[slot].is_absent);
         self.absent_bytes -= if was_absent { self.size(slot) } else { 0 };
         was_absent
@@ -92,8 +104,7 @@ impl Player<'_> {
     fn fetch(&mut self, slot: usize, demand: Bytes) {
         if self.recall(slot) {
             self.make_room(demand);
-            self.inbound = self.copy(slot, self.inbound, self.outbound);
-            self.slots[slot].arrives = self.inbound;
+            self.slots[slot].arrives = self.copy(slot, Direction::In);
         }
     }
 
@@ -116,20 +127,23 @@ impl Player<'_> {
             while let Some(((_, accesses), slot)) = starts.next_if(|it| it.0.0 <= interval + 1) {
                 if plan.write_backs.contains(&(slot, accesses)) {
                     self.write_back(slot);
+                } else if plan.early_copies.contains(&(slot, accesses)) {
+                    self.copy_out(slot);
                 }
             }
             while let Some(prefetch) = prefetches.next_if(|prefetch| prefetch.at <= interval) {
                 self.fetch(prefetch.slot, demand);
             }
             self.make_room(demand);
-            self.now += costs[interval].device;
+            self.spend(costs[interval].device);
             self.host += costs[interval].host;
-            self.queueing += (self.host - self.now).max(0.0);
-            self.now = self.now.max(self.host);
+            let behind = (self.host - self.now).max(0.0);
+            self.queueing += behind;
+            self.spend(behind);
             while let Some(gap) = ends.next_if(|gap| gap.end <= interval + 1) {
                 if gap.fetched {
                     self.fetch(gap.slot, demand);
-                    self.now = self.now.max(self.slots[gap.slot].arrives);
+                    self.wait_for(Direction::In, self.slots[gap.slot].arrives);
                 } else {
                     self.recall(gap.slot);
                 }
@@ -157,27 +171,25 @@ pub(super) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64)
     busy.iter_mut().for_each(|cost| cost.host *= host_factor);
     let mut player = Player {
         trace,
-        link,
+        link: Link::default(),
+        speed: link,
         ceiling,
         now: 0.0,
         host: 0.0,
         host_per_copy: usual_host_time(costs) * host_factor,
         queueing: 0.0,
-        outbound: 0.0,
-        inbound: 0.0,
         leaving: VecDeque::new(),
         absent_bytes: 0,
         slots: vec![Whereabouts::default(); trace.slots.len()],
-        copying: 0.0,
     };
     // What outlives a pass starts the next where the plan left it.
     player.play(plan, &busy);
-    let began = (player.now, player.copying, player.queueing);
+    let began = (player.now, player.link.total(), player.queueing);
     player.play(plan, &busy);
     let [compute, busy] = [costs, &busy].map(|all| all.iter().map(|it| it.device).sum::<f64>());
     let queueing = player.queueing - began.2;
     let stalls = (player.now - began.0 - busy - queueing).max(0.0);
-    let copying = stalls + (player.copying - began.1) / 2.0 * HIDDEN_COPY;
+    let copying = stalls + (player.link.total() - began.1) / 2.0 * HIDDEN_COPY;
     Forecast::new(compute, busy - compute, copying, queueing)
 }
 

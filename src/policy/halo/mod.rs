@@ -6,9 +6,11 @@
 mod blocks;
 mod book;
 mod drops;
+mod ending;
 mod forecast;
 mod levels;
 mod library;
+mod link;
 mod pass;
 mod placement;
 mod planner;
@@ -243,9 +245,10 @@ impl Policy for Halo {
                 if pass.opens_blocks {
                     self.book.forget_failures(Way::Block);
                 }
-                if let Some(Pass { recorder, fell_short, had_trials, .. }) = self.pass.take() {
+                if let Some(pass) = self.pass.take() {
                     let headroom = self.headroom.of(view.capacity());
-                    self.library.learn(recorder.finish(view), fell_short && !had_trials, headroom);
+                    let setbacks = pass.setbacks(view);
+                    self.library.learn(pass.recorder.finish(view), setbacks, headroom);
                     self.book.end_pass();
                 }
             }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use super::library::Match;
+use super::library::{Match, Setbacks};
 use super::planner::{Plan, Prefetch};
 use super::trace::{Recorder, Trace};
 use crate::policy::{Move, Need, Object, View};
@@ -26,18 +26,29 @@ pub(super) struct Pass {
     pub largest: Bytes,
     /// The slot of the activation that was fetched last.
     pub last_fetched: usize,
-    pub fell_short: bool,
+    fell_short: bool,
     /// Whether it is expected not to fit as it is.
     pub is_tight: bool,
     /// Whether it is the first to ask for blocks, which the owner may find only once it has begun.
     pub opens_blocks: bool,
     /// Whether it has tried recipes out, which takes memory that no plan allows for.
     pub had_trials: bool,
+    /// The bytes that had been spilled when it began.
+    spilled: Bytes,
 }
 
 impl Pass {
     pub fn new(view: &View<'_>) -> Self {
-        Self { recorder: Recorder::new(view), ..Self::default() }
+        Self { recorder: Recorder::new(view), spilled: view.spilled, ..Self::default() }
+    }
+
+    pub fn setbacks(&self, view: &View<'_>) -> Setbacks {
+        let rebuilt = |(known, plan): &(Match, Arc<Plan>)| known.exact && !plan.drops.is_empty();
+        let spilled = view.spilled > self.spilled && self.following.as_ref().is_some_and(rebuilt);
+        Setbacks {
+            fell_short: self.fell_short && !self.had_trials,
+            spilled: spilled && !self.had_trials,
+        }
     }
 
     /// Takes up a plan, or none, and catches up with the write-backs that it would have started.
@@ -74,6 +85,8 @@ impl Pass {
             moves.push(Move::WriteBack(object.id));
             moves.extend(object.in_slow.then_some(Move::Release(object.id)));
             self.written.push_back(object.id);
+        } else if plan.early_copies.contains(&gap) {
+            moves.push(Move::WriteBack(object.id));
         }
     }
 

@@ -3,12 +3,12 @@
 //! It needs no timings. Each write-back starts as soon as its object is parked, and each prefetch
 //! as soon as there is room until its use, so no schedule of the same copies could start earlier.
 
-use std::cmp::Reverse;
 use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::drops::Dropped;
+use super::ending::Ending;
 use super::levels::Levels;
 use super::trace::{Gap, Trace};
 use crate::policy::recompute::Way;
@@ -26,6 +26,8 @@ const WEIGHT_LEAD: u64 = 8;
 pub(super) struct Plan {
     /// The gaps to write back in, by slot and accesses so far.
     pub write_backs: FxHashSet<(usize, u32)>,
+    /// Likewise those in which an object is copied out but stays, to leave for free in its next.
+    pub early_copies: FxHashSet<(usize, u32)>,
     /// In the order in which they start.
     pub prefetches: Vec<Prefetch>,
     /// In the order in which they are rebuilt, and their slots.
@@ -99,13 +101,13 @@ impl Room<'_> {
 }
 
 /// Plans for a pass that starts with a demand of `base` and must stay within `limit`. `order` has
-/// the indices of the gaps, the first to leave first. `defers` lets state leave a pass late.
+/// the indices of the gaps, the first to leave first.
 pub(super) fn plan(
     course: Trace,
     order: &[usize],
     base: Bytes,
     limit: Bytes,
-    defers: bool,
+    ending: Ending,
 ) -> Plan {
     let (trace, ceiling) = (&course, (limit + course.base).0 as i64 - base.0 as i64);
     let choose = |spare: Bytes| {
@@ -130,7 +132,7 @@ pub(super) fn plan(
         let (slot, wrapped) = (gap.slot, gap.wraps_from.map(|(_, accesses)| accesses));
         std::iter::once(gap.after_accesses).chain(wrapped).map(move |accesses| (slot, accesses))
     };
-    let mut write_backs: FxHashSet<_> = chosen.iter().flat_map(keys).collect();
+    let write_backs: FxHashSet<_> = chosen.iter().flat_map(keys).collect();
     // An earlier pass may have left out an object that this one counts on having.
     let assumed =
         trace.gaps.iter().filter(|gap| gap.start == 0 && !write_backs.contains(&(gap.slot, 0)));
@@ -152,22 +154,9 @@ pub(super) fn plan(
         }
         prefetches.push(prefetch(gap, at));
     }
-    // The link is slower each way when both are busy, and the end of a step waits only for what
-    // comes in. So what this pass has room for until its end leaves in the next one.
-    let mut left = Levels::new(left);
-    chosen.sort_by_key(|gap| Reverse(gap.wraps_from));
-    for (gap, (start, accesses)) in chosen.iter().map_while(|gap| Some((gap, gap.wraps_from?))) {
-        let (rest, size) = (start..left.len(), trace.slots[gap.slot].size.0 as i64);
-        if defers
-            && accesses > 0
-            && trace.slots[gap.slot].kind == Kind::State
-            && left.min(rest.clone()) >= size + spare.0 as i64
-        {
-            left.add(rest, -size);
-            write_backs.remove(&(gap.slot, accesses));
-        }
-    }
-    Plan { write_backs, prefetches, fits, course, ceiling, ..Plan::default() }
+    let mut plan = Plan { write_backs, prefetches, fits, course, ceiling, ..Plan::default() };
+    ending.apply(&mut plan, chosen, Levels::new(left), spare);
+    plan
 }
 
 #[cfg(test)]
@@ -179,7 +168,7 @@ mod tests {
     use super::*;
 
     fn plan(trace: &Trace, base: Bytes, limit: Bytes) -> Plan {
-        super::plan(trace.clone(), &order(trace, None), base, limit, true)
+        super::plan(trace.clone(), &order(trace, None), base, limit, Ending::PLAIN)
     }
 
     #[test]

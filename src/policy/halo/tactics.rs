@@ -2,6 +2,7 @@
 
 use super::blocks::mixed_in;
 use super::drops::{self, Aims, Rebuild};
+use super::ending::{Ending, spent_gradients};
 use super::forecast::forecast;
 use super::planner::{self, Plan};
 use super::trace::Trace;
@@ -18,8 +19,7 @@ struct Mix {
     largest_first: bool,
     /// Where the device waits for the host, a few large rebuilds beat many small ones.
     host_weight: f64,
-    /// Whether state that a pass has room for until its end leaves only in the next.
-    defers: bool,
+    ending: Ending,
     blocks: Blocks,
 }
 
@@ -38,10 +38,11 @@ const USUAL: Mix = Mix {
     early: 0.125,
     largest_first: false,
     host_weight: 0.0,
-    defers: true,
+    ending: Ending::PLAIN,
     blocks: Blocks::None,
 };
 const OTHER_COPIED: [f64; 3] = [0.0, 0.3, 1.0];
+const SPENT_GRADIENTS: [f64; 3] = [0.7, 0.35, 1.0];
 const LONG_EARLY: f64 = 0.25;
 /// All that is wanted of a block comes back at once.
 const BLOCK_EARLY: f64 = 0.5;
@@ -66,10 +67,22 @@ pub(super) struct Problem<'a> {
     pub limit: Bytes,
     /// In bytes a second.
     pub link: f64,
+    /// Until it has, a plan that seems not to fit may: what recipes take is counted generously.
+    pub has_spilled: bool,
 }
 
 impl Problem<'_> {
     pub fn solve(&self) -> Plan {
+        let plan = self.fastest();
+        let only_copies = (self.spills(&plan) && !plan.drops.is_empty()).then(|| {
+            let plan =
+                planner::plan(self.trace.clone(), &self.order, self.base, self.limit, USUAL.ending);
+            Plan { overflows: true, ..plan }
+        });
+        only_copies.filter(|plan| !self.spills(plan)).unwrap_or(plan)
+    }
+
+    fn fastest(&self) -> Plan {
         let peak = self.trace.peak_interval();
         let until_peak = match &self.costs {
             Some(costs) => costs[..peak].iter().map(|cost| cost.device).sum(),
@@ -89,12 +102,22 @@ impl Problem<'_> {
             let mix = change(best.1);
             let plan = with(mix);
             let time = forecast(&plan, costs, self.link, SLOW_HOST).seconds;
-            if time < best.0 * CLEARLY_FASTER {
+            // No forecast can tell what a spill costs, and it may be many times the step.
+            let is_better = match (self.spills(&plan), self.spills(&best.2)) {
+                (true, false) => false,
+                (false, true) => true,
+                _ => time < best.0 * CLEARLY_FASTER,
+            };
+            if is_better {
                 best = (time, mix, plan);
             }
         };
         if !self.trace.switch_points.is_empty() {
-            vary(&|mix| Mix { defers: false, ..mix });
+            let has_spent = !spent_gradients(self.trace).is_empty();
+            for gradients in SPENT_GRADIENTS.into_iter().filter(|_| has_spent) {
+                vary(&|mix| Mix { ending: Ending::Deferred { gradients }, ..mix });
+            }
+            vary(&|mix| Mix { ending: Ending::Eager, ..mix });
         }
         if has_blocks {
             vary(&|mix| with_blocks(Blocks::All, mix));
@@ -109,6 +132,10 @@ impl Problem<'_> {
             OTHER_COPIED.into_iter().for_each(|copied| vary(&|mix| Mix { copied, ..mix }));
         }
         best.2
+    }
+
+    fn spills(&self, plan: &Plan) -> bool {
+        self.has_spilled && !plan.fits
     }
 
     /// What it takes to rebuild all that is idle in an interval, which stands for computing it.
@@ -136,7 +163,7 @@ impl Problem<'_> {
         // A block keeps its own inputs.
         let of_operators = chosen().filter(|(_, it)| it.block.is_none());
         let input_slots = of_operators.flat_map(|(_, it)| it.inputs.iter().copied()).collect();
-        let copies = planner::plan(rest, &self.order, base, limit, mix.defers);
+        let copies = planner::plan(rest, &self.order, base, limit, mix.ending);
         Plan { drops, dropped_slots, input_slots, overflows: true, ..copies }
     }
 }
@@ -148,12 +175,16 @@ mod tests {
 
     /// The drops and the write-backs for 40 objects, of which 30 fit. A copy takes a second.
     fn choice(work: f64, rebuilding: f64) -> (usize, usize) {
+        choice_with_peak(work, rebuilding, Bytes(10))
+    }
+
+    fn choice_with_peak(work: f64, rebuilding: f64, peak: Bytes) -> (usize, usize) {
         let trace = &Trace::stack(&[10; 40]);
         let rebuild = |_| {
             Some(Rebuild {
                 block: None,
                 cost: Cost { device: rebuilding, host: 0.0 },
-                peak: Bytes(10),
+                peak,
                 inputs: vec![],
             })
         };
@@ -166,6 +197,7 @@ mod tests {
             base: Bytes::ZERO,
             limit: Bytes(300),
             link: 10.0,
+            has_spilled: true,
         }
         .solve();
         assert!(plan.fits);
@@ -192,6 +224,7 @@ mod tests {
             base,
             limit,
             link,
+            has_spilled: false,
         }
         .solve();
         let dropped = plan.drops.iter().map(|dropped| dropped.size.0).collect();
@@ -217,6 +250,7 @@ mod tests {
             base: Bytes::ZERO,
             limit: Bytes(330),
             link: 0.01,
+            has_spilled: false,
         }
         .solve();
         let mut dropped: Vec<_> = plan.dropped_slots.into_iter().collect();
@@ -232,6 +266,11 @@ mod tests {
         assert_eq!(dropped, [40; 4]);
         // The host's 80 * 1.5 + 4 * 2 seconds, less the device's 80 + 4 * 0.25.
         assert!((queueing - 47.0).abs() < 1e-6, "{queueing}");
+    }
+
+    #[test]
+    fn a_cheap_recipe_that_would_spill_loses_to_copies() {
+        assert_eq!(choice_with_peak(1.0, 0.01, Bytes(400)), (0, 10));
     }
 
     #[test]

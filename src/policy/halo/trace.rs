@@ -47,6 +47,8 @@ pub(super) struct Slot {
     pub site: Option<SiteId>,
     pub accesses: u32,
     pub was_fetched: bool,
+    /// Whether its latest access found it written, or wrote it.
+    pub was_last_written: bool,
     /// On the runtime's clock. `None` if it outlived the pass.
     pub lifetime: Option<u64>,
 }
@@ -168,6 +170,7 @@ impl Recorder {
         }
         self.trace.slots[slot].accesses += 1;
         self.trace.slots[slot].was_fetched |= is_fetch;
+        self.trace.slots[slot].was_last_written = object.is_written;
         self.trace.latest = slot;
     }
 
@@ -216,6 +219,7 @@ impl Recorder {
                 site,
                 accesses: 0,
                 was_fetched: false,
+                was_last_written: false,
                 lifetime: None,
             });
             self.objects.push(object.id);
@@ -269,6 +273,7 @@ impl Trace {
             site: None,
             accesses: 2,
             was_fetched: true,
+            was_last_written: false,
             lifetime: None,
         };
         Trace {

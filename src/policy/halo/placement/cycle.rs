@@ -91,7 +91,16 @@ impl Cycle {
             let Item { size, kind, site, accesses, .. } = *item;
             let lifetime = (!item.is_resident).then_some(item.lifetime);
             let name = Name::Bound(item.id);
-            Slot { name, size, kind, site, accesses, was_fetched: true, lifetime }
+            Slot {
+                name,
+                size,
+                kind,
+                site,
+                accesses,
+                was_fetched: true,
+                was_last_written: false,
+                lifetime,
+            }
         };
         let gap = |(slot, item): (usize, &Item)| Gap {
             slot,

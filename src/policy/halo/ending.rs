@@ -1,0 +1,71 @@
+//! Keeps the link free for what comes in during an optimizer's step.
+//!
+//! The step waits only for what comes in, and that is slower while something goes out. So state
+//! that the pass has room for until its end leaves in the next one. Gradients can add to that room:
+//! written back during backward, each leaves with no transfer once the optimizer has read it.
+
+use std::cmp::Reverse;
+
+use super::levels::Levels;
+use super::planner::Plan;
+use super::trace::{Gap, Trace};
+use crate::{Bytes, Kind};
+
+/// How a plan ends its pass.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Ending {
+    /// State leaves as soon as it is updated.
+    Eager,
+    /// It stays where there is room, and this share of the gradients makes more.
+    Deferred { gradients: f64 },
+}
+
+impl Ending {
+    pub const PLAIN: Self = Self::Deferred { gradients: 0.0 };
+
+    /// Amends a plan that has `left` bytes of room in each interval and leaves `chosen` gaps.
+    pub fn apply(self, plan: &mut Plan, mut chosen: Vec<Gap>, mut left: Levels, spare: Bytes) {
+        let Self::Deferred { gradients } = self else { return };
+        let trace = &plan.course;
+        let size = |gap: &Gap| trace.slots[gap.slot].size.0 as i64;
+
+        let mut spent = spent_gradients(trace);
+        let mut wanted = (spent.iter().map(size).sum::<i64>() as f64 * gradients) as i64;
+        spent.retain(|gap| !plan.write_backs.contains(&(gap.slot, gap.after_accesses)));
+        // One that was away has its copy already. Otherwise the earliest gives room for longest.
+        let before = |gap: &Gap| (gap.slot, gap.after_accesses - 1);
+        spent.sort_by_key(|gap| (!plan.write_backs.contains(&before(gap)), gap.start));
+        for gap in spent {
+            if wanted <= 0 {
+                break;
+            }
+            wanted -= size(&gap);
+            left.add(gap.start..gap.end, size(&gap));
+            plan.early_copies.insert(before(&gap));
+            plan.write_backs.insert((gap.slot, gap.after_accesses));
+        }
+
+        chosen.sort_by_key(|gap| Reverse(gap.wraps_from));
+        for (gap, (start, accesses)) in chosen.iter().map_while(|it| Some((it, it.wraps_from?))) {
+            let rest = start..left.len();
+            if accesses > 0
+                && trace.slots[gap.slot].kind == Kind::State
+                && left.min(rest.clone()) >= size(gap) + spare.0 as i64
+            {
+                left.add(rest, -size(gap));
+                plan.write_backs.remove(&(gap.slot, accesses));
+            }
+        }
+    }
+}
+
+/// The last gaps of the pass's own gradients, which follow the optimizer's reading of them. None if
+/// something writes gradients after backward, as clipping does, since early copies would be stale.
+pub(super) fn spent_gradients(trace: &Trace) -> Vec<Gap> {
+    let is_spent = |gap: &&Gap| {
+        trace.slots[gap.slot].kind == Kind::Gradient && !gap.fetched && gap.after_accesses > 0
+    };
+    let spent: Vec<Gap> = trace.gaps.iter().filter(is_spent).copied().collect();
+    let is_stale = spent.iter().any(|gap| trace.slots[gap.slot].was_last_written);
+    if is_stale { Vec::new() } else { spent }
+}
