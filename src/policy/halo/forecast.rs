@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 
+use super::backlog::Backlog;
 use super::drops::{Dropped, HIDDEN_COPY};
 use super::link::{Direction, Link, Ticket};
 use super::planner::Plan;
@@ -24,6 +25,7 @@ struct Player<'a> {
     queueing: f64,
     /// The slots that are written back, with the ends of their copies. Some have been recalled.
     leaving: VecDeque<(usize, Ticket)>,
+    backlog: Backlog<usize>,
     absent_bytes: i64,
     slots: Vec<Whereabouts>,
 }
@@ -81,9 +83,12 @@ impl Player<'_> {
 
     /// Waits for write-backs until `demand` fits.
     fn make_room(&mut self, demand: Bytes) {
-        while demand.0 as i64 - self.absent_bytes > self.ceiling
-            && let Some((slot, end)) = self.leaving.pop_front()
-        {
+        while demand.0 as i64 - self.absent_bytes > self.ceiling {
+            let Some((slot, end)) = self.leaving.pop_front() else {
+                let Some(slot) = self.backlog.pop_needed(|_| true) else { return };
+                self.write_back(slot);
+                continue;
+            };
             let it = &mut self.slots[slot];
             if it.is_leaving && it.copied_out == end {
                 (it.is_leaving, it.is_absent) = (false, true);
@@ -96,6 +101,7 @@ impl Player<'_> {
     /// Counts an object as present again. True if it had lost its memory.
     fn recall(&mut self, slot: usize) -> bool {
         self.slots[slot].is_leaving = false;
+        self.backlog.retain(|&waiting| waiting != slot);
         let was_absent = std::mem::take(&mut self.slots[slot].is_absent);
         self.absent_bytes -= if was_absent { self.size(slot) } else { 0 };
         was_absent
@@ -109,7 +115,7 @@ impl Player<'_> {
     }
 
     fn play(&mut self, plan: &Plan, costs: &[Cost]) {
-        self.host = self.now;
+        (self.host, self.backlog) = (self.now, Backlog::default());
         let trace = self.trace;
         let gaps = || trace.gaps.iter().filter(|gap| gap.start < gap.end);
         let wrapped = gaps().filter_map(|gap| Some((gap.wraps_from?, gap.slot)));
@@ -125,11 +131,22 @@ impl Player<'_> {
         for (interval, &demand) in trace.demand.iter().enumerate() {
             // An object is parked in the interval before its gap.
             while let Some(((_, accesses), slot)) = starts.next_if(|it| it.0.0 <= interval + 1) {
-                if plan.write_backs.contains(&(slot, accesses)) {
+                let (is_planned, it) =
+                    (plan.write_backs.contains(&(slot, accesses)), trace.slots[slot]);
+                if is_planned
+                    && accesses == 0
+                    && it.kind == Kind::State
+                    && !self.slots[slot].is_clean
+                {
+                    self.backlog.push(slot, it.size);
+                } else if is_planned {
                     self.write_back(slot);
                 } else if plan.early_copies.contains(&(slot, accesses)) {
                     self.copy_out(slot);
                 }
+            }
+            while let Some(slot) = self.backlog.pop_due(&plan.pace, interval) {
+                self.write_back(slot);
             }
             while let Some(prefetch) = prefetches.next_if(|prefetch| prefetch.at <= interval) {
                 self.fetch(prefetch.slot, demand);
@@ -179,6 +196,7 @@ pub(super) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64)
         host_per_copy: usual_host_time(costs) * host_factor,
         queueing: 0.0,
         leaving: VecDeque::new(),
+        backlog: Backlog::default(),
         absent_bytes: 0,
         slots: vec![Whereabouts::default(); trace.slots.len()],
     };

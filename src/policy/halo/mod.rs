@@ -3,6 +3,7 @@
 //! Off the plan it goes by hotness: it evicts what has been idle longest for its uses, and
 //! prefetches activations in the reverse order of their saving.
 
+mod backlog;
 mod blocks;
 mod book;
 mod drops;
@@ -239,6 +240,7 @@ impl Policy for Halo {
             Event::SwitchPoint => {
                 pass.recorder.switch_point(view);
                 pass.release_written(view, moves);
+                pass.work_off_backlog(view, moves);
                 self.advance(true, view, moves);
             }
             Event::PassEnded => {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use super::backlog::Backlog;
 use super::library::{Match, Setbacks};
 use super::planner::{Plan, Prefetch};
 use super::trace::{Recorder, Trace};
@@ -19,6 +20,8 @@ pub(super) struct Pass {
     next_prefetch: usize,
     /// What the plan counts as gone but still has fast memory, in the order in which its copies end.
     written: VecDeque<ObjectId>,
+    /// State that is to follow them.
+    backlog: Backlog<ObjectId>,
     /// Prefetches that are due and have not found room yet.
     due: BTreeSet<Prefetch>,
     /// The slots of the activations that were evicted.
@@ -60,17 +63,33 @@ impl Pass {
     ) {
         (self.following, self.next_prefetch) = (following, 0);
         self.due.clear();
-        if self.following.is_none() {
-            return;
-        }
+        let Some((_, plan)) = self.following.clone() else { return };
         self.written.clear();
+        self.backlog = Backlog::new(&plan.pace, self.recorder.position());
         let objects = self.recorder.objects.iter().enumerate();
         let mut idle: Vec<_> = objects
             .filter_map(|(slot, &id)| Some((slot, view.object(id).filter(|object| object.parked)?)))
             .collect();
         idle.sort_by_key(|(_, object)| (!object.in_slow, object.last_access));
         for (slot, object) in idle {
-            self.write_back_if_planned(slot, object, moves);
+            let is_planned =
+                plan.write_backs.contains(&(slot, self.recorder.trace.slots[slot].accesses));
+            if is_planned && object.kind == Kind::State && !object.in_slow {
+                self.backlog.push(object.id, object.size);
+            } else {
+                self.write_back_if_planned(slot, object, moves);
+            }
+        }
+        self.work_off_backlog(view, moves);
+    }
+
+    pub fn work_off_backlog(&mut self, view: &View<'_>, moves: &mut Vec<Move>) {
+        let pace = self.following.as_ref().map_or(&[][..], |(_, plan)| &plan.pace);
+        while let Some(id) = self.backlog.pop_due(pace, self.recorder.position()) {
+            if view.object(id).is_some_and(|object| object.in_fast) {
+                moves.push(Move::WriteBack(id));
+                self.written.push_back(id);
+            }
         }
     }
 
@@ -102,13 +121,16 @@ impl Pass {
     /// Notes that an object is in use or due back, so that it is no longer a free victim.
     pub fn keep(&mut self, id: ObjectId) {
         self.written.retain(|&written| written != id);
+        self.backlog.retain(|&waiting| waiting != id);
     }
 
     pub fn victim(&mut self, view: &View<'_>) -> Option<ObjectId> {
         self.recorder.trace.overflowed |= view.need() == Need::Use;
         self.written.retain(|&id| view.object(id).is_some_and(|object| object.in_fast));
-        let id = match self.written.iter().position(|&id| view.may_evict(id)) {
-            Some(index) => self.written.remove(index)?,
+        let written = self.written.iter().position(|&id| view.may_evict(id));
+        let planned = written.and_then(|index| self.written.remove(index));
+        let id = match planned.or_else(|| self.backlog.pop_needed(|&id| view.may_evict(id))) {
+            Some(id) => id,
             None => {
                 let id = coldest(view)?;
                 self.fell_short |=

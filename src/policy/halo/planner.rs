@@ -28,6 +28,8 @@ pub(super) struct Plan {
     pub write_backs: FxHashSet<(usize, u32)>,
     /// Likewise those in which an object is copied out but stays, to leave for free in its next.
     pub early_copies: FxHashSet<(usize, u32)>,
+    /// For the write-backs that are due from the start. Empty if there are no times to go by.
+    pub pace: Vec<Bytes>,
     /// In the order in which they start.
     pub prefetches: Vec<Prefetch>,
     /// In the order in which they are rebuilt, and their slots.

@@ -1,5 +1,6 @@
 //! One choice between rebuilding and copying: plans several mixes, and takes the fastest forecast.
 
+use super::backlog;
 use super::blocks::mixed_in;
 use super::drops::{self, Aims, Rebuild};
 use super::ending::{Ending, spent_gradients};
@@ -164,7 +165,8 @@ impl Problem<'_> {
         let of_operators = chosen().filter(|(_, it)| it.block.is_none());
         let input_slots = of_operators.flat_map(|(_, it)| it.inputs.iter().copied()).collect();
         let copies = planner::plan(rest, &self.order, base, limit, mix.ending);
-        Plan { drops, dropped_slots, input_slots, overflows: true, ..copies }
+        let pace = self.costs.as_ref().map_or_else(Vec::new, |costs| backlog::pace(costs, link));
+        Plan { drops, pace, dropped_slots, input_slots, overflows: true, ..copies }
     }
 }
 
