@@ -102,6 +102,16 @@ fn a_changed_byte_is_found() {
 }
 
 #[test]
+fn a_length_that_reaches_into_the_last_record_is_found() {
+    let bytes = recorded(Bytes::kib(320)).0;
+    let (before, end) = bytes.split_at(bytes.len() - 17);
+    for len in 1..=30 {
+        let damaged = [before, &[20, len], end].concat();
+        assert!(Trace::parse(&damaged, "t").is_err(), "{len}");
+    }
+}
+
+#[test]
 fn later_records_and_fields_are_skipped_but_a_later_version_is_refused() {
     let header = b"halomem trace\n\0\x01";
     let (stack, unknown, unknown_event) = ([4, 1, 0], [20, 2, 9, 9], [90, 4, 5, 0, 0, 1]);

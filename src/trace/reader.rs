@@ -42,9 +42,12 @@ pub(super) fn read(bytes: &[u8]) -> Result<Trace, Damage> {
         added.map_err(|problem| Damage::Offset(at, problem))?;
         (at, has_ended) = (next, tag == format::END);
     }
-    // A length that is damaged makes the rest look like one unfinished record.
-    if at < bytes.len() && (has_ended || bytes[at..].ends_with(MAGIC)) {
+    if has_ended && at < bytes.len() {
         return Err(Damage::Offset(at, "what follows is no record".into()));
+    }
+    // A damaged length can hide the last record, or part of it, so that the file looks cut short.
+    if !has_ended && bytes.len() > MAGIC.len() && bytes.ends_with(MAGIC) {
+        return Err(Damage::Offset(checked, "a record from here on has a damaged length".into()));
     }
     let notes = &mut reader.builder.trace.notes;
     if !has_ended {
