@@ -164,7 +164,10 @@ fn only_the_excess_of_the_state_leaves_where_gradients_are_clipped() {
 #[test]
 fn gradients_that_were_copied_in_backward_make_room_for_the_update() {
     let clipped = Model::measure(Shape { clips: Some(true), ..TRAINED }, "halo", 2440);
-    let Measured { written_in_update, spilled, .. } = Model::measure(TRAINED, "halo", 2440);
+    let Measured { written, written_in_update, spilled, .. } =
+        Model::measure(TRAINED, "halo", 2440);
+    // The excess of the state, and each gradient at most once.
+    assert!(written < UNIT * (1400 + 812), "{written}");
     assert!(written_in_update < clipped.written_in_update * 2 / 3 && spilled == Bytes::ZERO);
     assert!(Model::speed(TRAINED, "halo", 2440) > 0.88);
 }

@@ -1,7 +1,7 @@
 //! The link in a forecast: a queue of copies in each direction, which slow each other down.
 
 /// Each direction's speed while the other is busy too, as a share of its best. Machines range from
-/// 0.6 to 0.7 inbound, and from 0.7 to nearly 1 outbound.
+/// 0.55 to 0.8 inbound, and from 0.6 to nearly 1 outbound.
 const SHARED: f64 = 0.67;
 
 #[derive(Clone, Copy)]

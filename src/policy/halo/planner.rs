@@ -2,6 +2,7 @@
 //!
 //! It needs no timings. Each write-back starts as soon as its object is parked, and each prefetch
 //! as soon as there is room until its use, so no schedule of the same copies could start earlier.
+//! Only optimizer state may be held back, by `ending` and `backlog`.
 
 use std::ops::Range;
 

@@ -177,10 +177,15 @@ mod tests {
 
     /// The drops and the write-backs for 40 objects, of which 30 fit. A copy takes a second.
     fn choice(work: f64, rebuilding: f64) -> (usize, usize) {
-        choice_with_peak(work, rebuilding, Bytes(10))
+        choice_with_peak(work, rebuilding, Bytes(10), false)
     }
 
-    fn choice_with_peak(work: f64, rebuilding: f64, peak: Bytes) -> (usize, usize) {
+    fn choice_with_peak(
+        work: f64,
+        rebuilding: f64,
+        peak: Bytes,
+        has_spilled: bool,
+    ) -> (usize, usize) {
         let trace = &Trace::stack(&[10; 40]);
         let rebuild = |_| {
             Some(Rebuild {
@@ -199,7 +204,7 @@ mod tests {
             base: Bytes::ZERO,
             limit: Bytes(300),
             link: 10.0,
-            has_spilled: true,
+            has_spilled,
         }
         .solve();
         assert!(plan.fits);
@@ -272,7 +277,7 @@ mod tests {
 
     #[test]
     fn a_cheap_recipe_that_would_spill_loses_to_copies() {
-        assert_eq!(choice_with_peak(1.0, 0.01, Bytes(400)), (0, 10));
+        assert_eq!(choice_with_peak(1.0, 0.01, Bytes(400), true), (0, 10));
     }
 
     #[test]
