@@ -29,15 +29,6 @@ struct Known {
     has_repeated: bool,
 }
 
-/// What went wrong in a pass that followed its own plan.
-#[derive(Clone, Copy)]
-pub(super) struct Setbacks {
-    /// The plan did not make enough room.
-    pub fell_short: bool,
-    /// It rebuilt objects, and something found no room at all.
-    pub spilled: bool,
-}
-
 struct Kept {
     premise: Premise,
     plan: Arc<Plan>,
@@ -65,6 +56,8 @@ pub(super) struct Terms<'a> {
     /// In bytes a second.
     pub link: f64,
     pub timer: &'a Timer,
+    /// Whether rebuilding has ever made a pass spill.
+    pub has_spilled: bool,
 }
 
 impl Terms<'_> {
@@ -86,13 +79,13 @@ impl Terms<'_> {
         scores: Option<&Vec<f64>>,
         base: Bytes,
         limit: Option<Bytes>,
-        has_spilled: bool,
     ) -> Plan {
         let Some(limit) = limit else {
             return plan(trace.clone(), &[], base, self.capacity, Ending::PLAIN);
         };
         let [rebuilds, by_block] = self.book.rebuilds(trace);
-        let (order, costs, link) = (order(trace, scores), trace.costs(self.timer), self.link);
+        let (order, costs) = (order(trace, scores), trace.costs(self.timer));
+        let &Self { link, has_spilled, .. } = self;
         Problem { trace, order, rebuilds, by_block, costs, base, limit, link, has_spilled }.solve()
     }
 }
@@ -109,13 +102,11 @@ pub(super) struct Library {
     ranking: Ranking,
     /// Oldest first.
     passes: Vec<Known>,
-    /// Whether rebuilding has ever made a pass spill.
-    has_spilled: bool,
 }
 
 impl Library {
     pub fn new(ranking: Ranking) -> Self {
-        Self { ranking, passes: Vec::new(), has_spilled: false }
+        Self { ranking, passes: Vec::new() }
     }
 
     pub fn trace(&self, known: Match) -> &Trace {
@@ -168,22 +159,20 @@ impl Library {
                 self.ranking.at_once(&trace).as_ref(),
                 base,
                 limit,
-                self.has_spilled,
             ));
         }
         let Known { trace, scores, plan: kept, widenings, .. } = &mut self.passes[known.index];
-        let has_spilled = self.has_spilled;
         let limit = terms.limit(trace, base, 1 + *widenings);
         let premise = Premise {
             base,
             limit,
             scored: scores.get().is_some(),
             edition: terms.book.edition,
-            has_spilled,
+            has_spilled: terms.has_spilled,
         };
         let holds = |old: &Premise| {
             (old.limit, old.scored, old.edition) == (limit, premise.scored, premise.edition)
-                && old.has_spilled == has_spilled
+                && old.has_spilled == premise.has_spilled
                 && old.base.abs_diff(base) <= tolerance(headroom)
         };
         kept.take_if(|old| !holds(&old.premise));
@@ -201,8 +190,7 @@ impl Library {
         if let Some(old) = old.take_if(|_| costs.is_none()) {
             return kept.insert(old).plan.clone();
         }
-        let new =
-            judged(premise, Arc::new(terms.plan(trace, scores.get(), base, limit, has_spilled)));
+        let new = judged(premise, Arc::new(terms.plan(trace, scores.get(), base, limit)));
         let stands = |old: &Kept| {
             let both = old.forecast.zip(new.forecast);
             both.is_none_or(|(old, new)| new.seconds > old.seconds * CLEARLY_FASTER)
@@ -215,9 +203,8 @@ impl Library {
         self.passes[known.index].plan.as_ref().filter(|_| known.exact)?.forecast
     }
 
-    /// Keeps a finished pass.
-    pub fn learn(&mut self, trace: Trace, setbacks: Setbacks, headroom: Bytes) {
-        self.has_spilled |= setbacks.spilled;
+    /// Keeps a finished pass. It `fell_short` if its own plan did not make enough room.
+    pub fn learn(&mut self, trace: Trace, fell_short: bool, headroom: Bytes) {
         let near = |a: Bytes, b: Bytes| a.abs_diff(b) <= tolerance(headroom);
         let is_repeat = |known: &Known| {
             known.trace.accesses.last() == trace.accesses.last()
@@ -231,8 +218,7 @@ impl Library {
             match self.passes.iter().position(is_repeat).map(|index| self.passes.remove(index)) {
                 Some(mut known) if is_same(&known) => {
                     known.trace.overflowed |= trace.overflowed;
-                    known.widenings =
-                        MOST_WIDENINGS.min(known.widenings + u64::from(setbacks.fell_short));
+                    known.widenings = MOST_WIDENINGS.min(known.widenings + u64::from(fell_short));
                     Known { has_repeated: true, ..known }
                 }
                 old => {

@@ -42,6 +42,8 @@ pub(crate) struct Halo {
     /// Whether blocks may run again, and whether a pass has called for it.
     recompute_blocks: bool,
     tries_blocks: bool,
+    /// Whether rebuilding has ever made a pass spill.
+    has_spilled: bool,
     /// Bytes a second, if the user has said.
     link: Option<f64>,
     book: Book,
@@ -69,6 +71,7 @@ impl Halo {
             recompute: params.flag("recompute")?.unwrap_or(matches!(ranking, Ranking::Halo)),
             recompute_blocks: params.flag("recompute_blocks")?.unwrap_or(true),
             tries_blocks: false,
+            has_spilled: false,
             link,
             book: Book::default(),
             library: Library::new(ranking),
@@ -88,7 +91,8 @@ impl Halo {
             let known = self.library.find(so_far, tolerance(headroom));
             let link = self.link.or(view.link).unwrap_or(ASSUMED_LINK);
             let (capacity, book, timer) = (view.capacity(), &self.book, view.timer);
-            let terms = Terms { capacity, headroom, book, link, timer };
+            let terms =
+                Terms { capacity, headroom, book, link, timer, has_spilled: self.has_spilled };
             let following = known.map(|known| (known, self.library.plan(known, so_far, terms)));
             pass.is_tight |= following.as_ref().map_or_else(
                 || self.library.last_overflowed(view.capacity()),
@@ -249,8 +253,9 @@ impl Policy for Halo {
                 }
                 if let Some(pass) = self.pass.take() {
                     let headroom = self.headroom.of(view.capacity());
-                    let setbacks = pass.setbacks(view);
-                    self.library.learn(pass.recorder.finish(view), setbacks, headroom);
+                    let fell_short = pass.fell_short();
+                    self.has_spilled |= pass.spilled_by_rebuilding(view);
+                    self.library.learn(pass.recorder.finish(view), fell_short, headroom);
                     self.book.end_pass();
                 }
             }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use super::backlog::Backlog;
-use super::library::{Match, Setbacks};
+use super::library::Match;
 use super::planner::{Plan, Prefetch};
 use super::trace::{Recorder, Trace};
 use crate::policy::{Move, Need, Object, View};
@@ -45,13 +45,16 @@ impl Pass {
         Self { recorder: Recorder::new(view), spilled: view.spilled, ..Self::default() }
     }
 
-    pub fn setbacks(&self, view: &View<'_>) -> Setbacks {
+    /// Whether its own plan did not make enough room.
+    pub fn fell_short(&self) -> bool {
+        self.fell_short && !self.had_trials
+    }
+
+    /// Whether its own plan rebuilt objects, and something found no room at all.
+    pub fn spilled_by_rebuilding(&self, view: &View<'_>) -> bool {
         let rebuilt = |(known, plan): &(Match, Arc<Plan>)| known.exact && !plan.drops.is_empty();
-        let spilled = view.spilled > self.spilled && self.following.as_ref().is_some_and(rebuilt);
-        Setbacks {
-            fell_short: self.fell_short && !self.had_trials,
-            spilled: spilled && !self.had_trials,
-        }
+        let spilled = view.spilled > self.spilled && !self.had_trials;
+        spilled && self.following.as_ref().is_some_and(rebuilt)
     }
 
     /// Takes up a plan, or none, and catches up with the write-backs that it would have started.

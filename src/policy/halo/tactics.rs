@@ -75,11 +75,8 @@ pub(super) struct Problem<'a> {
 impl Problem<'_> {
     pub fn solve(&self) -> Plan {
         let plan = self.fastest();
-        let only_copies = (self.spills(&plan) && !plan.drops.is_empty()).then(|| {
-            let plan =
-                planner::plan(self.trace.clone(), &self.order, self.base, self.limit, USUAL.ending);
-            Plan { overflows: true, ..plan }
-        });
+        let only_copies = (self.spills(&plan) && !plan.drops.is_empty())
+            .then(|| self.copies(self.trace.clone(), USUAL.ending));
         only_copies.filter(|plan| !self.spills(plan)).unwrap_or(plan)
     }
 
@@ -164,9 +161,14 @@ impl Problem<'_> {
         // A block keeps its own inputs.
         let of_operators = chosen().filter(|(_, it)| it.block.is_none());
         let input_slots = of_operators.flat_map(|(_, it)| it.inputs.iter().copied()).collect();
-        let copies = planner::plan(rest, &self.order, base, limit, mix.ending);
-        let pace = self.costs.as_ref().map_or_else(Vec::new, |costs| backlog::pace(costs, link));
-        Plan { drops, pace, dropped_slots, input_slots, overflows: true, ..copies }
+        Plan { drops, dropped_slots, input_slots, ..self.copies(rest, mix.ending) }
+    }
+
+    /// The copies for the pass as it is with its drops.
+    fn copies(&self, course: Trace, ending: Ending) -> Plan {
+        let plan = planner::plan(course, &self.order, self.base, self.limit, ending);
+        let pace = self.costs.as_ref().map(|costs| backlog::pace(costs, self.link));
+        Plan { pace: pace.unwrap_or_default(), overflows: true, ..plan }
     }
 }
 
