@@ -168,7 +168,7 @@ fn gradients_that_were_copied_in_backward_make_room_for_the_update() {
         Model::measure(TRAINED, "halo", 2440);
     // The excess of the state, and each gradient at most once.
     assert!(written < UNIT * (1400 + 812), "{written}");
-    assert!(written_in_update < clipped.written_in_update * 2 / 3 && spilled == Bytes::ZERO);
+    assert!(written_in_update < clipped.written_in_update * 2 / 5 && spilled == Bytes::ZERO);
     assert!(Model::speed(TRAINED, "halo", 2440) > 0.88);
 }
 

@@ -6,6 +6,7 @@
 mod lending;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use smallvec::smallvec;
 
@@ -120,6 +121,10 @@ impl PagedHeap {
 
     pub fn remaps(&self) -> u64 {
         self.stitches.made
+    }
+
+    pub fn remapping_time(&self) -> Duration {
+        self.stitches.time
     }
 
     /// A contiguous block that the next work on `stream` may use, if there is room.

@@ -4,6 +4,7 @@
 //! Stitches are kept and tried oldest first: a step that repeats finds the very ones it made.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -39,13 +40,15 @@ pub(super) struct Stitches {
     frees: u64,
     idle_limit: usize,
     pub made: u64,
+    /// What the host has spent making them, if the backend has a clock for that.
+    pub time: Duration,
 }
 
 impl Stitches {
     pub fn new(backend: &dyn Backend) -> Self {
         let idle_limit = if backend.spec().shares_pages { 2048 } else { 0 };
         let (all, idle, candidates) = Default::default();
-        Self { all, idle, candidates, frees: 0, idle_limit, made: 0 }
+        Self { all, idle, candidates, frees: 0, idle_limit, made: 0, time: Duration::ZERO }
     }
 
     /// Takes `len` bytes out of `pool`, which has that many in whole pages.
@@ -61,7 +64,9 @@ impl Stitches {
             None => {
                 let whole = len.round_up(page);
                 let pages: Spans = prefix(pool.page_runs(page), whole).collect();
-                let addr = backend.stitch(&pages, page)?;
+                let now = || backend.host_clock().unwrap_or_default();
+                let (began, addr) = (now(), backend.stitch(&pages, page)?);
+                self.time += now() - began;
                 let stitch = Stitch { len: whole, pages, number: self.made, idle_since: None };
                 self.all.insert(addr, stitch);
                 self.made += 1;

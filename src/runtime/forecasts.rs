@@ -1,5 +1,7 @@
 //! When the job's work is timed, and what the policy's forecasts for a step add up to.
 
+use std::time::Duration;
+
 use super::State;
 use crate::Forecast;
 
@@ -15,6 +17,9 @@ pub(super) struct Forecasts {
     /// Of the passes of this step so far, unless one of them had none.
     passes: Option<Forecast>,
     pub latest_step: Option<Forecast>,
+    /// The host's time for stitches until this pass began, and what this one is expected to add.
+    remapped: Duration,
+    remapping: Duration,
 }
 
 impl State {
@@ -27,6 +32,11 @@ impl State {
         let is_new = std::mem::take(&mut self.forecasts.had_trials) || is_early;
         self.timer.set(is_new && self.in_place.is_none() && self.policy.wants_times());
         self.timer.read();
+        // A pass reuses the stitches of the one before, unless bound objects have shifted the layout.
+        let so_far = self.fast.remapping_time();
+        let latest = so_far - std::mem::replace(&mut self.forecasts.remapped, so_far);
+        self.forecasts.remapping =
+            if self.objects.bound.ids.is_empty() { Duration::ZERO } else { latest };
     }
 
     #[inline]
@@ -39,7 +49,8 @@ impl State {
     /// As a pass ends.
     pub(super) fn forecast_pass(&mut self) {
         self.timer.mark(Some("pass"), self.streams[0]);
-        let pass = self.policy.forecast();
+        let remapping = Forecast::new(0.0, 0.0, 0.0, self.forecasts.remapping.as_secs_f64());
+        let pass = self.policy.forecast().map(|pass| pass + remapping);
         self.forecasts.passes = self.forecasts.passes.zip(pass).map(|(sum, pass)| sum + pass);
     }
 

@@ -23,13 +23,14 @@ pub(super) enum Ending {
 impl Ending {
     pub const PLAIN: Self = Self::Deferred { gradients: 0.0 };
 
-    /// Amends a plan that has `left` bytes of room in each interval and leaves `chosen` gaps.
-    pub fn apply(self, plan: &mut Plan, mut chosen: Vec<Gap>, mut left: Levels, spare: Bytes) {
+    /// Amends a plan that has `left` bytes of room in each interval and leaves `chosen` gaps. It comes
+    /// before the prefetches, which would take all room however far ahead of the link that put them.
+    pub fn apply(self, plan: &mut Plan, chosen: &[Gap], left: &mut Levels, spare: Bytes) {
         let Self::Deferred { gradients } = self else { return };
         let trace = &plan.course;
         let size = |gap: &Gap| trace.slots[gap.slot].size.0 as i64;
 
-        let mut spent = spent_gradients(trace);
+        let mut spent = if gradients > 0.0 { spent_gradients(trace) } else { Vec::new() };
         let mut wanted = (spent.iter().map(size).sum::<i64>() as f64 * gradients) as i64;
         spent.retain(|gap| !plan.write_backs.contains(&(gap.slot, gap.after_accesses)));
         // One that was away has its copy already. Otherwise the earliest gives room for longest.
@@ -45,8 +46,10 @@ impl Ending {
             plan.write_backs.insert((gap.slot, gap.after_accesses));
         }
 
-        chosen.sort_by_key(|gap| Reverse(gap.wraps_from));
-        for (gap, (start, accesses)) in chosen.iter().map_while(|it| Some((it, it.wraps_from?))) {
+        let mut lasting: Vec<_> =
+            chosen.iter().filter_map(|it| Some((it.wraps_from?, it))).collect();
+        lasting.sort_by_key(|it| Reverse(it.0));
+        for ((start, accesses), gap) in lasting {
             let rest = start..left.len();
             if accesses > 0
                 && trace.slots[gap.slot].kind == Kind::State

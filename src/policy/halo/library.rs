@@ -16,7 +16,7 @@ use crate::{Bytes, Forecast};
 
 /// Enough for a job that buckets its lengths, with evaluation passes beside them.
 const KEPT_PASSES: usize = 32;
-/// How often a plan's headroom may grow after fragmentation got in its way.
+/// How many more headrooms a plan may get after fragmentation got in its way.
 const MOST_WIDENINGS: u64 = 4;
 /// The headroom for a pass whose sizes are only predicted.
 const SCALED_HEADROOMS: u64 = 3;
@@ -185,16 +185,19 @@ impl Library {
             let forecast = costs.as_ref().map(|costs| forecast(&plan, costs, terms.link, 1.0));
             Kept { premise, plan, forecast, times }
         };
+        let before = kept.as_ref().and_then(|old| old.forecast);
         let mut old = kept.take().map(|old| judged(old.premise, old.plan));
-        // With no times, a new plan can't be shown to be faster.
-        if let Some(old) = old.take_if(|_| costs.is_none()) {
+        // The device waits while the host plans. Without new times, no plan can prove faster.
+        let is_no_news = |old: &mut Kept| match (before, old.forecast) {
+            (Some(before), Some(now)) => !beats(before, now) && !beats(now, before),
+            (_, now) => now.is_none(),
+        };
+        if let Some(old) = old.take_if(is_no_news) {
             return kept.insert(old).plan.clone();
         }
         let new = judged(premise, Arc::new(terms.plan(trace, scores.get(), base, limit)));
-        let stands = |old: &Kept| {
-            let both = old.forecast.zip(new.forecast);
-            both.is_none_or(|(old, new)| new.seconds > old.seconds * CLEARLY_FASTER)
-        };
+        let stands =
+            |old: &Kept| old.forecast.zip(new.forecast).is_none_or(|(old, new)| !beats(new, old));
         kept.insert(old.filter(stands).unwrap_or(new)).plan.clone()
     }
 
@@ -203,8 +206,10 @@ impl Library {
         self.passes[known.index].plan.as_ref().filter(|_| known.exact)?.forecast
     }
 
-    /// Keeps a finished pass. It `fell_short` if its own plan did not make enough room.
-    pub fn learn(&mut self, trace: Trace, fell_short: bool, headroom: Bytes) {
+    /// Keeps a finished pass. If its own plan made too little room, that lacked over `shortfall`.
+    pub fn learn(&mut self, trace: Trace, shortfall: Option<Bytes>, headroom: Bytes) {
+        // At once, since each new plan shifts the heap's layout.
+        let widenings = shortfall.map_or(0, |bytes| 1 + bytes.0 / headroom.0.max(1));
         let near = |a: Bytes, b: Bytes| a.abs_diff(b) <= tolerance(headroom);
         let is_repeat = |known: &Known| {
             known.trace.accesses.last() == trace.accesses.last()
@@ -218,7 +223,7 @@ impl Library {
             match self.passes.iter().position(is_repeat).map(|index| self.passes.remove(index)) {
                 Some(mut known) if is_same(&known) => {
                     known.trace.overflowed |= trace.overflowed;
-                    known.widenings = MOST_WIDENINGS.min(known.widenings + u64::from(fell_short));
+                    known.widenings = MOST_WIDENINGS.min(known.widenings + widenings);
                     Known { has_repeated: true, ..known }
                 }
                 old => {
@@ -235,7 +240,30 @@ impl Library {
     }
 }
 
+fn beats(one: Forecast, other: Forecast) -> bool {
+    one.seconds < other.seconds * CLEARLY_FASTER
+}
+
 /// Differences that the headroom absorbs.
 pub(super) fn tolerance(headroom: Bytes) -> Bytes {
     headroom / 4
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn headroom_grows_at_once_past_what_proved_too_little() {
+        let widenings = |shortfalls: &[Option<u64>]| {
+            let mut library = Library::new(Ranking::Halo);
+            for shortfall in [&[None], shortfalls].concat() {
+                library.learn(Trace::stack(&[10; 4]), shortfall.map(Bytes), Bytes(8));
+            }
+            library.passes[0].widenings
+        };
+        assert_eq!([None, Some(0), Some(7), Some(8)].map(|it| widenings(&[it])), [0, 1, 1, 2]);
+        assert_eq!(widenings(&[Some(8), None, Some(0)]), 3);
+        assert_eq!(widenings(&[Some(1000)]), MOST_WIDENINGS);
+    }
 }

@@ -253,9 +253,9 @@ impl Policy for Halo {
                 }
                 if let Some(pass) = self.pass.take() {
                     let headroom = self.headroom.of(view.capacity());
-                    let fell_short = pass.fell_short();
+                    let shortfall = pass.shortfall();
                     self.has_spilled |= pass.spilled_by_rebuilding(view);
-                    self.library.learn(pass.recorder.finish(view), fell_short, headroom);
+                    self.library.learn(pass.recorder.finish(view), shortfall, headroom);
                     self.book.end_pass();
                 }
             }

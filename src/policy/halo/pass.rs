@@ -29,7 +29,9 @@ pub(super) struct Pass {
     pub largest: Bytes,
     /// The slot of the activation that was fetched last.
     pub last_fetched: usize,
-    fell_short: bool,
+    /// What was evicted because the plan did not make enough room, and is still away.
+    off_plan: Vec<ObjectId>,
+    shortfall: Option<Bytes>,
     /// Whether it is expected not to fit as it is.
     pub is_tight: bool,
     /// Whether it is the first to ask for blocks, which the owner may find only once it has begun.
@@ -45,9 +47,9 @@ impl Pass {
         Self { recorder: Recorder::new(view), spilled: view.spilled, ..Self::default() }
     }
 
-    /// Whether its own plan did not make enough room.
-    pub fn fell_short(&self) -> bool {
-        self.fell_short && !self.had_trials
+    /// If its own plan did not make enough room, the most that proved too little to make up for it.
+    pub fn shortfall(&self) -> Option<Bytes> {
+        self.shortfall.filter(|_| !self.had_trials)
     }
 
     /// Whether its own plan rebuilt objects, and something found no room at all.
@@ -136,8 +138,9 @@ impl Pass {
             Some(id) => id,
             None => {
                 let id = coldest(view)?;
-                self.fell_short |=
-                    self.following.as_ref().is_some_and(|(known, plan)| known.exact && plan.fits);
+                if self.following.as_ref().is_some_and(|(known, plan)| known.exact && plan.fits) {
+                    self.note_shortfall(id, view);
+                }
                 id
             }
         };
@@ -145,6 +148,14 @@ impl Pass {
         self.evicted
             .extend(self.recorder.slot(id).filter(|&slot| slots[slot].kind == Kind::Activation));
         Some(id)
+    }
+
+    fn note_shortfall(&mut self, victim: ObjectId, view: &View<'_>) {
+        let away = |id: &ObjectId| view.object(*id).filter(|object| !object.in_fast);
+        self.off_plan.retain(|id| away(id).is_some());
+        let too_little = self.off_plan.iter().filter_map(away).map(|object| object.size).sum();
+        self.shortfall = self.shortfall.max(Some(too_little));
+        self.off_plan.push(victim);
     }
 
     /// What the plan's pass, `known`, takes until its next switch point, less what parked objects

@@ -119,7 +119,7 @@ pub(super) fn plan(
         let mut room = Room { trace, left: Levels::new(left) };
         let chosen = room.choose(order);
         room.left.add(0..trace.demand.len(), spare.0 as i64);
-        (room.left.into_values(), chosen)
+        (room.left, chosen)
     };
     let (mut left, mut chosen) = choose(Bytes::ZERO);
     // Backward frees room for the activations that it needs next. Nothing does so for bound objects.
@@ -129,13 +129,27 @@ pub(super) fn plan(
     if spare > Bytes::ZERO {
         (left, chosen) = choose(spare);
     }
-    let fits = left.iter().all(|&left| left >= 0);
+    let fits = left.min(0..left.len()) >= 0;
 
     let keys = |gap: &Gap| {
         let (slot, wrapped) = (gap.slot, gap.wraps_from.map(|(_, accesses)| accesses));
         std::iter::once(gap.after_accesses).chain(wrapped).map(move |accesses| (slot, accesses))
     };
-    let write_backs: FxHashSet<_> = chosen.iter().flat_map(keys).collect();
+    let write_backs = chosen.iter().flat_map(keys).collect();
+    let mut plan = Plan { write_backs, fits, course, ceiling, ..Plan::default() };
+    ending.apply(&mut plan, &chosen, &mut left, spare);
+    plan.prefetches = prefetches(&plan, chosen, left.into_values(), limit);
+    plan
+}
+
+/// Brings each of the `chosen` back as soon as what is `left` in each interval allows.
+fn prefetches(
+    plan: &Plan,
+    mut chosen: Vec<Gap>,
+    mut left: Vec<i64>,
+    limit: Bytes,
+) -> Vec<Prefetch> {
+    let Plan { course: trace, write_backs, .. } = plan;
     // An earlier pass may have left out an object that this one counts on having.
     let assumed =
         trace.gaps.iter().filter(|gap| gap.start == 0 && !write_backs.contains(&(gap.slot, 0)));
@@ -157,9 +171,7 @@ pub(super) fn plan(
         }
         prefetches.push(prefetch(gap, at));
     }
-    let mut plan = Plan { write_backs, prefetches, fits, course, ceiling, ..Plan::default() };
-    ending.apply(&mut plan, chosen, Levels::new(left), spare);
-    plan
+    prefetches
 }
 
 #[cfg(test)]
