@@ -3,8 +3,10 @@
 use crate::backend::Backend;
 use crate::{Bytes, Config, Error, Result, Size};
 
-/// Larger pages are cheaper to map, and smaller ones waste less at the edges of holes.
-const PAGES_PER_BUDGET: u64 = 2048;
+/// Smaller pages waste less at the edges of holes.
+const HBM_PAGES_PER_BUDGET: u64 = 2048;
+/// A GPU's driver takes tens of microseconds for each page of a stitch, whatever its size.
+const DEVICE_PAGES_PER_BUDGET: u64 = 1024;
 const LARGEST_DEFAULT_PAGE: Bytes = Bytes::mib(32);
 
 pub(super) struct Sizes {
@@ -16,7 +18,10 @@ pub(super) struct Sizes {
 impl Sizes {
     pub fn choose(config: &Config, backend: &dyn Backend) -> Result<Self> {
         let spec = backend.spec();
-        let tier = if spec.fast_name == "hbm" { config.hbm } else { config.device };
+        let (tier, pages) = match spec.fast_name {
+            "hbm" => (config.hbm, HBM_PAGES_PER_BUDGET),
+            _ => (config.device, DEVICE_PAGES_PER_BUDGET),
+        };
         let budget = match tier.budget {
             Some(size) => check_budget(size, spec.fast_total, spec.granularity, &spec.name)?,
             // With nothing free now, there may be later: the heap takes only what it finds.
@@ -24,7 +29,7 @@ impl Sizes {
                 .filter(|&room| room >= spec.granularity)
                 .unwrap_or(spec.fast_total),
         };
-        let fitting = Bytes(1 << (budget / PAGES_PER_BUDGET).0.max(1).ilog2());
+        let fitting = Bytes(1 << (budget / pages).0.max(1).ilog2());
         let page =
             tier.page_size.unwrap_or(fitting.min(LARGEST_DEFAULT_PAGE).max(spec.granularity));
         if !(spec.granularity..=budget).contains(&page) {
@@ -59,4 +64,24 @@ pub(crate) fn check_budget(
         return Ok(budget);
     };
     Err(Error::Config(format!("the budget of {budget} {problem}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Sim, SimSpec};
+
+    #[test]
+    fn a_devices_default_page_follows_the_budget_between_two_bounds() {
+        let ample = Bytes::gib(128);
+        let sim = Sim::new(SimSpec { fast: ample, slow: ample, link: ample });
+        let page = |budget: Bytes| {
+            Sizes::choose(&Config::default().with_budget(budget.into()), &sim).unwrap().page
+        };
+        assert_eq!(page(Bytes::mib(1)), sim.spec().granularity);
+        assert_eq!(
+            [7, 16, 31, 128].map(|gib| page(Bytes::gib(gib))),
+            [4, 16, 16, 32].map(Bytes::mib)
+        );
+    }
 }
