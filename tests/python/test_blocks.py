@@ -19,6 +19,8 @@ from torch.utils.checkpoint import checkpoint
 
 LAYERS = 8
 STEPS = 6
+# The first step after the blocks' trials. Later, a spill may have led to a plan without blocks.
+FIRST_PLANNED = 3
 
 
 class Fused(torch.autograd.Function):
@@ -61,13 +63,13 @@ def counting_reruns(job):
 
 @pytest.fixture
 def reruns_of(machine):
-    """Checks a job against stock PyTorch, and gives the reruns of its last step."""
+    """Checks a job against stock PyTorch, and gives the reruns of a step, or of the last."""
 
-    def run(job, **settings):
+    def run(job, step=None, **settings):
         settings = {"config": REBUILDING, "budget": 18 * machine.activation + 3 * MIB, **settings}
         (result, reruns), stats = machine.run(lambda: counting_reruns(job), **settings)
         assert result is not None and result == machine.stock(job)
-        return reruns.get(stats["steps"] - 1, 0)
+        return reruns.get(stats["steps"] - 1 if step is None else step, 0)
 
     return run
 
@@ -138,7 +140,7 @@ def test_a_kv_cache_is_appended_to_once(reruns_of, machine, window):
 
         return machine.train(model, STEPS, loss_of)
 
-    assert reruns_of(job, budget=28 * machine.activation + 6 * MIB) > 0
+    assert reruns_of(job, FIRST_PLANNED, budget=28 * machine.activation + 6 * MIB) > 0
 
 
 seen = []
