@@ -192,6 +192,28 @@ fn each_signal_alone_is_no_better_than_both() {
     }
 }
 
+#[test]
+fn a_forecast_expects_the_stitches_of_the_pass_before() {
+    let stitch_time = Duration::from_millis(3);
+    let [free, slow] = [Duration::ZERO, stitch_time].map(|time| {
+        let job = Job::new("halo", UNIT * 1500);
+        job.sim.slow_stitches(time);
+        let mut model = Model::new(&job, Shape { passes: 1, ..TRAINED });
+        [(); 8].map(|()| {
+            model.pass(&job);
+            model.update(&job);
+            job.sim.synchronize();
+            job.runtime.stats()
+        })
+    });
+    for step in 4..8 {
+        let stitches = slow[step - 1].remaps - slow[step - 2].remaps;
+        let added = slow[step].forecast.unwrap().queueing - free[step].forecast.unwrap().queueing;
+        let expected = stitch_time.as_secs_f64() * stitches as f64;
+        assert!(stitches > 0 && (added - expected).abs() < 1e-9, "{step}: {added}, {expected}");
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(4), ..ProptestConfig::default() })]
 

@@ -242,3 +242,15 @@ fn the_first_steps_tell_the_time_of_later_ones_and_of_one_with_no_budget() {
         assert!((forecast.compute / unlimited - 1.0).abs() < 0.01, "{forecast:?}, {unlimited}");
     }
 }
+
+#[test]
+fn a_forecast_leaves_out_the_stitches_that_later_steps_reuse() {
+    let sizes = model(32, 16);
+    let [free, slow] = [0, 3].map(|milliseconds| {
+        let job = Job::new("halo", share(&sizes, 50));
+        job.sim.slow_stitches(Duration::from_millis(milliseconds));
+        [(); 3].map(|()| (job.step(&sizes), job.runtime.stats()).1)
+    });
+    assert!(slow[1].remaps > slow[0].remaps);
+    assert_eq!(slow[2].forecast.unwrap().queueing, free[2].forecast.unwrap().queueing);
+}

@@ -280,6 +280,7 @@ impl Backend for Sim {
 
     fn stitch(&self, spans: &[Span], page: Bytes) -> Result<Addr> {
         self.enter("stitch")?;
+        self.dawdle();
         let len = spans.iter().map(|span| span.len).sum();
         let stitched = Span::new(self.reserve(len, page)?, len);
         let frames = spans.iter().flat_map(|span| span.pages(page));
@@ -372,6 +373,10 @@ impl Backend for Sim {
 
     fn stopwatch(&self, stream: Stream) -> Option<Box<dyn Stopwatch>> {
         Some(Box::new(stopwatch::VirtualTime::start(self.clone(), stream)?))
+    }
+
+    fn host_clock(&self) -> Option<Duration> {
+        self.clock()
     }
 
     fn copy(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {

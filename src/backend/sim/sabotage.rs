@@ -1,6 +1,7 @@
-//! Making the simulated driver fail, to test what the runtime does then.
+//! Making the simulated driver fail or dawdle, to test what the runtime does then.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use super::Sim;
 use crate::{Error, Result};
@@ -11,6 +12,8 @@ pub(super) struct Sabotage {
     failing: Range<u64>,
     failed: Vec<&'static str>,
     garbles: bool,
+    stitch_time: Duration,
+    clock: Option<Duration>,
 }
 
 #[doc(hidden)]
@@ -30,6 +33,13 @@ impl Sim {
     pub fn garble_copies(&self, garbles: bool) {
         self.account.lock().sabotage.garbles = garbles;
     }
+
+    /// Gives the host a clock, which each stitch moves on by `time`. The streams don't notice.
+    pub fn slow_stitches(&self, time: Duration) {
+        let sabotage = &mut self.account.lock().sabotage;
+        sabotage.stitch_time = time;
+        sabotage.clock.get_or_insert_default();
+    }
 }
 
 impl Sim {
@@ -42,6 +52,15 @@ impl Sim {
         }
         sabotage.failed.push(call);
         Err(Error::backend(call, "it was made to fail"))
+    }
+
+    pub(super) fn clock(&self) -> Option<Duration> {
+        self.account.lock().sabotage.clock
+    }
+
+    pub(super) fn dawdle(&self) {
+        let sabotage = &mut self.account.lock().sabotage;
+        sabotage.clock = sabotage.clock.map(|now| now + sabotage.stitch_time);
     }
 
     pub(super) fn garble(&self, bytes: &mut [u8]) {
