@@ -48,6 +48,8 @@ pub struct Proof {
 
 pub trait Recomputer {
     fn wish(&mut self, id: ObjectId) -> Wish;
+    /// As a block is called: whether it may be wished to run again.
+    fn may_want_blocks(&self) -> bool;
     /// A recipe has been made. True if the object may be dropped for it.
     fn offered(&mut self, id: ObjectId, way: Way, signature: u64) -> bool;
     /// The outcome of a trial.

@@ -54,6 +54,10 @@ impl Runtime {
             .map_or(Wish::Nothing, |policy| policy.wish(id))
     }
 
+    pub(crate) fn may_want_blocks(&self) -> bool {
+        self.state.lock().policy.recomputer().is_some_and(|policy| policy.may_want_blocks())
+    }
+
     /// Says that the owner can rebuild the object, until it is fetched or the offer is withdrawn.
     pub(crate) fn offer(&self, id: ObjectId, way: Way, signature: u64) -> Result<()> {
         let mut state = self.state.lock();

@@ -340,6 +340,26 @@ def test_a_model_of_plain_operators_never_runs_twice(reruns_of, machine):
     assert reruns_of(job) == 0
 
 
+def test_calls_are_recorded_only_while_the_plan_runs_blocks_again(machine):
+    shares = [1] * STEPS + [0.4, 0.4, 1]
+
+    def job():
+        model, recorded, record = stack(machine), Counter(), Call.__init__
+
+        def counted(call, *arguments):
+            recorded[halomem.stats()["steps"]] += 1
+            record(call, *arguments)
+
+        Call.__init__ = counted
+        machine.train(model, len(shares), lambda step: model(machine.batch(shares[step])).mean())
+        return [recorded[step] for step in range(len(shares))]
+
+    budget = 28 * machine.activation + 2 * MIB
+    recorded, _ = machine.run(job, config=REBUILDING, budget=budget)
+    # The first block is called before the pass has a plan.
+    assert recorded[-4:] == [LAYERS, 1, 1, LAYERS]
+
+
 def test_blocks_are_found_by_structure():
     def stage(count):
         return nn.Sequential(*(Block() for _ in range(count)))

@@ -138,7 +138,9 @@ mod _native {
         HalomemError, Settings,
         bound::{bind, can_bind, expose, is_bound, on_first_spill, settle, switch},
         graphs::{end_capture, graph_callbacks},
-        recompute::{Recipe, distrust, enable_recipes, offer_block, recipes, remember},
+        recompute::{
+            Recipe, distrust, enable_recipes, may_want_blocks, offer_block, recipes, remember,
+        },
         saved::{Packed, hold, pack, saves, set_saved_callbacks, unpack},
         sites::name_sites_with,
         traces::{check_trace, replay, traces_state, train},

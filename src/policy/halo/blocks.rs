@@ -1,6 +1,6 @@
 //! Rebuilding by whole blocks: when to try it, and how it looks to the chooser of drops.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::book::Book;
 use super::drops::Rebuild;
@@ -60,7 +60,25 @@ pub(super) fn mixed_in(
             });
         }
     }
+    keep_apart(&mut mixed, by_block);
     mixed
+}
+
+/// A block whose input came from the block before would bring that one back with it, and so on.
+/// Such an input is left to copies.
+fn keep_apart(rebuilds: &mut [Option<Rebuild>], by_block: &[Option<Rebuild>]) {
+    let starts_a_block: FxHashSet<usize> =
+        by_block.iter().flatten().flat_map(|it| it.inputs.iter().copied()).collect();
+    let mut runs_a_block = vec![false; rebuilds.len()];
+    for (slot, rebuild) in rebuilds.iter_mut().enumerate() {
+        let Some(Rebuild { block, inputs, .. }) = rebuild else { continue };
+        let needs_one = inputs.iter().any(|&input| runs_a_block[input]);
+        if needs_one && block.is_none() && starts_a_block.contains(&slot) {
+            *rebuild = None;
+        } else {
+            runs_a_block[slot] = needs_one || block.is_some();
+        }
+    }
 }
 
 #[cfg(test)]
@@ -97,5 +115,24 @@ mod tests {
             mixed(true),
             [(block, 2.0, 55, vec![0]), (None, 1.0, 40, vec![0]), (block, 6.0, 75, vec![0, 1])]
         );
+    }
+
+    #[test]
+    fn no_block_brings_back_the_one_before() {
+        // Two blocks, each of an input and two objects, and then their result.
+        let trace = Trace::stack(&[10; 7]);
+        let from = |block, input| {
+            rebuild(block, if block.is_some() { 9.0 } else { 1.0 }, 10)
+                .map(|it| Rebuild { inputs: vec![input], ..it })
+        };
+        let by_operators = [0, 1, 2, 3, 4, 5, 6]
+            .map(|slot: usize| from(None, slot.checked_sub(1)?).filter(|_| slot % 3 != 1));
+        let by_block = [0, 1, 2, 3, 4, 5, 6]
+            .map(|slot| from(Some(slot as u64 / 3), slot / 3 * 3).filter(|_| slot % 3 != 0));
+        for keeps_cheap in [false, true] {
+            let mixed = mixed_in(&trace, &by_operators, &by_block, keeps_cheap);
+            let kept: Vec<_> = (0..7).filter(|&slot| mixed[slot].is_none()).collect();
+            assert_eq!(kept, [0, 3]);
+        }
     }
 }

@@ -141,6 +141,12 @@ impl Recomputer for Halo {
         }
     }
 
+    fn may_want_blocks(&self) -> bool {
+        // A pass's first block may be called before there is a pass, or a plan.
+        let following = self.pass.as_ref().and_then(|pass| pass.following.as_ref());
+        self.book.is_open() || following.is_none_or(|(_, plan)| plan.runs_blocks)
+    }
+
     fn offered(&mut self, id: ObjectId, way: Way, signature: u64) -> bool {
         let Some(pass) = &self.pass else { return false };
         let Some(slot) = pass.recorder.slot(id) else { return false };

@@ -38,6 +38,8 @@ pub(super) struct Plan {
     pub dropped_slots: FxHashMap<usize, Way>,
     /// The slots that they are rebuilt from.
     pub input_slots: FxHashSet<usize>,
+    /// Whether any of them is rebuilt by its block.
+    pub runs_blocks: bool,
     /// Whether the pass would not fit as it is.
     pub overflows: bool,
     /// Whether these moves bring every interval within the limit.

@@ -7,9 +7,9 @@ use super::ending::{Ending, spent_gradients};
 use super::forecast::forecast;
 use super::planner::{self, Plan};
 use super::trace::Trace;
-use crate::Bytes;
 use crate::policy::recompute::Way;
 use crate::timing::Cost;
+use crate::{Bytes, Forecast};
 
 #[derive(Clone, Copy, Debug)]
 struct Mix {
@@ -42,17 +42,23 @@ const USUAL: Mix = Mix {
     ending: Ending::PLAIN,
     blocks: Blocks::None,
 };
+/// All that is wanted of a block comes back at once.
+const USUAL_WITH_BLOCKS: Mix = Mix { blocks: Blocks::Dear, early: 0.5, ..USUAL };
 const OTHER_COPIED: [f64; 3] = [0.0, 0.3, 1.0];
 const SPENT_GRADIENTS: [f64; 3] = [0.7, 0.35, 1.0];
 const LONG_EARLY: f64 = 0.25;
-/// All that is wanted of a block comes back at once.
-const BLOCK_EARLY: f64 = 0.5;
 const OTHER_HOST_WEIGHTS: [f64; 2] = [0.5, 4.0];
 /// A host's pace varies far more than a device's, so plans are compared at a bad one.
 const SLOW_HOST: f64 = 1.25;
 /// A plan displaces another only if it takes at most this share of the time. The times are rough,
 /// and a copy that turns out not to be hidden costs ten times what it was to save.
 pub(super) const CLEARLY_FASTER: f64 = 0.99;
+
+struct Judged {
+    mix: Mix,
+    plan: Plan,
+    forecast: Forecast,
+}
 
 /// A pass that starts with a demand of `base` and must stay within `limit`.
 pub(super) struct Problem<'a> {
@@ -81,33 +87,32 @@ impl Problem<'_> {
     }
 
     fn fastest(&self) -> Plan {
-        let peak = self.trace.peak_interval();
-        let until_peak = match &self.costs {
-            Some(costs) => costs[..peak].iter().map(|cost| cost.device).sum(),
-            None => self.recipe_seconds(peak),
-        };
-        let with = |mix| self.plan(mix, until_peak);
         let has_blocks = self.by_block.iter().any(Option::is_some);
-        let with_blocks = |blocks, mix| Mix { blocks, early: BLOCK_EARLY, ..mix };
-        let start = if has_blocks { with_blocks(Blocks::Dear, USUAL) } else { USUAL };
-        let usual = with(start);
-        let Some(costs) = &self.costs else { return usual };
-        let first = forecast(&usual, costs, self.link, SLOW_HOST);
-        let waits_for_host = first.seconds - first.queueing < first.seconds * CLEARLY_FASTER;
+        let peak = self.trace.peak_interval();
+        let Some(costs) = &self.costs else {
+            let mix = if has_blocks { USUAL_WITH_BLOCKS } else { USUAL };
+            return self.plan(mix, self.recipe_seconds(peak));
+        };
+        let until_peak = costs[..peak].iter().map(|cost| cost.device).sum();
+        let judged = |mix| {
+            let plan = self.plan(mix, until_peak);
+            Judged { forecast: forecast(&plan, costs, self.link, SLOW_HOST), mix, plan }
+        };
+        // Apart, since what suits the one is a poor start for the other.
+        let without_blocks = self.search(USUAL, judged);
+        let with_blocks = has_blocks.then(|| self.search(USUAL_WITH_BLOCKS, judged));
+        with_blocks.filter(|it| self.beats(it, &without_blocks)).unwrap_or(without_blocks).plan
+    }
 
-        let mut best = (first.seconds, start, usual);
+    /// Varies one thing at a time, and keeps each change that helps.
+    fn search(&self, start: Mix, judged: impl Fn(Mix) -> Judged) -> Judged {
+        let mut best = judged(start);
+        let Forecast { seconds, queueing, .. } = best.forecast;
+        let waits_for_host = seconds - queueing < seconds * CLEARLY_FASTER;
         let mut vary = |change: &dyn Fn(Mix) -> Mix| {
-            let mix = change(best.1);
-            let plan = with(mix);
-            let time = forecast(&plan, costs, self.link, SLOW_HOST).seconds;
-            // No forecast can tell what a spill costs, and it may be many times the step.
-            let is_better = match (self.spills(&plan), self.spills(&best.2)) {
-                (true, false) => false,
-                (false, true) => true,
-                _ => time < best.0 * CLEARLY_FASTER,
-            };
-            if is_better {
-                best = (time, mix, plan);
+            let other = judged(change(best.mix));
+            if self.beats(&other, &best) {
+                best = other;
             }
         };
         if !self.trace.switch_points.is_empty() {
@@ -117,9 +122,9 @@ impl Problem<'_> {
             }
             vary(&|mix| Mix { ending: Ending::Eager, ..mix });
         }
+        let has_blocks = start.blocks != Blocks::None;
         if has_blocks {
-            vary(&|mix| with_blocks(Blocks::All, mix));
-            vary(&|mix| Mix { blocks: Blocks::None, early: USUAL.early, ..mix });
+            vary(&|mix| Mix { blocks: Blocks::All, ..mix });
         }
         if has_blocks || self.rebuilds.iter().any(Option::is_some) {
             for host_weight in OTHER_HOST_WEIGHTS.into_iter().filter(|_| waits_for_host) {
@@ -129,7 +134,16 @@ impl Problem<'_> {
             vary(&|mix| Mix { early: LONG_EARLY, ..mix });
             OTHER_COPIED.into_iter().for_each(|copied| vary(&|mix| Mix { copied, ..mix }));
         }
-        best.2
+        best
+    }
+
+    fn beats(&self, one: &Judged, other: &Judged) -> bool {
+        // No forecast can tell what a spill costs, and it may be many times the step.
+        match (self.spills(&one.plan), self.spills(&other.plan)) {
+            (true, false) => false,
+            (false, true) => true,
+            _ => one.forecast.seconds < other.forecast.seconds * CLEARLY_FASTER,
+        }
     }
 
     fn spills(&self, plan: &Plan) -> bool {
@@ -161,7 +175,8 @@ impl Problem<'_> {
         // A block keeps its own inputs.
         let of_operators = chosen().filter(|(_, it)| it.block.is_none());
         let input_slots = of_operators.flat_map(|(_, it)| it.inputs.iter().copied()).collect();
-        Plan { drops, dropped_slots, input_slots, ..self.copies(rest, mix.ending) }
+        let runs_blocks = chosen().any(|(_, it)| it.block.is_some());
+        Plan { drops, dropped_slots, input_slots, runs_blocks, ..self.copies(rest, mix.ending) }
     }
 
     /// The copies for the pass as it is with its drops.

@@ -139,6 +139,12 @@ fn recipe_if_dropped<'py>(packed: &Bound<'py, Packed>) -> Option<Bound<'py, Reci
     Some(device.ledger.lock().claims.get(&id)?.offer.as_ref()?.recipe.bind(packed.py()).clone())
 }
 
+/// Whether a block that is being called may have to run again.
+#[pyfunction]
+pub(super) fn may_want_blocks() -> bool {
+    !process::is_forked() && process::open_devices().any(|device| device.runtime.may_want_blocks())
+}
+
 /// The recipes that are on offer. With `storage`, only those that involve it.
 #[pyfunction]
 #[pyo3(signature = (storage = None))]

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from halomem import _native
 from halomem._native import Packed
 from halomem._torch import hook_stack, repeating
 from halomem._torch.eager import (
@@ -69,7 +70,9 @@ def _enter(module: Module, caller: FrameType) -> None:
     if module not in _blocks or repeating.state.is_on:
         return
     _leave()
-    is_recorded = torch.is_grad_enabled() and hook_stack.is_innermost()
+    is_recorded = (
+        torch.is_grad_enabled() and _native.may_want_blocks() and hook_stack.is_innermost()
+    )
     if is_recorded and effects.verdicts.get(module, True) and not effects.has_hooks(module):
         with suppress(RuntimeError), torch._C.DisableTorchFunction():
             # A global hook is given no keywords.
