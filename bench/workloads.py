@@ -145,7 +145,7 @@ _LENGTHS = list(range(640, 1345, 64))
 
 WORKLOADS = {
     "activations": Workload(
-        _activations, [None, 46.8, 41.6, 26, 16], ["checkpoint", "save_on_cpu", "trl"]
+        _activations, [None, 46.8, 41.6, "70%", 26, 16], ["checkpoint", "save_on_cpu", "trl"]
     ),
     "cached": Workload(_cached, [26], []),
     # Its blocks are tried after its operators, which takes two more steps.
@@ -153,7 +153,7 @@ WORKLOADS = {
     "gpt2": Workload(_gpt2, ["90%", "70%", "50%"], ["checkpoint"]),
     "bert": Workload(_bert, ["90%", "70%", "50%"], ["checkpoint"]),
     "vit": Workload(_vit, ["90%", "70%", "50%"], ["checkpoint"]),
-    "resnet": Workload(_resnet, [11.2], ["checkpoint", "save_on_cpu"]),
+    "resnet": Workload(_resnet, ["90%", "70%", 11.2], ["checkpoint", "save_on_cpu"]),
     "varlen": Workload(
         _activations,
         [40],
