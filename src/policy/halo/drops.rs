@@ -198,6 +198,10 @@ fn finish(chooser: Chooser<'_>, chosen: &[usize], ceiling: i64) -> (Vec<Dropped>
     drops.sort_by_key(|dropped| (dropped.needed, dropped.slot));
 
     let Chooser { trace, mut gaps, left, .. } = chooser;
+    let early = gaps.iter().zip(&trace.gaps).filter(|(now, before)| now.end < before.end);
+    let mut fetches = trace.fetches.clone();
+    fetches.extend(early.map(|(gap, _)| (gap.end, gap.slot)));
+    fetches.sort_by_key(|fetch| fetch.0);
     chosen.iter().for_each(|&gap| gaps[gap].end = gaps[gap].start);
     let mut demand: Vec<Bytes> =
         left.into_values().iter().map(|left| Bytes((ceiling - left).max(0) as u64)).collect();
@@ -205,7 +209,7 @@ fn finish(chooser: Chooser<'_>, chosen: &[usize], ceiling: i64) -> (Vec<Dropped>
         demand[together[0].needed - 1] +=
             together.iter().map(|dropped| dropped.scratch).max().unwrap_or_default();
     }
-    (drops, Trace { demand, gaps, ..trace.clone() })
+    (drops, Trace { demand, gaps, fetches, ..trace.clone() })
 }
 
 #[cfg(test)]
@@ -263,6 +267,8 @@ mod tests {
         (rebuilds[2], rebuilds[4]) = (rebuild(0.1, &[0]), rebuild(0.2, &[2]));
         let (drops, rest) = dropped(&rebuilds, 300);
         assert_eq!((drops, rest.gaps[0].end), (vec![(2, 75), (4, 75)], 75));
+        let needed_then = rest.fetches.iter().filter(|fetch| fetch.0 == 75).map(|fetch| fetch.1);
+        assert_eq!(needed_then.collect::<Vec<_>>(), [4, 0, 2]);
     }
 
     #[test]

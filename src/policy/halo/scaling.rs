@@ -34,6 +34,7 @@ pub(super) fn scaled(mut alike: Vec<&Trace>, slot: usize, size: Bytes) -> Trace 
         demand: (0..high.demand.len()).map(demand).collect(),
         slots: high.slots.iter().enumerate().map(resized).collect(),
         gaps: high.gaps.clone(),
+        fetches: high.fetches.clone(),
         base: high.base,
         length: high.length,
         ..Trace::default()

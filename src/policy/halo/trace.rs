@@ -74,6 +74,8 @@ pub(super) struct Trace {
     pub gaps: Vec<Gap>,
     /// The accesses that write a bound object, with its slot.
     pub writes: Vec<(usize, usize)>,
+    /// Likewise those that need an activation in fast memory.
+    pub fetches: Vec<(usize, usize)>,
     /// The job's work before the first access, and then in each interval.
     pub works: Vec<Work>,
     pub length: u64,
@@ -167,6 +169,9 @@ impl Recorder {
         self.close_gap(slot, self.position(), is_fetch, view.now());
         if object.is_written {
             self.trace.writes.push((self.position(), slot));
+        }
+        if is_fetch && object.kind == Kind::Activation {
+            self.trace.fetches.push((self.position(), slot));
         }
         self.trace.slots[slot].accesses += 1;
         self.trace.slots[slot].was_fetched |= is_fetch;
@@ -279,6 +284,7 @@ impl Trace {
         Trace {
             demand: (0..2 * n).map(held).collect(),
             gaps: (0..n - 1).map(gap).collect(),
+            fetches: (n..).zip((0..n).rev()).collect(),
             slots: sizes.iter().map(slot).collect(),
             ..Trace::default()
         }
