@@ -85,13 +85,14 @@ pub(super) fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
     // Autograd follows a parameter whose `.data` is replaced. Any other tensor may be an output
     // of the node that saves it, and would keep that node alive.
     // `isinstance` would run Python code, for subclasses that pose as parameters.
-    if tensor.get_type().is_subclass(api.parameter_type.bind(tensor.py()))? {
+    let is_tensor = tensor.get_type().is(&api.tensor_type);
+    if !is_tensor && tensor.get_type().is_subclass(api.parameter_type.bind(tensor.py()))? {
         return Ok(Packed { alias: tensor.clone().unbind(), version, hold: None });
     }
     let alias = detach(tensor)?;
     // SAFETY: the object is alive. A dispatch mode may have kept it.
     let is_private = unsafe { pyo3::ffi::Py_REFCNT(alias.as_ptr()) } == 1;
-    let is_plain = tensor.get_type().is(&api.tensor_type) && is_private;
+    let is_plain = is_tensor && is_private;
     let hold = is_plain.then(|| api.storage(&alias).and_then(ledger::claim)).flatten();
     if let Some((device, id)) = hold {
         device.hold(id);

@@ -4,6 +4,8 @@
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering};
 
+use pyo3::ffi;
+
 use super::torch_abi::{DataPtr, Deleter};
 use crate::{Addr, Bytes};
 
@@ -24,7 +26,54 @@ struct StorageImpl {
     flags: [bool; 8],
     allocator: usize,
     interpreter: usize,
-    python_object: *mut pyo3::ffi::PyObject,
+    python_object: *mut ffi::PyObject,
+}
+
+/// The start of a tensor's Python object.
+#[repr(C)]
+struct TensorObject {
+    head: [usize; 2],
+    tensor: *const TensorImpl,
+}
+
+/// The start of `c10::TensorImpl`.
+#[repr(C)]
+struct TensorImpl {
+    vtable: usize,
+    references: u64,
+    storage: usize,
+}
+
+/// Reads a tensor's storage from its object, since PyTorch's call takes as long as a `detach`.
+#[derive(Clone, Copy)]
+pub(super) struct Shortcut {
+    /// That of ordinary tensors. The other classes have their own ideas of a storage.
+    vtable: usize,
+}
+
+impl Shortcut {
+    /// `None` unless an ordinary tensor is laid out as we assume, given where its parts are.
+    ///
+    /// # Safety
+    /// `object` is a live `torch.Tensor`, and `tensor` its `_cdata`.
+    pub unsafe fn learn(object: *mut ffi::PyObject, tensor: usize, storage: usize) -> Option<Self> {
+        // SAFETY: both are larger than what is read, and the pointer is checked before its use.
+        unsafe {
+            let found = (*object.cast::<TensorObject>()).tensor;
+            (found as usize == tensor && (*found).storage == storage)
+                .then(|| Self { vtable: (*found).vtable })
+        }
+    }
+
+    /// The address of its `StorageImpl`, or `None` if PyTorch has to be asked.
+    ///
+    /// # Safety
+    /// `object` is a live `torch.Tensor`.
+    pub unsafe fn follow(self, object: *mut ffi::PyObject) -> Option<usize> {
+        // SAFETY: `learn` has checked the layout.
+        let tensor = unsafe { (*object.cast::<TensorObject>()).tensor.as_ref() }?;
+        (tensor.vtable == self.vtable).then_some(tensor.storage)
+    }
 }
 
 /// A storage that stays alive for as long as this is used.
@@ -89,7 +138,7 @@ impl Storage {
     /// Whether this is laid out as we assume, given its Python object, which nothing else uses.
     pub fn matches(
         self,
-        object: *mut pyo3::ffi::PyObject,
+        object: *mut ffi::PyObject,
         weak_list_offset: isize,
         addr: Addr,
         size: Bytes,

@@ -4,14 +4,16 @@ use std::sync::OnceLock;
 
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
 
-use super::storage::Storage;
+use super::storage::{Shortcut, Storage};
 use crate::Stream;
 
 pub(super) struct Api {
     pub tensor_type: Py<PyAny>,
     pub parameter_type: Py<PyAny>,
     storage_address: Py<PyAny>,
+    shortcut: Option<Shortcut>,
     disable_torch_function: Py<PyAny>,
     has_torch_function: Py<PyAny>,
     /// `None` when the CPU is tiered.
@@ -23,16 +25,30 @@ static API: OnceLock<Api> = OnceLock::new();
 pub(super) fn load(py: Python<'_>, is_cuda: bool) -> PyResult<()> {
     let torch = py.import("torch")?;
     let private = |name| torch.getattr("_C")?.getattr(name).map(Bound::unbind);
+    let storage_address = private("_storage_address")?;
     let api = Api {
         tensor_type: torch.getattr("Tensor")?.unbind(),
         parameter_type: torch.getattr("nn")?.getattr("Parameter")?.unbind(),
-        storage_address: private("_storage_address")?,
+        shortcut: shortcut(&torch, storage_address.bind(py))?,
+        storage_address,
         disable_torch_function: private("DisableTorchFunction")?,
         has_torch_function: private("_has_torch_function_unary")?,
         current_stream: is_cuda.then(|| private("_cuda_getCurrentRawStream")).transpose()?,
     };
     API.get_or_init(|| api);
     Ok(())
+}
+
+fn shortcut(
+    torch: &Bound<'_, PyModule>,
+    storage_address: &Bound<'_, PyAny>,
+) -> PyResult<Option<Shortcut>> {
+    let on_cpu = [("device", "cpu")].into_py_dict(torch.py())?;
+    let sample = torch.call_method("empty", (0,), Some(&on_cpu))?;
+    let tensor = sample.getattr("_cdata")?.extract()?;
+    let storage = storage_address.call1((&sample,))?.extract()?;
+    // SAFETY: it is a tensor, which we hold.
+    Ok(unsafe { Shortcut::learn(sample.as_ptr(), tensor, storage) })
 }
 
 pub(super) fn api() -> &'static Api {
@@ -47,8 +63,10 @@ impl Api {
         if !kind.is(&self.tensor_type) && !kind.is(&self.parameter_type) {
             return None;
         }
-        let address =
-            self.storage_address.bind(tensor.py()).call1((tensor,)).ok()?.extract().ok()?;
+        let ask = || self.storage_address.bind(tensor.py()).call1((tensor,)).ok()?.extract().ok();
+        // SAFETY: it is a tensor, which the caller holds.
+        let read = self.shortcut.and_then(|shortcut| unsafe { shortcut.follow(tensor.as_ptr()) });
+        let address = read.or_else(ask)?;
         // SAFETY: PyTorch says that this is the tensor's storage.
         (address != 0).then(|| unsafe { Storage::at(address) })
     }

@@ -54,13 +54,6 @@ class Rule:
     saved: tuple[str, ...] = ()
     complete: Completion | None = None
 
-    def others(self, node: Node) -> dict[str, Any]:
-        """The arguments that are not tensors."""
-        arguments = {name: _signed(getattr(node, "_saved_" + name)) for name in self.saved}
-        if self.complete is not None:
-            self.complete(node, arguments)
-        return arguments
-
 
 def rule_for(kind: Any, edges: int) -> Rule | None:
     """The rule for a class of nodes, such as `SiluBackward0`."""
@@ -114,13 +107,6 @@ def _lacks(node: Node, name: str) -> bool:
     if hasattr(node, "_raw_saved_" + name):
         return True
     return hasattr(node, "_raw_saved_weight") and node._raw_saved_weight.data is None
-
-
-def _signed(value: Any) -> Any:
-    """Nodes give negative integers as unsigned ones."""
-    if type(value) is tuple:
-        return tuple(map(_signed, value))
-    return value - (1 << 64) if type(value) is int and value >> 63 > 0 else value
 
 
 @functools.cache

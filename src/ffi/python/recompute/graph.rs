@@ -152,10 +152,7 @@ impl<'py> Reading<'py> {
         if self.nodes > MOST_CALLS || notes.is_distrusted() {
             return Err(None);
         }
-        let keywords = match &rule.others {
-            Some(others) => others.bind(py).call1((node,))?.cast_into().map_err(PyErr::from)?,
-            None => PyDict::new(py),
-        };
+        let keywords = rule.others(node)?;
         if node.get_type().is(&adapter().cast_type)
             && let Some(twin) = self.twin(&edges[0], &keywords)?
         {

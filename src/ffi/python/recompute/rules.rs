@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyString, PyType};
+use pyo3::types::{PyDict, PyInt, PyString, PyTuple, PyType};
 use rustc_hash::FxHashMap;
 
 use super::adapter;
@@ -19,8 +20,37 @@ pub(super) struct Rule {
     pub edges: Vec<TensorName>,
     pub takes_list: bool,
     pub constants: Vec<TensorName>,
-    /// Gives a node's other arguments, if there are any.
-    pub others: Option<Py<PyAny>>,
+    /// The other arguments that nodes save, each with its attribute.
+    saved: Vec<(Py<PyString>, Py<PyString>)>,
+    /// Adds those that they don't.
+    complete: Option<Py<PyAny>>,
+}
+
+impl Rule {
+    /// A node's arguments that are not tensors.
+    pub fn others<'py>(&self, node: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
+        let arguments = PyDict::new(node.py());
+        for (keyword, attribute) in &self.saved {
+            arguments.set_item(keyword, signed(node.getattr(attribute)?)?)?;
+        }
+        if let Some(complete) = &self.complete {
+            complete.call1(node.py(), (node, &arguments))?;
+        }
+        Ok(arguments)
+    }
+}
+
+/// Nodes give negative integers as unsigned ones.
+fn signed(value: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyAny>> {
+    let py = value.py();
+    if let Ok(tuple) = value.cast_exact::<PyTuple>() {
+        let items: Vec<_> = tuple.iter().map(signed).collect::<PyResult<_>>()?;
+        return PyTuple::new(py, items).map(Bound::into_any);
+    }
+    match value.cast_exact::<PyInt>().ok().and_then(|int| int.extract::<u64>().ok()) {
+        Some(bits) => (bits as i64).into_bound_py_any(py),
+        None => Ok(value),
+    }
 }
 
 pub(super) struct TensorName {
@@ -50,13 +80,15 @@ fn read(rule: &Bound<'_, PyAny>, kind: &Bound<'_, PyType>) -> PyResult<Rule> {
     let tensors = |field| -> PyResult<_> {
         rule.getattr(field)?.extract::<Vec<String>>()?.iter().map(tensor).collect()
     };
-    let has_others = rule.getattr("saved")?.is_truthy()? || !rule.getattr("complete")?.is_none();
+    let interned = |text: &str| PyString::intern(rule.py(), text).unbind();
+    let other = |name: &String| (interned(name), interned(&format!("_saved_{name}")));
     Ok(Rule {
         name: rule.getattr("name")?.extract()?,
         call: rule.getattr("call")?.unbind(),
         edges: tensors("edges")?,
         takes_list: rule.getattr("takes_list")?.extract()?,
         constants: tensors("constants")?,
-        others: has_others.then(|| rule.getattr("others").map(Bound::unbind)).transpose()?,
+        saved: rule.getattr("saved")?.extract::<Vec<String>>()?.iter().map(other).collect(),
+        complete: rule.getattr("complete")?.extract()?,
     })
 }
