@@ -44,7 +44,7 @@ struct Premise {
     limit: Option<Bytes>,
     scored: bool,
     edition: u64,
-    has_spilled: bool,
+    spills: u32,
 }
 
 /// What a plan depends on, beside its pass.
@@ -56,8 +56,8 @@ pub(super) struct Terms<'a> {
     /// In bytes a second.
     pub link: f64,
     pub timer: &'a Timer,
-    /// Whether rebuilding has ever made a pass spill.
-    pub has_spilled: bool,
+    /// How many passes rebuilding has made spill.
+    pub spills: u32,
 }
 
 impl Terms<'_> {
@@ -85,8 +85,8 @@ impl Terms<'_> {
         };
         let [rebuilds, by_block] = self.book.rebuilds(trace);
         let (order, costs) = (order(trace, scores), trace.costs(self.timer));
-        let &Self { link, has_spilled, .. } = self;
-        Problem { trace, order, rebuilds, by_block, costs, base, limit, link, has_spilled }.solve()
+        let &Self { link, spills, .. } = self;
+        Problem { trace, order, rebuilds, by_block, costs, base, limit, link, spills }.solve()
     }
 }
 
@@ -168,11 +168,11 @@ impl Library {
             limit,
             scored: scores.get().is_some(),
             edition: terms.book.edition,
-            has_spilled: terms.has_spilled,
+            spills: terms.spills,
         };
         let holds = |old: &Premise| {
             (old.limit, old.scored, old.edition) == (limit, premise.scored, premise.edition)
-                && old.has_spilled == premise.has_spilled
+                && old.spills == premise.spills
                 && old.base.abs_diff(base) <= tolerance(headroom)
         };
         kept.take_if(|old| !holds(&old.premise));

@@ -28,6 +28,7 @@ use library::{Library, Terms, tolerance};
 use pass::{Pass, coldest};
 use placement::Placer;
 use ranking::Ranking;
+use tactics::MOST_SPILLS;
 use trace::Slot;
 
 /// A job that never ends a pass must not grow its record for ever.
@@ -42,8 +43,8 @@ pub(crate) struct Halo {
     /// Whether blocks may run again, and whether a pass has called for it.
     recompute_blocks: bool,
     tries_blocks: bool,
-    /// Whether rebuilding has ever made a pass spill.
-    has_spilled: bool,
+    /// How many passes rebuilding has made spill, up to `MOST_SPILLS`.
+    spills: u32,
     /// Bytes a second, if the user has said.
     link: Option<f64>,
     book: Book,
@@ -71,7 +72,7 @@ impl Halo {
             recompute: params.flag("recompute")?.unwrap_or(matches!(ranking, Ranking::Halo)),
             recompute_blocks: params.flag("recompute_blocks")?.unwrap_or(true),
             tries_blocks: false,
-            has_spilled: false,
+            spills: 0,
             link,
             book: Book::default(),
             library: Library::new(ranking),
@@ -91,8 +92,7 @@ impl Halo {
             let known = self.library.find(so_far, tolerance(headroom));
             let link = self.link.or(view.link).unwrap_or(ASSUMED_LINK);
             let (capacity, book, timer) = (view.capacity(), &self.book, view.timer);
-            let terms =
-                Terms { capacity, headroom, book, link, timer, has_spilled: self.has_spilled };
+            let terms = Terms { capacity, headroom, book, link, timer, spills: self.spills };
             let following = known.map(|known| (known, self.library.plan(known, so_far, terms)));
             pass.is_tight |= following.as_ref().map_or_else(
                 || self.library.last_overflowed(view.capacity()),
@@ -260,7 +260,8 @@ impl Policy for Halo {
                 if let Some(pass) = self.pass.take() {
                     let headroom = self.headroom.of(view.capacity());
                     let shortfall = pass.shortfall();
-                    self.has_spilled |= pass.spilled_by_rebuilding(view);
+                    self.spills =
+                        MOST_SPILLS.min(self.spills + u32::from(pass.spilled_by_rebuilding(view)));
                     self.library.learn(pass.recorder.finish(view), shortfall, headroom);
                     self.book.end_pass();
                 }

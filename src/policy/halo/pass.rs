@@ -3,8 +3,6 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
-
 use super::backlog::Backlog;
 use super::library::Match;
 use super::planner::{Plan, Prefetch};
@@ -171,21 +169,15 @@ impl Pass {
             (peak + self.recorder.trace.base).saturating_sub(known.base + self.recorder.demand);
         let activation =
             |id: ObjectId| view.object(id).filter(|object| object.kind == Kind::Activation);
-        let drops = &plan.drops[plan.drops.partition_point(|dropped| dropped.needed <= now)..];
-        let drops = drops.iter().take_while(|dropped| dropped.needed < until);
-        // Not only those that the plan sends away: any may have been evicted since.
-        let fetches = &plan.course.fetches;
-        let coming = fetches[fetches.partition_point(|fetch| fetch.0 <= now)..].iter();
-        let mut coming: FxHashSet<usize> =
-            coming.take_while(|fetch| fetch.0 < until).map(|fetch| fetch.1).collect();
-        drops.clone().for_each(|dropped| _ = coming.remove(&dropped.slot));
-        let fetched = coming
+        let fetched = plan
+            .fetched_between(now, until)
             .into_iter()
             .filter_map(|slot| activation(*self.recorder.objects.get(slot)?))
             .filter(|object| !object.in_fast);
         let leaving =
             self.written.iter().filter_map(|&id| activation(id)).filter(|object| object.in_fast);
         let size = |object: Object| object.size;
+        let drops = plan.rebuilt_between(now, until);
         // They are rebuilt one after the other.
         let scratch = drops.clone().map(|dropped| dropped.scratch).max();
         let rebuilt = drops.map(|dropped| dropped.size).chain(scratch);

@@ -49,6 +49,29 @@ pub(super) struct Plan {
     pub ceiling: i64,
 }
 
+impl Plan {
+    /// The drops that are needed after access `now`, and before `until`.
+    pub fn rebuilt_between(
+        &self,
+        now: usize,
+        until: usize,
+    ) -> impl Iterator<Item = &Dropped> + Clone {
+        let later = &self.drops[self.drops.partition_point(|dropped| dropped.needed <= now)..];
+        later.iter().take_while(move |dropped| dropped.needed < until)
+    }
+
+    /// The slots of the other activations that are needed then. Not only those that the plan sends
+    /// away, since any may have been evicted.
+    pub fn fetched_between(&self, now: usize, until: usize) -> FxHashSet<usize> {
+        let fetches = &self.course.fetches;
+        let later = fetches[fetches.partition_point(|fetch| fetch.0 <= now)..].iter();
+        let mut slots: FxHashSet<_> =
+            later.take_while(|fetch| fetch.0 < until).map(|fetch| fetch.1).collect();
+        self.rebuilt_between(now, until).for_each(|dropped| _ = slots.remove(&dropped.slot));
+        slots
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Prefetch {
     /// The access that needs it, and the one after which it starts.
@@ -216,5 +239,15 @@ mod tests {
             let moved: u64 = plan.write_backs.iter().map(|&(slot, _)| sizes[slot]).sum();
             prop_assert!(moved < sizes.iter().sum::<u64>().saturating_sub(limit) + 50);
         }
+    }
+
+    #[test]
+    fn room_is_due_even_for_an_activation_that_the_plan_keeps() {
+        let mut plan = plan(&Trace::stack(&[10; 5]), Bytes::ZERO, Bytes(50));
+        assert!(plan.prefetches.is_empty());
+        assert_eq!(plan.fetched_between(5, 8), [3, 2].into_iter().collect());
+        let (size, scratch, cost) = (Bytes(10), Bytes::ZERO, Default::default());
+        plan.drops.push(Dropped { parked: 2, needed: 7, slot: 2, size, scratch, cost });
+        assert_eq!(plan.fetched_between(5, 8), [3].into_iter().collect());
     }
 }

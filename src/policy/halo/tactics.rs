@@ -54,6 +54,9 @@ const SLOW_HOST: f64 = 1.25;
 /// and a copy that turns out not to be hidden costs ten times what it was to save.
 pub(super) const CLEARLY_FASTER: f64 = 0.99;
 
+/// Spills that go on beyond this many have another cause, and small recipes are worth keeping.
+pub(super) const MOST_SPILLS: u32 = 4;
+
 struct Judged {
     mix: Mix,
     plan: Plan,
@@ -74,16 +77,23 @@ pub(super) struct Problem<'a> {
     pub limit: Bytes,
     /// In bytes a second.
     pub link: f64,
-    /// Until it has, a plan that seems not to fit may: what recipes take is counted generously.
-    pub has_spilled: bool,
+    /// How many passes rebuilding has made spill. Until one has, a plan that seems not to fit may:
+    /// what recipes take is counted generously. Each further one halves what they may take.
+    pub spills: u32,
 }
 
 impl Problem<'_> {
-    pub fn solve(&self) -> Plan {
+    pub fn solve(mut self) -> Plan {
+        if self.spills > 1 {
+            let most = Bytes(self.limit.0 >> self.spills);
+            for rebuild in self.rebuilds.iter_mut().chain(&mut self.by_block) {
+                rebuild.take_if(|it| it.peak > most);
+            }
+        }
         let plan = self.fastest();
-        let only_copies = (self.spills(&plan) && !plan.drops.is_empty())
+        let only_copies = (self.may_spill(&plan) && !plan.drops.is_empty())
             .then(|| self.copies(self.trace.clone(), USUAL.ending));
-        only_copies.filter(|plan| !self.spills(plan)).unwrap_or(plan)
+        only_copies.filter(|plan| !self.may_spill(plan)).unwrap_or(plan)
     }
 
     fn fastest(&self) -> Plan {
@@ -139,15 +149,15 @@ impl Problem<'_> {
 
     fn beats(&self, one: &Judged, other: &Judged) -> bool {
         // No forecast can tell what a spill costs, and it may be many times the step.
-        match (self.spills(&one.plan), self.spills(&other.plan)) {
+        match (self.may_spill(&one.plan), self.may_spill(&other.plan)) {
             (true, false) => false,
             (false, true) => true,
             _ => one.forecast.seconds < other.forecast.seconds * CLEARLY_FASTER,
         }
     }
 
-    fn spills(&self, plan: &Plan) -> bool {
-        self.has_spilled && !plan.fits
+    fn may_spill(&self, plan: &Plan) -> bool {
+        self.spills > 0 && !plan.fits
     }
 
     /// What it takes to rebuild all that is idle in an interval, which stands for computing it.
@@ -161,7 +171,7 @@ impl Problem<'_> {
         let &Self { trace, base, limit, link, .. } = self;
         let aims = Aims {
             room: limit.0 as i64 - base.0 as i64,
-            early: (limit.0 as f64 * mix.early) as i64,
+            early: (limit.0 as f64 * mix.early) as i64 >> self.spills.saturating_sub(1),
             copied: (until_peak * link * mix.copied) as i64,
             largest_first: mix.largest_first,
             host_weight: mix.host_weight,
@@ -194,15 +204,10 @@ mod tests {
 
     /// The drops and the write-backs for 40 objects, of which 30 fit. A copy takes a second.
     fn choice(work: f64, rebuilding: f64) -> (usize, usize) {
-        choice_with_peak(work, rebuilding, Bytes(10), false)
+        choice_with_peak(work, rebuilding, Bytes(10), 0)
     }
 
-    fn choice_with_peak(
-        work: f64,
-        rebuilding: f64,
-        peak: Bytes,
-        has_spilled: bool,
-    ) -> (usize, usize) {
+    fn choice_with_peak(work: f64, rebuilding: f64, peak: Bytes, spills: u32) -> (usize, usize) {
         let trace = &Trace::stack(&[10; 40]);
         let rebuild = |_| {
             Some(Rebuild {
@@ -221,7 +226,7 @@ mod tests {
             base: Bytes::ZERO,
             limit: Bytes(300),
             link: 10.0,
-            has_spilled,
+            spills,
         }
         .solve();
         assert!(plan.fits);
@@ -248,7 +253,7 @@ mod tests {
             base,
             limit,
             link,
-            has_spilled: false,
+            spills: 0,
         }
         .solve();
         let dropped = plan.drops.iter().map(|dropped| dropped.size.0).collect();
@@ -274,7 +279,7 @@ mod tests {
             base: Bytes::ZERO,
             limit: Bytes(330),
             link: 0.01,
-            has_spilled: false,
+            spills: 0,
         }
         .solve();
         let mut dropped: Vec<_> = plan.dropped_slots.into_iter().collect();
@@ -294,7 +299,17 @@ mod tests {
 
     #[test]
     fn a_cheap_recipe_that_would_spill_loses_to_copies() {
-        assert_eq!(choice_with_peak(1.0, 0.01, Bytes(400), true), (0, 10));
+        assert_eq!(choice_with_peak(1.0, 0.01, Bytes(400), 1), (0, 10));
+    }
+
+    #[test]
+    fn spills_that_go_on_rule_out_ever_smaller_recipes() {
+        let rebuilds = |peak| {
+            [0, 1, 2, 3, MOST_SPILLS].map(|it| choice_with_peak(1.0, 0.01, Bytes(peak), it).0 > 0)
+        };
+        assert_eq!(rebuilds(80), [true, true, false, false, false]);
+        assert_eq!(rebuilds(40), [true, true, true, false, false]);
+        assert_eq!(rebuilds(10), [true; 5]);
     }
 
     #[test]
