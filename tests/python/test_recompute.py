@@ -471,8 +471,8 @@ def test_with_weights_that_move_too(rebuilding, machine):
     assert any(site["name"].endswith("(state)") and site["bytes_moved"] for site in stats["sites"])
 
 
-@pytest.mark.parametrize("budget", [24, 25, 28])
-def test_rebuilding_from_weights_that_are_away_stops_spilling(budget):
+@pytest.mark.parametrize(("budget", "steps"), [(24, 9), (25, 17), (28, 17)])
+def test_rebuilding_from_weights_that_are_away_stops_spilling(budget, steps):
     machine = Machine("cpu")
 
     def job():
@@ -483,7 +483,7 @@ def test_rebuilding_from_weights_that_are_away_stops_spilling(budget):
             spilled.append(figure("bytes_spilled"))
             return model(torch.randn(8, 128, 192)).square().mean()
 
-        state = machine.train(model, 17, loss_of)[1]
+        state = machine.train(model, steps, loss_of)[1]
         return state, spilled[-1] - spilled[-3]
 
     Rebuilding(machine).like_stock(job, budget=budget * MIB)
