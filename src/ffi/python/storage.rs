@@ -1,5 +1,6 @@
 //! The layout of `c10::StorageImpl`, through which we count a storage's users and repoint it.
-//! PyTorch has no call for either. [`Storage::matches`] tests the layout at start-up.
+//! PyTorch has no call for either. [`Storage::matches`] tests the layout at start-up, and
+//! [`Shortcut::learn`] the way from a tensor to its storage.
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering};

@@ -72,15 +72,13 @@ pub(super) fn for_node(node: &Bound<'_, PyAny>, edges: usize) -> PyResult<Option
 }
 
 fn read(rule: &Bound<'_, PyAny>, kind: &Bound<'_, PyType>) -> PyResult<Rule> {
-    let tensor = |name: &String| {
-        let slot = PyString::intern(rule.py(), &format!("_raw_saved_{name}"));
-        let keyword = PyString::intern(rule.py(), name).unbind();
-        Ok(TensorName { keyword, slot: kind.hasattr(&slot)?.then(|| slot.unbind()) })
-    };
-    let tensors = |field| -> PyResult<_> {
-        rule.getattr(field)?.extract::<Vec<String>>()?.iter().map(tensor).collect()
-    };
     let interned = |text: &str| PyString::intern(rule.py(), text).unbind();
+    let names = |field| rule.getattr(field)?.extract::<Vec<String>>();
+    let tensor = |name: &String| {
+        let slot = interned(&format!("_raw_saved_{name}"));
+        Ok(TensorName { keyword: interned(name), slot: kind.hasattr(&slot)?.then_some(slot) })
+    };
+    let tensors = |field| -> PyResult<_> { names(field)?.iter().map(tensor).collect() };
     let other = |name: &String| (interned(name), interned(&format!("_saved_{name}")));
     Ok(Rule {
         name: rule.getattr("name")?.extract()?,
@@ -88,7 +86,7 @@ fn read(rule: &Bound<'_, PyAny>, kind: &Bound<'_, PyType>) -> PyResult<Rule> {
         edges: tensors("edges")?,
         takes_list: rule.getattr("takes_list")?.extract()?,
         constants: tensors("constants")?,
-        saved: rule.getattr("saved")?.extract::<Vec<String>>()?.iter().map(other).collect(),
+        saved: names("saved")?.iter().map(other).collect(),
         complete: rule.getattr("complete")?.extract()?,
     })
 }
