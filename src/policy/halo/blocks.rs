@@ -26,8 +26,7 @@ pub(super) fn are_worth_trying(trace: &Trace, book: &Book, forecast: Option<Fore
 /// For each slot, its block's rebuild or else its operators'. With `keeps_cheap`, operators also
 /// keep those for which they take less time, byte for byte.
 ///
-/// A run stops at the last object that is wanted of it, and rebuilds those before it on the way.
-/// So a block's objects form a chain, and share its cost by size.
+/// A run stops at the last object that is wanted of it, so a block's objects share its cost by size.
 pub(super) fn mixed_in(
     trace: &Trace,
     by_operators: &[Option<Rebuild>],
@@ -49,15 +48,11 @@ pub(super) fn mixed_in(
             let in_block = device * size(slot).0 as f64 / all.0 as f64;
             !(keeps_cheap && mixed[slot].as_ref().is_some_and(|it| it.cost.device < in_block))
         });
-        let (left, mut before) = (members.iter().map(|it| size(it.0)).sum::<Bytes>(), None);
+        let left: Bytes = members.iter().map(|it| size(it.0)).sum();
         for (slot, rebuild) in members {
             let share = size(slot).0 as f64 / left.0 as f64;
-            mixed[slot] = Some(Rebuild {
-                block: rebuild.block,
-                cost: Cost { device: device * share, host: host * share },
-                peak: size(slot) + peak.saturating_sub(left),
-                inputs: rebuild.inputs.iter().copied().chain(before.replace(slot)).collect(),
-            });
+            let cost = Cost { device: device * share, host: host * share };
+            mixed[slot] = Some(Rebuild { cost, peak, ..rebuild.clone() });
         }
     }
     keep_apart(&mut mixed, by_block);
@@ -105,15 +100,15 @@ mod tests {
     }
 
     #[test]
-    fn a_blocks_objects_form_a_chain_and_share_its_cost() {
+    fn a_blocks_objects_share_its_cost() {
         let block = Some(7);
         assert_eq!(
             mixed(false),
-            [(block, 1.0, 15, vec![0]), (block, 4.0, 45, vec![0, 1]), (block, 3.0, 35, vec![0, 2])]
+            [(block, 1.0, 85, vec![0]), (block, 4.0, 85, vec![0]), (block, 3.0, 85, vec![0])]
         );
         assert_eq!(
             mixed(true),
-            [(block, 2.0, 55, vec![0]), (None, 1.0, 40, vec![0]), (block, 6.0, 75, vec![0, 1])]
+            [(block, 2.0, 85, vec![0]), (None, 1.0, 40, vec![0]), (block, 6.0, 85, vec![0])]
         );
     }
 

@@ -1,5 +1,7 @@
 //! One choice between rebuilding and copying: plans several mixes, and takes the fastest forecast.
 
+use rustc_hash::FxHashSet;
+
 use super::backlog;
 use super::blocks::mixed_in;
 use super::drops::{self, Aims, Rebuild};
@@ -86,8 +88,11 @@ impl Problem<'_> {
     pub fn solve(mut self) -> Plan {
         if self.spills > 1 {
             let most = Bytes(self.limit.0 >> self.spills);
+            // Only the trial that ran a block has seen its peak.
+            let large = self.by_block.iter().flatten().filter(|it| it.peak > most);
+            let large: FxHashSet<_> = large.map(|it| it.block).collect();
             for rebuild in self.rebuilds.iter_mut().chain(&mut self.by_block) {
-                rebuild.take_if(|it| it.peak > most);
+                rebuild.take_if(|it| it.peak > most || large.contains(&it.block));
             }
         }
         let plan = self.fastest();
@@ -260,17 +265,20 @@ mod tests {
         (dropped, forecast(&plan, &costs, link, 1.0).queueing)
     }
 
-    #[test]
-    fn as_few_blocks_run_again_as_the_budget_needs() {
-        // Ten blocks, each of an input and three objects that only the block rebuilds.
+    /// Ten blocks, each of an input and three objects that only the block rebuilds. The trial of
+    /// the last one ran the block.
+    fn with_blocks(spills: u32) -> Plan {
         let trace = &Trace::stack(&[10; 40]);
-        let in_block = |slot: usize| Rebuild {
-            block: Some(slot as u64 / 4),
-            cost: Cost { device: if slot % 4 == 3 { 3.0 } else { 0.0 }, host: 0.0 },
-            peak: Bytes(30),
-            inputs: vec![slot / 4 * 4],
+        let in_block = |slot: usize| {
+            let (device, peak) = if slot % 4 == 3 { (3.0, 30) } else { (0.0, 10) };
+            Rebuild {
+                block: Some(slot as u64 / 4),
+                cost: Cost { device, host: 0.0 },
+                peak: Bytes(peak),
+                inputs: vec![slot / 4 * 4],
+            }
         };
-        let plan = Problem {
+        Problem {
             trace,
             order: order(trace, None),
             rebuilds: vec![None; 40],
@@ -279,13 +287,23 @@ mod tests {
             base: Bytes::ZERO,
             limit: Bytes(330),
             link: 0.01,
-            spills: 0,
+            spills,
         }
-        .solve();
+        .solve()
+    }
+
+    #[test]
+    fn as_few_blocks_run_again_as_the_budget_needs() {
+        let plan = with_blocks(0);
         let mut dropped: Vec<_> = plan.dropped_slots.into_iter().collect();
         dropped.sort_by_key(|it| it.0);
         assert_eq!(dropped, [1, 2, 3, 5, 6, 7, 9].map(|slot| (slot, Way::Block)));
         assert!(plan.fits && plan.write_backs.is_empty());
+    }
+
+    #[test]
+    fn a_block_that_takes_too_much_is_ruled_out_whole() {
+        assert_eq!([2, MOST_SPILLS].map(|spills| with_blocks(spills).runs_blocks), [true, false]);
     }
 
     #[test]
