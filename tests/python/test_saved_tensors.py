@@ -35,6 +35,19 @@ def through_eviction(machine, make):
     return seen
 
 
+@pytest.mark.parametrize("make", [torch.nn.Parameter, torch.clone])
+def test_a_parameter_or_a_small_constant_is_followed_when_its_data_is_replaced(machine, make):
+    def job():
+        x = torch.ones(4, device=machine.device, requires_grad=True)
+        factor = make(torch.full_like(x, 2))
+        loss = (x * factor).sum()
+        factor.data = torch.full_like(x, 3)
+        loss.backward()
+        return x.grad
+
+    machine.like_stock(job, moves=False)
+
+
 def test_views_keep_their_strides_and_share_one_move(machine):
     def views():
         base = machine.batch()

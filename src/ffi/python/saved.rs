@@ -82,11 +82,8 @@ pub(super) fn saves() -> u64 {
 #[pyfunction]
 pub(super) fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
     let (api, version) = (api(), version(tensor)?);
-    // Autograd follows a parameter whose `.data` is replaced. Any other tensor may be an output
-    // of the node that saves it, and would keep that node alive.
-    // `isinstance` would run Python code, for subclasses that pose as parameters.
     let is_tensor = tensor.get_type().is(&api.tensor_type);
-    if !is_tensor && tensor.get_type().is_subclass(api.parameter_type.bind(tensor.py()))? {
+    if needs_no_alias(tensor, is_tensor)? {
         return Ok(Packed { alias: tensor.clone().unbind(), version, hold: None });
     }
     let alias = detach(tensor)?;
@@ -100,6 +97,19 @@ pub(super) fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
         unsafe { pyo3::ffi::PyObject_GC_UnTrack(alias.as_ptr().cast()) };
     }
     Ok(Packed { alias: alias.unbind(), version, hold })
+}
+
+/// Autograd keeps a leaf itself, and so follows it if its `.data` is replaced. We do that for
+/// parameters, and for constants that can't move, such as a norm's statistics. Any other tensor may
+/// be an output of the node that saves it, and would keep that node alive.
+fn needs_no_alias(tensor: &Bound<'_, PyAny>, is_tensor: bool) -> PyResult<bool> {
+    let (py, api) = (tensor.py(), api());
+    if !is_tensor {
+        // `isinstance` would run Python code, for subclasses that pose as parameters.
+        return tensor.get_type().is_subclass(api.parameter_type.bind(py));
+    }
+    let stays = api.storage(tensor).is_some_and(|storage| ledger::claimable(storage).is_none());
+    Ok(stays && !tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?)
 }
 
 #[pyfunction]
