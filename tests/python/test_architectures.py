@@ -1,0 +1,83 @@
+"""Models that are unlike a plain stack of layers, at half of their peak, on the CPU."""
+
+import pytest
+import torch
+import transformers
+from jobs import MIB, REBUILDING, Machine
+from torch import nn
+
+VOCABULARY = 256
+STEPS = 6
+LAYERS = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_hidden_layers": 4}
+ATTENTION = {**LAYERS, "num_attention_heads": 4}
+
+
+def on_tokens(auto, kind, **config):
+    model = auto.from_config(transformers.AutoConfig.for_model(kind, **config))
+
+    def loss_of(step):
+        tokens = torch.randint(VOCABULARY, (8, 96 if step < STEPS - 1 else 80))
+        return model(input_ids=tokens, labels=tokens).loss
+
+    return model, loss_of
+
+
+def routed_experts():
+    sizes = {"intermediate_size": 256, "num_key_value_heads": 2, "num_local_experts": 4}
+    routing = {"router_jitter_noise": 0.01, "output_router_logits": True}
+    return on_tokens(transformers.AutoModelForCausalLM, "mixtral", **ATTENTION, **sizes, **routing)
+
+
+def skipped_layers():
+    return on_tokens(
+        transformers.AutoModelForCausalLM, "opt", **ATTENTION, ffn_dim=256, layerdrop=0.2
+    )
+
+
+def shared_layers():
+    return on_tokens(
+        transformers.AutoModelForMaskedLM, "albert", **ATTENTION, intermediate_size=256
+    )
+
+
+def encoder_and_decoder():
+    sizes = {"vocab_size": VOCABULARY, "d_model": 128, "d_ff": 256, "d_kv": 16, "num_layers": 2}
+    return on_tokens(transformers.AutoModelForSeq2SeqLM, "t5", **sizes, decoder_start_token_id=0)
+
+
+def recurrent():
+    model = nn.GRU(128, 128, 3, dropout=0.1)
+    return model, lambda _: model(torch.randn(12, 256, 128))[0].square().mean()
+
+
+def weights_that_forward_updates():
+    def layer():
+        convolution = nn.utils.parametrizations.spectral_norm(nn.Conv2d(16, 16, 3, padding=1))
+        norm = nn.InstanceNorm2d(16, affine=True, track_running_stats=True)
+        return nn.Sequential(convolution, norm, nn.RReLU(), nn.SiLU(inplace=True))
+
+    model = nn.Sequential(*(layer() for _ in range(6)))
+    return model, lambda _: model(torch.randn(8, 16, 32, 32)).square().mean()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        routed_experts,
+        skipped_layers,
+        shared_layers,
+        encoder_and_decoder,
+        recurrent,
+        weights_that_forward_updates,
+    ],
+)
+def test_rebuilding_gives_the_stock_results(make):
+    machine = Machine("cpu")
+
+    def job(steps=STEPS):
+        model, loss_of = make()
+        return machine.train(model.train(), steps, loss_of)
+
+    _, unbounded = machine.run(lambda: job(2), budget=1024 * MIB)
+    budget = unbounded["fast"]["used"]["high_water"] // 2
+    assert machine.like_stock(job, budget=budget, config=REBUILDING)["bytes_recomputed"] > 0
