@@ -118,6 +118,16 @@ class Machine:
         return halomem_run(folder, source, "--backend", self.device, *flags)
 
 
+class Rebuilding:
+    def __init__(self, machine):
+        self.machine = machine
+
+    def like_stock(self, job, **settings):
+        stats = self.machine.like_stock(job, config=REBUILDING, **settings)
+        assert stats["bytes_recomputed"] > 0
+        return stats
+
+
 def halomem_run(folder, source, *flags):
     script = folder / "train.py"
     script.write_text(textwrap.dedent(source))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from jobs import MIB, REBUILDING, Machine
+from jobs import MIB, Machine, Rebuilding
 from torch import nn
 
 VOCABULARY = 256
@@ -80,4 +80,4 @@ def test_rebuilding_gives_the_stock_results(make):
 
     _, unbounded = machine.run(lambda: job(2), budget=1024 * MIB)
     budget = unbounded["fast"]["used"]["high_water"] // 2
-    assert machine.like_stock(job, budget=budget, config=REBUILDING)["bytes_recomputed"] > 0
+    Rebuilding(machine).like_stock(job, budget=budget)

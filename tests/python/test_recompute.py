@@ -15,19 +15,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 from halomem import _native
-from jobs import MIB, REBUILDING, WIDTH, Machine, digest, finished
+from jobs import MIB, REBUILDING, WIDTH, Machine, Rebuilding, digest, finished
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-
-class Rebuilding:
-    def __init__(self, machine):
-        self.machine = machine
-
-    def like_stock(self, job, **settings):
-        stats = self.machine.like_stock(job, config=REBUILDING, **settings)
-        assert stats["bytes_recomputed"] > 0
-        return stats
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import halomem
 import pytest
 import torch
 from halomem import _native
-from jobs import COPIES_ONLY, MIB, REBUILDING, WIDTH
+from jobs import COPIES_ONLY, MIB, WIDTH, Rebuilding
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -60,8 +60,7 @@ def test_ten_steps_of_a_llama_that_rebuilds(machine):
         model = llama(machine)
         return machine.train(model, 10, lambda _: llama_loss(machine, model))
 
-    stats = machine.like_stock(job, budget=llama_budget(machine), config=REBUILDING)
-    assert stats["bytes_recomputed"] > 0
+    Rebuilding(machine).like_stock(job, budget=llama_budget(machine))
 
 
 @pytest.mark.parametrize("delayed", ["write-back", "fetch", "compute"])
