@@ -1,9 +1,9 @@
-"""Models that are unlike a plain stack of layers, at half of their peak, on the CPU."""
+"""Models that are unlike a plain stack of layers, at half of their peak."""
 
 import pytest
 import torch
 import transformers
-from jobs import MIB, Machine, Rebuilding
+from jobs import MIB, Rebuilding
 from torch import nn
 
 VOCABULARY = 256
@@ -12,52 +12,66 @@ LAYERS = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_hidden_layers": 4}
 ATTENTION = {**LAYERS, "num_attention_heads": 4}
 
 
-def on_tokens(auto, kind, **config):
+def on_tokens(machine, auto, kind, **config):
     model = auto.from_config(transformers.AutoConfig.for_model(kind, **config))
 
     def loss_of(step):
-        tokens = torch.randint(VOCABULARY, (8, 96 if step < STEPS - 1 else 80))
+        shape = (8 * machine.scale, 96 if step < STEPS - 1 else 80)
+        tokens = torch.randint(VOCABULARY, shape, device=machine.device)
         return model(input_ids=tokens, labels=tokens).loss
 
     return model, loss_of
 
 
-def routed_experts():
+def routed_experts(machine):
     sizes = {"intermediate_size": 256, "num_key_value_heads": 2, "num_local_experts": 4}
     routing = {"router_jitter_noise": 0.01, "output_router_logits": True}
-    return on_tokens(transformers.AutoModelForCausalLM, "mixtral", **ATTENTION, **sizes, **routing)
-
-
-def skipped_layers():
     return on_tokens(
-        transformers.AutoModelForCausalLM, "opt", **ATTENTION, ffn_dim=256, layerdrop=0.2
+        machine, transformers.AutoModelForCausalLM, "mixtral", **ATTENTION, **sizes, **routing
     )
 
 
-def shared_layers():
+def skipped_layers(machine):
     return on_tokens(
-        transformers.AutoModelForMaskedLM, "albert", **ATTENTION, intermediate_size=256
+        machine, transformers.AutoModelForCausalLM, "opt", **ATTENTION, ffn_dim=256, layerdrop=0.2
     )
 
 
-def encoder_and_decoder():
+def shared_layers(machine):
+    return on_tokens(
+        machine, transformers.AutoModelForMaskedLM, "albert", **ATTENTION, intermediate_size=256
+    )
+
+
+def encoder_and_decoder(machine):
     sizes = {"vocab_size": VOCABULARY, "d_model": 128, "d_ff": 256, "d_kv": 16, "num_layers": 2}
-    return on_tokens(transformers.AutoModelForSeq2SeqLM, "t5", **sizes, decoder_start_token_id=0)
+    return on_tokens(
+        machine, transformers.AutoModelForSeq2SeqLM, "t5", **sizes, decoder_start_token_id=0
+    )
 
 
-def recurrent():
-    model = nn.GRU(128, 128, 3, dropout=0.1)
-    return model, lambda _: model(torch.randn(12, 256, 128))[0].square().mean()
+def recurrent(machine):
+    # On a GPU each is one operator, so it takes several to have something to give up.
+    model = nn.ModuleList(nn.GRU(64, 64, 2, dropout=0.1) for _ in range(6))
+
+    def loss_of(_):
+        hidden = torch.randn(6, 256 * machine.scale, 64, device=machine.device)
+        for layers in model:
+            hidden = nn.functional.gelu(layers(hidden)[0])
+        return hidden.square().mean()
+
+    return model, loss_of
 
 
-def weights_that_forward_updates():
+def weights_that_forward_updates(machine):
     def layer():
         convolution = nn.utils.parametrizations.spectral_norm(nn.Conv2d(16, 16, 3, padding=1))
         norm = nn.InstanceNorm2d(16, affine=True, track_running_stats=True)
         return nn.Sequential(convolution, norm, nn.RReLU(), nn.SiLU(inplace=True))
 
     model = nn.Sequential(*(layer() for _ in range(6)))
-    return model, lambda _: model(torch.randn(8, 16, 32, 32)).square().mean()
+    shape = (8 * machine.scale, 16, 32, 32)
+    return model, lambda _: model(torch.randn(shape, device=machine.device)).square().mean()
 
 
 @pytest.mark.parametrize(
@@ -71,13 +85,11 @@ def weights_that_forward_updates():
         weights_that_forward_updates,
     ],
 )
-def test_rebuilding_gives_the_stock_results(make):
-    machine = Machine("cpu")
-
+def test_rebuilding_gives_the_stock_results(machine, make):
     def job(steps=STEPS):
-        model, loss_of = make()
-        return machine.train(model.train(), steps, loss_of)
+        model, loss_of = make(machine)
+        return machine.train(model.to(machine.device).train(), steps, loss_of)
 
-    _, unbounded = machine.run(lambda: job(2), budget=1024 * MIB)
+    _, unbounded = machine.run(lambda: job(2), budget=512 * MIB * machine.scale)
     budget = unbounded["fast"]["used"]["high_water"] // 2
     Rebuilding(machine).like_stock(job, budget=budget)
