@@ -18,6 +18,7 @@ WIDTH = 128
 TIMEOUT = 240
 COPIES_ONLY = Path(__file__).with_name("copies-only.toml")
 REBUILDING = Path(__file__).with_name("rebuilding.toml")
+VERIFYING = Path(__file__).with_name("verifying.toml")
 
 
 def digest(value):

@@ -134,6 +134,17 @@ def test_a_job_that_runs_out_of_memory_leaves_its_report(tmp_path):
     assert report["trace"]["window"]["step"] is None and total(report, "spilled_new") > 32 << 20
 
 
+def test_filling_every_tier_leaves_a_report_on_each_device(machine, tmp_path):
+    source = f"""
+        import torch
+        kept = [torch.empty(1 << 20, device="{machine.device}") for _ in range(1000)]
+    """
+    flags = ("--budget", "64MiB", "--host-budget", "64MiB", "--report", tmp_path / "job.json")
+    result = finished(machine.command(tmp_path, source, *flags))
+    assert result.returncode == 1 and "Tried to allocate" in result.stderr
+    assert json.loads((tmp_path / "job.json").read_text())["answer"]["verdict"] == "out_of_memory"
+
+
 def test_a_killed_rank_leaves_its_report(tmp_path):
     result = run(tmp_path, "--report", "job.txt", END="killed", RANK="1", WORLD_SIZE="2")
     assert result.returncode == -signal.SIGKILL

@@ -7,7 +7,7 @@ import halomem
 import pytest
 import torch
 from halomem import _native
-from jobs import COPIES_ONLY, MIB, WIDTH, Rebuilding
+from jobs import COPIES_ONLY, MIB, VERIFYING, WIDTH, Rebuilding
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -199,6 +199,10 @@ def test_a_convolutional_net_in_channels_last(machine):
         return machine.train(model, 3, loss_of)
 
     machine.like_stock(job)
+
+
+def test_verify_passes_sound_moves_of_activations(machine):
+    machine.like_stock(lambda: machine.train(machine.mlp(), 5), config=VERIFYING)
 
 
 def test_tied_weights(machine):

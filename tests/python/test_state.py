@@ -11,7 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 from halomem import _native
-from jobs import COPIES_ONLY, MIB, REBUILDING, digest
+from jobs import COPIES_ONLY, MIB, REBUILDING, VERIFYING, digest
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -102,6 +102,14 @@ def test_each_other_policy(heavy, policy):
 
     moves = policy not in ("prefer-fast", "slow-only", "interleave")
     assert (heavy.like_stock(job, moves=moves, policy=policy)["bytes_moved"] > 0) == moves
+
+
+def test_verify_passes_sound_moves_of_state(heavy):
+    def job():
+        model = heavy.model()
+        return heavy.train(model, torch.optim.AdamW(model.parameters()), 4)
+
+    heavy.like_stock(job, config=VERIFYING)
 
 
 def test_state_that_the_first_step_creates_leaves_and_the_weights_stay(heavy):
