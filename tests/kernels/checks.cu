@@ -207,8 +207,8 @@ void host_frees() {
 }
 
 // One block larger than the budget, whose hot end then moves to the device; and slabs on the host.
-void tiers() {
-    const OpenHeap heap("64MiB", "192MiB");
+void tiers(halomem_options options) {
+    const OpenHeap heap("64MiB", "192MiB", options);
     const u64 size = 128 * MiB, step = ON_GPU ? 64 : 16 * KiB, places = 2000;
     const Array<void*> blocks(1 + places);
     const Array<u64> counts(COUNTS);
@@ -247,6 +247,14 @@ void tiers() {
     for (u64 i = 0; i < size / step; i += 61) EXPECT(*(u64*)&copy[i * step], ==, hash(i));
     free_all(heap, blocks.data, 1 + places);
     expect_empty(heap);
+}
+
+// The same, with both ends of each move read back and compared.
+void verified_tiers() {
+    const TemporaryFile config("runtime.verify = true\n");
+    halomem_options options = {};
+    options.config = config.path.c_str();
+    tiers(options);
 }
 
 void stopped() {
@@ -418,7 +426,8 @@ int main(int argc, char** argv) {
             {"graphs", graphs},
             {"laps", laps},
             {"churn", churn_everywhere},
-            {"tiers", tiers},
+            {"tiers", [] { tiers({}); }},
+            {"verified-tiers", verified_tiers},
             {"stopped", stopped},
             {"timeouts", timeouts},
             {"tagged", [] { ON_GPU ? tagged(1 << 20, 100000000, 0) : tagged(1 << 14, 100000, 0); }},

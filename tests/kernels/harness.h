@@ -179,6 +179,19 @@ struct OpenHeap {
     }
 };
 
+// A file without a name, which has a path as long as this lives.
+struct TemporaryFile {
+    std::FILE* const file = std::tmpfile();
+    std::string path;
+
+    explicit TemporaryFile(const char* text) {
+        EXPECT(file && std::fputs(text, file) >= 0 && std::fflush(file) == 0, ==, true);
+        path = "/proc/self/fd/" + std::to_string(fileno(file));
+    }
+    TemporaryFile(const TemporaryFile&) = delete;
+    ~TemporaryFile() { std::fclose(file); }
+};
+
 inline halomem_options reserving(u64 bytes) {
     halomem_options options = {};
     options.reserve = bytes;
