@@ -29,7 +29,7 @@ lint: $(VENV)/.ready
 
 # For daily work.
 check: $(VENV)/.ready
-	$(VENV)/bin/maturin develop --profile test --locked
+	$(VENV)/bin/maturin develop --locked
 	cargo fmt --check
 	$(VENV)/bin/ruff check
 	cargo test --locked --lib --test c_header --test graphs --test giving_back --test several_gpus
@@ -38,8 +38,8 @@ check: $(VENV)/.ready
 
 test: install test-allocator
 	cargo test --locked
-	cargo run --locked --profile test --example custom_policy
-	cargo run --locked --profile test --example train_mlp
+	cargo run --locked --example custom_policy
+	cargo run --locked --example train_mlp
 	$(VENV)/bin/pytest -n 2 -m "not gpu and not simulated"
 
 # PyTorch's CUDA allocator interface, on simulated GPUs.

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from habits import join_one_rank
 from torch.utils.checkpoint import checkpoint
 from workloads import Job
 
@@ -25,6 +26,8 @@ class Trainer:
             with self.around_forward(), torch.autocast("cuda", torch.bfloat16):
                 loss = self.job.loss(length)
             loss.backward()
+        if self.job.clips:
+            torch.nn.utils.clip_grad_norm_(self.job.model.parameters(), 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.item()
@@ -35,7 +38,7 @@ def _trainable(job: Job) -> list[torch.nn.Parameter]:
 
 
 def plain(job: Job) -> Trainer:
-    return Trainer(job, torch.optim.AdamW(_trainable(job), fused=True))
+    return Trainer(job, job.optimizer(_trainable(job)))
 
 
 def hand_picked_checkpointing(job: Job, budget: int, length: int) -> Trainer:
@@ -81,11 +84,9 @@ def torchao(job: Job) -> Trainer:
 
 
 def fsdp2(job: Job) -> Trainer:
-    from torch._C._distributed_c10d import HashStore
-    from torch.distributed import init_process_group
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
-    init_process_group("cuda:nccl,cpu:gloo", store=HashStore(), rank=0, world_size=1)
+    join_one_rank("cuda:nccl,cpu:gloo")
     for module in (*job.blocks, job.model):
         fully_shard(module, offload_policy=CPUOffloadPolicy())
     return plain(job)

@@ -21,7 +21,7 @@ from workloads import WORKLOADS, Budget
 import torch
 
 COLUMNS = (
-    "{:<12} {:<13} {:>6} {:>8} {:>9} {:>6} {:>6} {:>6} {:>6} {:>7} {:>7} {:>6} {:>6} {:>7}  {}"
+    "{:<13} {:<13} {:>6} {:>8} {:>9} {:>6} {:>6} {:>6} {:>6} {:>7} {:>7} {:>6} {:>6} {:>7}  {}"
 )
 HEADER = (
     "workload method budget ms/step predicted speed bound card moved rebuilt spilled held pinned "

@@ -1,10 +1,13 @@
-"""The training workloads. All use random weights and data, bf16 autocast and fused AdamW."""
+"""The training workloads. All use random weights and data and bf16 autocast, and most fused AdamW."""
 
+import functools
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import fused
+import habits
 from transformers import (
     BertConfig,
     BertForMaskedLM,
@@ -12,6 +15,8 @@ from transformers import (
     GPT2LMHeadModel,
     LlamaConfig,
     LlamaForCausalLM,
+    Qwen2Config,
+    Qwen2ForCausalLM,
 )
 
 import torch
@@ -31,6 +36,8 @@ class Job:
     # The loss of a new batch, for a sequence length.
     loss: Callable[[int], Tensor]
     accumulate: int = 1
+    optimizer: Callable[..., Any] = functools.partial(torch.optim.AdamW, fused=True)
+    clips: bool = False
 
 
 @dataclass
@@ -50,6 +57,7 @@ def _llama(
     lora: bool = False,
     accumulate: int = 1,
     cache: bool = False,
+    habit: Callable[[Any, list[Any]], Any] | None = None,
 ) -> Job:
     names = (
         "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -61,6 +69,8 @@ def _llama(
     blocks = list(model.model.layers)
     if checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+    if habit is not None:
+        model = habit(model, blocks)
     if lora:
         from peft import LoraConfig, get_peft_model
 
@@ -128,12 +138,42 @@ def _classifying(model: nn.Module, batch: int) -> Callable[[int], Tensor]:
     return loss
 
 
-def _state() -> Job:
-    return _llama((3072, 8192, 28, 24, 8), batch=4, checkpointed=True, accumulate=4)
+def _state(habit: Callable[[Any, list[Any]], Any] | None = None) -> Job:
+    return _llama((3072, 8192, 28, 24, 8), batch=4, checkpointed=True, accumulate=4, habit=habit)
 
 
-def _frozen() -> Job:
-    return _llama((4096, 11008, 32, 32, 32), batch=4, checkpointed=True, lora=True)
+def _big() -> Job:
+    return _llama((4096, 11008, 32, 32, 32), batch=4, checkpointed=True, accumulate=2)
+
+
+def _frozen(habit: Callable[[Any, list[Any]], Any] | None = None) -> Job:
+    return _llama((4096, 11008, 32, 32, 32), batch=4, checkpointed=True, lora=True, habit=habit)
+
+
+def _sft() -> Job:
+    """Each batch is padded to its longest sequence, whatever length it is asked for."""
+    config = Qwen2Config(
+        hidden_size=1536,
+        intermediate_size=8960,
+        num_hidden_layers=28,
+        num_attention_heads=12,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    with torch.device("cuda"):
+        model = Qwen2ForCausalLM._from_config(config, dtype=torch.bfloat16)
+    dice = random.Random(0)
+
+    def loss(_length: int) -> Tensor:
+        lengths = torch.tensor([dice.randint(256, SEQUENCE) for _ in range(4)])
+        mask = (torch.arange(int(lengths.max())) < lengths[:, None]).cuda()
+        tokens = torch.randint(config.vocab_size, mask.shape, device="cuda")
+        labels = tokens.masked_fill(~mask, -100)
+        result: Tensor = model(input_ids=tokens, attention_mask=mask, labels=labels).loss
+        return result
+
+    return Job(model.train(), list(model.model.layers), loss, accumulate=2, clips=True)
 
 
 def _resnet() -> Job:
@@ -167,5 +207,15 @@ WORKLOADS = {
         timed=random.Random(1).sample(_LENGTHS, len(_LENGTHS)),
     ),
     "state": Workload(_state, [34, 24], ["torchao"]),
+    "state-foreach": Workload(
+        lambda: replace(_state(), optimizer=torch.optim.AdamW, clips=True), [34], []
+    ),
+    "state-lion": Workload(lambda: replace(_state(), optimizer=habits.Lion), [24], []),
+    "state-blocks": Workload(lambda: _state(habits.compiled_blocks), [24], []),
+    "state-ddp": Workload(lambda: _state(habits.ddp), [34], []),
+    "state-fsdp": Workload(lambda: _state(habits.fsdp), [24], []),
+    "big": Workload(_big, [76], []),
     "frozen": Workload(_frozen, [7], ["fsdp2"]),
+    "qlora": Workload(lambda: _frozen(habits.nf4), ["50%"], []),
+    "sft": Workload(_sft, [44, 35, 26], ["checkpoint"], [SEQUENCE] * 4, [SEQUENCE] * 12),
 }

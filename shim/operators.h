@@ -3,13 +3,27 @@
 
 #include <c10/core/AutogradState.h>
 #include <c10/util/ParallelGuard.h>
+#include <torch/csrc/autograd/graph_task.h>
 
+#include "collectives.h"
+#include "pieces.h"
 #include "replay.h"
 
 namespace halomem {
 
 inline std::atomic<bool> is_watching = true;
 inline void set_watching(bool is_on) noexcept { is_watching = is_on; }
+
+// The forward of a custom `Function` runs with both kinds of gradient off.
+inline bool may_be_saved() {
+    const c10::AutogradState& state = c10::AutogradState::get_tls_state();
+    return state.get_grad_mode() || (!state.get_fw_grad_mode() && !state.get_inference_mode());
+}
+
+inline Phase current_phase() noexcept {
+    if (torch::autograd::get_current_graph_task_id() != -1) return Phase::Backward;
+    return may_be_saved() ? Phase::Forward : Phase::Other;
+}
 
 // A forked child leaves the runtime alone.
 inline bool is_forked = false;
@@ -26,9 +40,8 @@ public:
 
     void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) {
-        const size_t first = stack->size() - schema_.accesses.size();
-        const c10::IValue* arguments = stack->data() + first;
         if (selects_backend_) {
+            const c10::IValue* arguments = stack->data() + stack->size() - schema_.accesses.size();
             keys = (schema_.takes_tensors ? keys : c10::DispatchKeySet()) |
                    backend_asked_for(arguments);
         }
@@ -36,21 +49,35 @@ public:
                                           c10::DispatchKey::BackendSelect);
         if (is_unwatched) return op.redispatchBoxed(keys, stack);
         if (has_new_operators && !is_forked) watch_new_operators();
+        const auto whole = [&](torch::jit::Stack* call) { run(op, keys, call); };
+        const bool may_split = schema_.may_run_in_pieces && is_watching;
+        if (!may_split || !run_in_pieces(schema_, *stack, whole)) whole(stack);
+    }
 
+private:
+    void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+        const size_t first = stack->size() - schema_.accesses.size();
+        const c10::IValue* arguments = stack->data() + first;
         c10::SmallVector<Operand, 8> operands;
         if (!find_operands(arguments, operands) && !is_watching)
             return op.redispatchBoxed(keys, stack);
         // A parallel loop's results belong to its own operator, and the barrier is forbidden there.
         const bool is_in_loop = c10::ParallelGuard::is_enabled();
-        bool wants_recording = schema_.is_repeatable && !is_in_loop && is_in_forward();
-        check(runtime->begin_operator(operands.data(), operands.size(), &wants_recording));
+        bool wants_recording = schema_.is_repeatable && !is_in_loop && may_be_saved();
+        check(runtime->begin_operator(schema_.id, operands.data(), operands.size(),
+                                      &wants_recording));
         std::unique_ptr<Call> call;
         try {
             const Unwatched unwatched(schema_.is_built_in);
             std::unique_lock generator(generator_mutex, std::defer_lock);
             if (schema_.is_seeded && schema_.is_built_in) generator.lock();
             if (wants_recording) call = Call::record(op, schema_, keys, arguments);
+            const bool is_async = schema_.is_async(arguments);
             op.redispatchBoxed(keys, stack);
+            if (schema_.is_collective) {
+                Work* work = work_among(c10::ArrayRef<c10::IValue>(*stack).slice(first));
+                check(runtime->outlast_operator(operands.data(), operands.size(), work, is_async));
+            }
         } catch (...) {
             runtime->end_operator(nullptr, 0, nullptr);
             throw;
@@ -68,19 +95,11 @@ public:
         runtime->end_operator(storages.data(), storages.size(), &recording);
     }
 
-private:
     c10::DispatchKeySet backend_asked_for(const c10::IValue* arguments) const {
         return c10::DispatchKeySet(
             c10::computeDispatchKey(arguments[schema_.dtype].toOptional<c10::ScalarType>(),
                                     arguments[schema_.layout].toOptional<c10::Layout>(),
                                     arguments[schema_.device].toOptional<c10::Device>()));
-    }
-
-    // Whether what it makes may be saved for backward. The forward of a custom `Function` runs with
-    // both kinds of gradient off.
-    static bool is_in_forward() {
-        const c10::AutogradState& state = c10::AutogradState::get_tls_state();
-        return state.get_grad_mode() || (!state.get_fw_grad_mode() && !state.get_inference_mode());
     }
 
     // False if none of them is watched.

@@ -98,9 +98,8 @@ public:
             });
         }
         const uint64_t cast = shape_ == Shape::Cast ? hash_of_cast(results[0].toTensor()) : 0;
-        const uint64_t id = std::hash<c10::OperatorHandle>()(op_);
         const uint64_t work = bytes + made * products_per_element() * 2 / operations_per_byte();
-        return {this, cast ? inverse(results[0].toTensor()).release() : nullptr, id, work, cast};
+        return {this, cast ? inverse(results[0].toTensor()).release() : nullptr, work, cast};
     }
 
     void replay(void* const* inputs, void** results, size_t result_count) const {

@@ -30,6 +30,13 @@ constexpr std::string_view PRODUCTS = " mm addmm bmm baddbmm ";
 constexpr std::string_view ATTENTIONS =
     " _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
     "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention ";
+// Those on lists that treat each place in their lists by itself, as do their forms in place.
+constexpr std::string_view FOR_EACH =
+    " add sub mul div addcmul addcdiv lerp pow sqrt rsqrt reciprocal neg abs sign exp log maximum "
+    "minimum clamp_min clamp_max copy zero norm ";
+constexpr std::string_view FUSED =
+    " _fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_ "
+    "_amp_foreach_non_finite_check_and_unscale_ ";
 // Arguments that PyTorch's own operators write without saying so, while they train.
 constexpr std::string_view STATISTICS = " running_mean running_var ";
 // Likewise at any time.
@@ -54,9 +61,14 @@ struct Schema {
     bool takes_tensors;
     bool is_repeatable = false;
     bool is_seeded;
+    bool may_run_in_pieces = false;
+    // Whether it returns tensors as large as those of its first list.
+    bool makes_list = false;
+    // Equal for calls of one operator.
+    uint64_t id;
     Shape shape = Shape::Other;
     // The places of some arguments, or -1.
-    int dtype, layout, device, training, async, gradients = -1, gradient_scale;
+    int dtype, layout, device, training, async, gradients = -1, gradient_scale, steps;
 
     explicit Schema(const c10::OperatorHandle& op) {
         const c10::FunctionSchema& schema = op.schema();
@@ -72,7 +84,8 @@ struct Schema {
         is_seeded = op.hasTag(at::Tag::nondeterministic_seeded);
         dtype = place("dtype"), layout = place("layout"), device = place("device");
         training = place("training"), async = place("async_op");
-        gradient_scale = place("grad_scale");
+        gradient_scale = place("grad_scale"), steps = place("state_steps");
+        id = std::hash<c10::OperatorName>()(op.operator_name());
         if (is_built_in && name.rfind("_fused_", 0) == 0) gradients = place("grads");
 
         const bool is_backward = name.find("backward") != name.npos;
@@ -81,15 +94,26 @@ struct Schema {
         bool has_out = false;
         for (const c10::Argument& argument : schema.arguments()) {
             const bool is_declared = argument.alias_info() && argument.alias_info()->isWrite();
-            const bool is_written = is_declared || !is_built_in ||
+            const bool is_written = is_declared || is_collective ||
                                     is_among(WORKSPACES, argument.name()) ||
                                     (gradients >= 0 && argument.name() == "state_steps");
-            accesses.push_back(keeps ? Access::Keep : is_written ? Access::Write : Access::Read);
+            accesses.push_back(keeps         ? Access::Keep
+                               : is_written  ? Access::Write
+                               : is_built_in ? Access::Read
+                                             : Access::Unknown);
             are_statistics.push_back(!is_backward && is_among(STATISTICS, argument.name()));
             has_out |= argument.is_out();
         }
         if (!is_built_in || has_out) return;
+        may_run_in_pieces = is_among(FUSED, name);
         if (name.back() == '_') name.pop_back();
+        if (name.rfind("_foreach_", 0) == 0 && is_among(FOR_EACH, name.substr(9))) {
+            const auto is_list = [&](int index) {
+                return schema.arguments()[index].type()->kind() == c10::TypeKind::ListType;
+            };
+            may_run_in_pieces = is_list(0) && (place("scalars") < 0 || is_list(place("scalars")));
+            makes_list = !schema.returns().empty() && name != "_foreach_norm";
+        }
         shape = is_among(PRODUCTS, name)     ? Shape::Product
                 : is_among(ATTENTIONS, name) ? Shape::Attention
                 : name == "convolution"      ? Shape::Convolution
@@ -105,9 +129,12 @@ struct Schema {
         return are_statistics[index] && (training < 0 || arguments[training].toBool());
     }
 
+    // Whether a collective's caller goes on without waiting for it.
+    bool is_async(const c10::IValue* arguments) const {
+        return is_collective && (async < 0 || arguments[async].toBool());
+    }
+
     Access access(const c10::IValue* arguments, size_t index) const {
-        // Such a collective goes on after it has returned, on a stream that we don't see.
-        if (is_collective && (async < 0 || arguments[async].toBool())) return Access::Keep;
         // A fused optimizer writes gradients only to unscale them.
         if (int(index) == gradients && gradient_scale >= 0) {
             const c10::IValue& scale = arguments[gradient_scale];

@@ -60,12 +60,11 @@ inline void forget_storage(void* storage) noexcept {
     c10::raw::weak_intrusive_ptr::decref(&as_storage(storage));
 }
 
-inline bool set_barrier(void* raw, uint64_t context, bool arms) noexcept {
+inline void set_barrier(void* raw, uint64_t context, bool arms) noexcept {
     const std::lock_guard held(barrier_mutex);
     c10::StorageImpl& storage = as_storage(raw);
-    if (context_of(storage) != context) return false;
+    if (context_of(storage) != context) return;
     if (arms != is_armed(storage)) arms ? arm(storage) : disarm(storage);
-    return true;
 }
 
 inline void repoint_storage(void* raw, uint64_t context, uint64_t address) noexcept {

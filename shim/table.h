@@ -9,12 +9,20 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 2;
+constexpr static const uint32_t TABLE_VERSION = 3;
 
 enum class Outcome {
   Done,
   OutOfMemory,
   Failed,
+};
+
+// What the calling thread is doing.
+enum class Phase {
+  // Autograd records its operators.
+  Forward,
+  Backward,
+  Other,
 };
 
 enum class EventKind {
@@ -34,6 +42,8 @@ enum class EventKind {
 // What an operator may do to a storage, from the least to the most.
 enum class Access {
   Read,
+  // It declares no write, but it is not PyTorch's own.
+  Unknown,
   Write,
   // It may go on using the address after it has returned.
   Keep,
@@ -116,6 +126,11 @@ struct ShimCalls {
   // Whether operators are reported that have no watched storage, so that new ones can be watched.
   void (*set_watching)(bool is_on);
   Status (*current_stream)(uint32_t device, uint64_t *stream);
+  Phase (*current_phase)();
+  // Whether a collective has ended, on the device too. It may take the GIL.
+  bool (*has_ended)(void *work);
+  // It may free blocks, and take the GIL.
+  void (*forget_work)(void *work);
   // Null if it has none that can be read.
   void *(*storage_of)(void *tensor);
   StorageView (*view_storage)(void *storage);
@@ -126,8 +141,8 @@ struct ShimCalls {
   // Redirects every tensor on a storage, if it still has that context.
   void (*repoint_storage)(void *storage, uint64_t context, uint64_t data);
   StorageUsers (*storage_users)(void *storage, uint64_t context);
-  // Arms or disarms the barrier of a storage. False if it no longer has that context.
-  bool (*set_barrier)(void *storage, uint64_t context, bool is_armed);
+  // Arms or disarms the barrier of a storage, if it still has that context.
+  void (*set_barrier)(void *storage, uint64_t context, bool is_armed);
   // Disarms it for good. Its context is its address again.
   void (*unclaim_storage)(void *storage, uint64_t context);
   // Takes a strong reference to a claimed storage. False if it is dying.
@@ -162,8 +177,6 @@ struct Recording {
   void *call;
   // Null, or likewise a call that gives the one input back from the one result.
   void *inverse;
-  // Equal for calls of one operator.
-  uint64_t operator_id;
   // Its cost, as the bytes that the device's memory could move in the same time.
   uint64_t work;
   // For a cast, a hash of all that decides its result beside the input's content. Otherwise zero.
@@ -233,10 +246,15 @@ struct RuntimeCalls {
   // Takes an address, or the context that a storage was given. False if it is not ours.
   bool (*free)(uint64_t context);
   // Before an operator. Unless it fails, its storages are disarmed and stay where they are until
-  // this thread's matching `end_operator`.
-  Status (*begin_operator)(const Operand *operands, size_t count, bool *wants_recording);
+  // this thread's matching `end_operator`. Its id is equal for all its calls.
+  Status (*begin_operator)(uint64_t id, const Operand *operands, size_t count, bool *wants_recording);
   // Takes the storages of its results, of which some may be null, and a recording or null.
   void (*end_operator)(void *const *results, size_t count, const Recording *recording);
+  // Before `end_operator`, for a collective that may go on after it. The runtime owns `work`, which
+  // is null if there is none to ask.
+  Status (*outlast_operator)(const Operand *operands, size_t count, void *work, bool is_async);
+  // The bytes of the pieces in which an operator on lists should run, or zero to run it whole.
+  uint64_t (*piece_size)(uint32_t device, uint64_t new_bytes);
   // The barrier: something takes an armed storage's address. Unless it fails, it disarms that.
   Status (*expose)(uint64_t context);
   // The tensor with this Python object may be about to get another's `.data`.

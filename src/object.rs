@@ -40,6 +40,8 @@ pub enum Kind {
     Gradient,
     /// An optimizer's state.
     State,
+    /// Any other bound object.
+    Other,
 }
 
 impl Kind {
@@ -104,10 +106,10 @@ pub(crate) struct Binding {
     pub idle: bool,
     /// Whether the fast block is, or is about to be, other than the slow one.
     pub changed: bool,
-    /// Whether its latest announced use writes it, or found it written.
+    /// Whether its latest announced use writes it.
     pub is_written: bool,
-    /// Of the fast block, when it last matched the slow one.
-    pub fingerprint: Box<dyn Fingerprint>,
+    /// Of the fast block, when it last matched the slow one. It has one only if writes may be hidden.
+    pub fingerprint: Option<Box<dyn Fingerprint>>,
 }
 
 impl Object {
@@ -199,7 +201,7 @@ pub(crate) struct Objects {
     spare: Vec<Box<Object>>,
     /// The parked objects that could give up fast memory.
     pub movable: Group,
-    /// The bound objects that could give up fast memory at a switch point.
+    /// The bound objects that could give up fast memory while their owner is at hand.
     pub switchable: Group,
     pub bound: Group,
     last_id: u64,
@@ -276,6 +278,16 @@ impl Objects {
         } else {
             self.movable.set(id, object.size, may_leave);
         }
+    }
+
+    pub fn unbind(&mut self, id: ObjectId) -> Result<()> {
+        let object = self.get_mut(id)?;
+        let size = object.size;
+        object.binding = None;
+        self.bound.set(id, size, false);
+        self.switchable.set(id, size, false);
+        self.reindex(id);
+        Ok(())
     }
 }
 

@@ -28,7 +28,7 @@ struct Shape {
     forward: f64,
     /// Held at the end of a forward.
     logits: u64,
-    /// If something writes the gradients before the update, whether their owner notices.
+    /// If something writes the gradients before the update, whether their owner says so.
     clips: Option<bool>,
 }
 
@@ -84,8 +84,10 @@ impl Model {
 
     fn update(&mut self, job: &Job) {
         for &gradient in self.gradients.iter().flatten().filter(|_| self.shape.clips.is_some()) {
+            if self.shape.clips == Some(true) {
+                self.tensors.switch(job, &[(gradient, true)]);
+            }
             self.tensors.write(job, gradient);
-            self.tensors.written.extend(self.shape.clips.filter(|&seen| seen).map(|_| gradient));
         }
         for index in 0..self.weights.len() {
             let Some(gradient) = self.gradients[index] else { continue };

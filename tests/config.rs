@@ -102,7 +102,7 @@ fn mistakes_name_the_file_the_line_and_the_nearest_name() {
             "a.toml:2: rules.teir: unknown key \"teir\"; the nearest is \"tier\"",
         ),
         ("[rules]\ntier = 'host'", "a.toml:1: rules: expected a list of tables: [[rules]]"),
-        ("runtime.sample_every = -1", "a.toml:1: runtime.sample_every: expected a whole number"),
+        ("runtime.sample_every = 100", "a.toml:1: runtime.sample_every: unknown key"),
         ("[tiers.host]\nbudget = 24GiB", "a.toml:2: "),
         (
             "[tiers.device]\npage_size = '3MiB'",

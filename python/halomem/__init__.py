@@ -69,5 +69,5 @@ def report(path: str | PathLike[str] | None = None) -> dict[str, Any]:
 
 
 def step() -> None:
-    """Mark the end of a training step. Only for loops that use no `torch.optim` optimizer."""
+    """Mark the end of a step in a loop with no `torch.optim` optimizer. It is only a hint."""
     _session.step()

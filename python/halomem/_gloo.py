@@ -17,17 +17,13 @@ _PATIENCE_SECONDS = 2
 
 
 def install(c10d: Any) -> None:
-    # `destroy_process_group` ends in one of these, under whatever name it was imported.
-    for name in ("_unregister_process_group", "_unregister_all_process_groups"):
-        setattr(c10d, name, _once_idle(getattr(c10d, name)))
-
     @atexit.register
     def if_never_destroyed() -> None:
         if c10d.is_initialized():
             _wait_for_workers()
 
 
-def _once_idle(function: Callable[..., None]) -> Callable[..., None]:
+def once_idle(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def wrapper(*args: Any) -> None:
         _wait_for_workers()

@@ -18,45 +18,44 @@ _SLURM_TASKS = "SLURM_STEP_TASKS_PER_NODE"
 
 # Whether the script started this process, which may then be a rank or only a tool of one.
 is_nested = False
+_backend = ""
 _joined: tuple[int, int] | None = None
 _listeners: list[Callable[[], None]] = []
 
 
 def install(backend: str) -> None:
+    global _backend
     import torch
+
+    _backend = backend
+    _native.share_host(_local_size() or 1)
+    if torch.distributed.is_available():
+        _gloo.install(torch.distributed.distributed_c10d)
+
+
+def joining(set_default_group: Callable[[Any], None]) -> Callable[[Any], None]:
     from halomem._torch import compat
 
-    _native.share_host(_local_size() or 1)
-    if not torch.distributed.is_available():
-        return
-    c10d = torch.distributed.distributed_c10d
-    _gloo.install(c10d)
-    set_default_group = c10d._update_default_pg
-
-    # Every way to `init_process_group` ends here, under whatever name that was imported.
     @functools.wraps(set_default_group)
     def join(group: Any) -> None:
         if group is not None and group.size() > 1:
-            devices = compat.gpu_count() if backend == "cuda" else os.cpu_count()
+            devices = compat.gpu_count() if _backend == "cuda" else os.cpu_count()
             _join(group.rank(), group.size(), _local_size() or min(group.size(), devices or 1))
         set_default_group(group)
 
-    c10d._update_default_pg = join  # type: ignore[assignment]
-    if backend == "cuda":
-        _leave_room_for_nccl(c10d)
+    return join
 
 
-def _leave_room_for_nccl(c10d: Any) -> None:
+def leaving_room_for_nccl(new_group: Callable[..., Any]) -> Callable[..., Any]:
     """Each group's communicator takes memory from the driver, now or at its first collective."""
-    new_group = c10d._new_process_group_helper
 
     @functools.wraps(new_group)
     def with_room(size: int, rank: int, ranks: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
-        if backend != "gloo" and not _native.is_forked():
+        if _backend == "cuda" and backend != "gloo" and not _native.is_forked():
             _native.expect_nccl()
         return new_group(size, rank, ranks, backend, *args, **kwargs)
 
-    c10d._new_process_group_helper = with_room
+    return with_room
 
 
 def on_joining(listener: Callable[[], None]) -> None:

@@ -69,7 +69,6 @@ pub struct Config {
     pub(crate) summary: bool,
     pub(crate) verify: bool,
     pub(crate) others: others::Others,
-    pub(crate) sample_every: u64,
     pub(crate) rules: Vec<Rule>,
     pub(crate) pool: PoolSettings,
     pub(crate) policy: String,
@@ -92,7 +91,6 @@ impl Default for Config {
             summary: true,
             verify: false,
             others: others::Others::default(),
-            sample_every: 100,
             rules: Vec::new(),
             pool: PoolSettings::default(),
             policy: "halo".into(),
@@ -138,16 +136,6 @@ impl Config {
         config.min_object = exact(&mut runtime, "min_object")?.unwrap_or(config.min_object);
         config.summary = runtime.flag("summary")?.unwrap_or(config.summary);
         config.verify = runtime.flag("verify")?.unwrap_or(config.verify);
-        match runtime.number("sample_every")? {
-            Some(steps) if steps >= 0.0 && steps.fract() == 0.0 => {
-                config.sample_every = steps as u64
-            }
-            Some(_) => {
-                return Err(runtime
-                    .invalid("sample_every", "expected a whole number of steps, or 0 for never"));
-            }
-            None => {}
-        }
         runtime.finish()?;
 
         config.device = fast_tier(tiers.table("device")?)?;

@@ -31,7 +31,7 @@ pub struct Object {
     pub parked: bool,
     /// The tier that a rule keeps it in.
     pub pin: Option<Tier>,
-    /// Whether its latest use, as a bound object, writes it or found it written.
+    /// Whether its latest use, as a bound object, writes it.
     pub(crate) is_written: bool,
 }
 
@@ -97,6 +97,8 @@ pub struct View<'a> {
     pub(crate) used: Bytes,
     pub(crate) cautious_room: Bytes,
     pub(crate) link: Option<f64>,
+    /// Whether an allocation can evict bound objects.
+    pub(crate) is_attended: bool,
     /// All that has found no room so far.
     pub(crate) spilled: Bytes,
     pub(crate) timer: &'a Timer,

@@ -1,7 +1,7 @@
 //! Allocating and freeing. Each has a short path for the usual case, and a general one.
 
-use super::residency::At;
-use super::{Allocation, State};
+use super::owner::At;
+use super::{Allocation, Owner, State};
 use crate::heap::{Block, Change, Release};
 use crate::lifetime::{Birth, Origin};
 use crate::object::{Object, Role};
@@ -18,6 +18,7 @@ impl State {
         requested: Bytes,
         stream: Stream,
         origin: Origin,
+        owner: Option<&mut (dyn Owner + '_)>,
     ) -> Result<Allocation> {
         let size = self.size_for(requested)?;
         self.note_stream(stream);
@@ -30,7 +31,7 @@ impl State {
         let ready = if wants_fast { self.fast.reuse(size, stream) } else { None };
         let placed = match ready {
             Some(block) => (block, Tier::Fast),
-            None => self.place_slowly(size, stream, wants_fast, birth)?,
+            None => self.place_slowly(size, &mut self.at(stream, owner), wants_fast, birth)?,
         };
         self.fast.serves_permanent = false;
         Ok(self.admit(placed, requested, stream, origin, birth))
@@ -81,16 +82,17 @@ impl State {
     fn place_slowly(
         &mut self,
         size: Bytes,
-        stream: Stream,
+        at: &mut At<'_>,
         wants_fast: bool,
         birth: Birth,
     ) -> Result<(Block, Tier)> {
+        let stream = at.stream;
         let placed = if self.graphs.is_capturing() {
             self.place_captured(size, stream)
         } else if self.in_place.is_some() {
             self.place_in_place(size, stream)
         } else {
-            self.place_new(size, stream, wants_fast)
+            self.place_new(size, at, wants_fast)
         };
         self.fast.serves_permanent = false;
         placed.inspect_err(|_| self.watch.freed(None, birth))
@@ -117,10 +119,11 @@ impl State {
     fn place_new(
         &mut self,
         size: Bytes,
-        stream: Stream,
+        at: &mut At<'_>,
         wants_fast: bool,
     ) -> Result<(Block, Tier)> {
-        if wants_fast && let Some(block) = self.make_room(size, Need::Use, &mut At::on(stream))? {
+        let stream = at.stream;
+        if wants_fast && let Some(block) = self.make_room(size, Need::Use, at)? {
             return Ok((block, Tier::Fast));
         }
         // A rebuilt object takes over its scratch block, and goes on moving.
@@ -178,7 +181,7 @@ impl State {
         let (last_seen, home) = (policy::Object::of(id, &object, self.pass.number), object.home);
         self.sites.freed(object.site, object.size, self.clock - object.born, object.was_fetched);
         if object.binding.is_some() {
-            self.unbind(id);
+            self.switching.forget(id);
         }
         self.free_in_place(&mut object);
         let mut fence = object.busy_until();

@@ -1,29 +1,20 @@
 //! Bound objects, which their owner can reach at any time. They move by copy, then switch: the old
-//! block stays valid until the owner has been pointed at the new one, at a *switch point*.
+//! block stays valid until the owner has been pointed at the new one, in a call that it attends.
 //!
-//! A write can come between the copy and the switch. On the way out a fingerprint finds it, so an
-//! unchanged object leaves with no transfer. On the way in only the owner can tell.
+//! A write can come between the copy and the switch, and the owner is asked about that. Where it may
+//! miss one, a fingerprint finds it on the way out. So an unchanged object leaves with no transfer.
+
+use smallvec::SmallVec;
 
 use super::State;
-use super::residency::At;
+use super::owner::At;
 use crate::heap::{Block, Release};
-use crate::object::Binding;
+use crate::object::{Binding, Role};
 use crate::order::Fence;
 use crate::policy::{Event, Move, Need};
 use crate::trace::Action;
 use crate::units::Span;
 use crate::{Addr, Bytes, Kind, ObjectId, Result, SiteId, Stream, Tier};
-
-/// Whoever holds the addresses of bound objects. It is called under the runtime's lock.
-pub trait Owner {
-    /// Whether [`rebind`](Self::rebind) would reach every holder of the object's address.
-    fn can_rebind(&mut self, id: ObjectId) -> bool;
-    /// Whether the object may have been written since this was last asked. A write that is missed
-    /// is lost only if it comes between a prefetch and the next [`settle`](crate::Runtime::settle).
-    fn was_written(&mut self, id: ObjectId) -> bool;
-    /// Points all later work at `addr`.
-    fn rebind(&mut self, id: ObjectId, addr: Addr);
-}
 
 /// The bound objects that are between two states.
 #[derive(Default)]
@@ -39,9 +30,19 @@ pub(super) struct Switching {
     unmovable_before: Option<Bytes>,
     /// Whether the pass began with a switch point, so that its figure is whole.
     seen_from_start: bool,
+    /// Whether the owner attends allocations, so that they can evict bound objects.
+    pub is_attended: bool,
+    /// What has found no room because the owner could switch nothing just then.
+    interrupted: Bytes,
 }
 
 impl Switching {
+    /// Forgets an object that is no longer bound.
+    pub fn forget(&mut self, id: ObjectId) {
+        self.busy.retain(|&other| other != id);
+        self.arriving.retain(|&other| other != id);
+    }
+
     pub fn end_pass(&mut self) {
         let peak = std::mem::take(&mut self.unmovable);
         if std::mem::take(&mut self.seen_from_start) {
@@ -53,26 +54,80 @@ impl Switching {
 
 impl State {
     pub(super) fn bind(&mut self, id: ObjectId, kind: Kind, site: SiteId) -> Result<()> {
-        let object = self.objects.in_use(id)?;
-        object.site = Some(site);
-        if object.binding.is_some() {
+        self.objects.in_use(id)?.site = Some(site);
+        self.add_binding(id)?;
+        self.objects.binding(id)?.kind = if kind == Kind::Activation { Kind::Other } else { kind };
+        Ok(())
+    }
+
+    pub(super) fn enlist(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+        self.watch.note(Action::Enlist, Some(id), Some(at.stream));
+        self.switching.is_attended = true;
+        self.note_stream(at.stream);
+        self.add_binding(id)?;
+        if self.in_place.is_some() || self.graphs.is_capturing() {
+            Ok(())
+        } else {
+            self.release(id, at)
+        }
+    }
+
+    /// Asks the owner for more objects that could make room for `size`. False if that is no use.
+    pub(super) fn enlist_more(&mut self, size: Bytes, at: &mut At<'_>) -> Result<bool> {
+        let more = at.owner.as_mut().map(|owner| owner.enlist_more()).unwrap_or_default();
+        // The owner counts on all of them being bound, whatever fails.
+        let outcomes: Vec<_> = more.iter().map(|&id| self.enlist(id, at)).collect();
+        outcomes.into_iter().collect::<Result<()>>()?;
+        if at.owner.is_some() && !at.can_switch() {
+            let interrupted = &mut self.switching.interrupted;
+            *interrupted = (*interrupted + size).min(self.fast.capacity() / 4);
+            return Ok(false);
+        }
+        Ok(!more.is_empty())
+    }
+
+    fn add_binding(&mut self, id: ObjectId) -> Result<()> {
+        if self.objects.in_use(id)?.binding.is_some() {
             return Ok(());
         }
-        let fingerprint = self.relax_capture().and_then(|_relaxed| self.backend.fingerprint())?;
         self.unsave(id)?;
         let object = self.objects.get_mut(id)?;
         let live = if object.fast.is_some() { Tier::Fast } else { Tier::Slow };
+        // A rebuild may have borrowed it, and it is never parked again.
+        (object.role, object.may_drop) = (Role::Job, false);
         object.binding = Some(Binding {
-            kind,
+            kind: Kind::Other,
             live,
             idle: false,
             changed: live == Tier::Fast,
             is_written: false,
-            fingerprint,
+            fingerprint: None,
         });
         self.objects.reindex(id);
         self.switching.busy.push(id);
         Ok(())
+    }
+
+    pub(super) fn unbind(&mut self, id: ObjectId, stream: Stream) -> Result<()> {
+        if self.in_place.is_none() {
+            // A capture allows no event, so the copy stays until the object is freed.
+            if self.graphs.is_capturing() {
+                return self.occupy(id);
+            }
+            self.drop_spare_copy(id)?;
+            if self.switching.arriving.contains(&id) {
+                self.drop_fast(id, stream)?;
+            }
+        }
+        self.switching.forget(id);
+        self.objects.unbind(id)
+    }
+
+    pub(super) fn pin(&mut self, id: ObjectId, tier: Tier) -> Result<()> {
+        let object = self.objects.in_use(id)?;
+        let is_news = object.pin.replace(tier) != Some(tier) && object.binding.is_some();
+        // It obeys as it goes out of use.
+        if is_news { self.occupy(id) } else { Ok(()) }
     }
 
     pub(super) fn switch(&mut self, uses: &[(ObjectId, bool)], at: &mut At<'_>) -> Result<()> {
@@ -91,7 +146,6 @@ impl State {
         self.release_all_but(uses, at)?;
         self.carry_out_deferred(None, at)?;
         for &(id, writes) in uses {
-            let writes = writes | self.is_altered_gradient(id, at)?;
             let binding = self.objects.binding(id)?;
             (binding.changed, binding.is_written) = (binding.changed | writes, writes);
             self.bring_in(id, at)?;
@@ -105,20 +159,24 @@ impl State {
         self.timer.mark(None::<()>, at.stream);
         self.notify(Event::SwitchPoint, at.stream)?;
         self.repay_unless_lending(at)?;
-        // Until the next switch point, an allocation can't push a bound object out.
+        // Unless the owner attends it, an allocation can't push a bound object out.
         let room = self.ask(Need::Room, |policy, view| policy.room(view));
         self.keep_free(room, Need::Room, at)?;
         self.carry_out_deferred(Some(room), at)
     }
 
-    pub(super) fn settle(&mut self, at: &mut At<'_>) -> Result<()> {
+    pub(super) fn end_uses(&mut self, at: &mut At<'_>) -> Result<()> {
         if self.in_place.is_some() {
             return Ok(());
         }
         self.note_stream(at.stream);
-        self.timer.pause();
         self.release_all_but(&[], at)?;
-        self.carry_out_deferred(None, at)?;
+        self.carry_out_deferred(None, at)
+    }
+
+    pub(super) fn settle(&mut self, at: &mut At<'_>) -> Result<()> {
+        self.timer.pause();
+        self.end_uses(at)?;
         while let Some(&id) = self.switching.arriving.first() {
             self.arrive(id, at)?;
         }
@@ -162,12 +220,6 @@ impl State {
         outcome
     }
 
-    /// Forgets an object that has been freed.
-    pub(super) fn unbind(&mut self, id: ObjectId) {
-        self.switching.busy.retain(|&other| other != id);
-        self.switching.arriving.retain(|&other| other != id);
-    }
-
     /// Notes the need of this moment, with `spilled` bytes that found no room.
     pub(super) fn note_unmovable(&mut self, spilled: Bytes) {
         self.switching.unmovable = self.switching.unmovable.max(self.unmovable() + spilled);
@@ -175,6 +227,9 @@ impl State {
 
     /// The free room to keep at a switch point, without a plan.
     pub(super) fn cautious_room(&self) -> Bytes {
+        if self.switching.is_attended {
+            return self.switching.interrupted;
+        }
         let (capacity, now) = (self.fast.capacity(), self.unmovable());
         let room = match self.switching.unmovable_before {
             _ if !self.pass.has_overflowed => Bytes::ZERO,
@@ -196,36 +251,33 @@ impl State {
         Ok(())
     }
 
-    /// Asked as each use of a gradient ends and begins, it tells the policy of writes between uses.
-    fn is_altered_gradient(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<bool> {
-        let binding = self.objects.binding(id)?;
-        Ok(binding.kind == Kind::Gradient && binding.live == Tier::Fast && at.was_written(id))
+    fn release_all_but(&mut self, uses: &[(ObjectId, bool)], at: &mut At<'_>) -> Result<()> {
+        let is_unused = |id: &&ObjectId| uses.iter().all(|used| used.0 != **id);
+        let unused: SmallVec<[_; 8]> =
+            self.switching.busy.iter().filter(is_unused).copied().collect();
+        unused.into_iter().try_for_each(|id| self.release(id, at))
     }
 
-    fn release_all_but(&mut self, uses: &[(ObjectId, bool)], at: &mut At<'_>) -> Result<()> {
-        for id in self.switching.busy.clone() {
-            let is_used = uses.iter().any(|&(used, _)| used == id);
-            if is_used || !at.can_rebind(id) || self.objects.get(id)?.is_pooled() {
-                continue;
-            }
-            let pin = self.objects.get(id)?.pin;
-            if pin == Some(Tier::Fast) {
-                self.bring_in(id, at)?;
-            }
-            self.switching.busy.retain(|&other| other != id);
-            let is_altered = self.is_altered_gradient(id, at)?;
-            let binding = self.objects.binding(id)?;
-            (binding.idle, binding.changed) = (true, binding.changed | is_altered);
-            self.objects.reindex(id);
-            match pin {
-                Some(Tier::Slow) if self.objects.get(id)?.fast.is_some() => {
-                    _ = self.demote(id, at)?
-                }
-                Some(_) => {}
-                None => self.announce(Event::Parked, id, at.stream)?,
-            }
+    /// Lets a busy object move, unless something still holds it.
+    fn release(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+        let object = self.objects.get(id)?;
+        let pin = object.pin;
+        if object.is_idle() || object.is_pooled() || !at.can_rebind(id) {
+            return Ok(());
         }
-        Ok(())
+        if pin == Some(Tier::Fast) {
+            self.bring_in(id, at)?;
+        }
+        self.switching.busy.retain(|&other| other != id);
+        self.objects.binding(id)?.idle = true;
+        self.objects.reindex(id);
+        match pin {
+            Some(Tier::Slow) if self.objects.get(id)?.fast.is_some() => {
+                self.demote(id, at).map(drop)
+            }
+            Some(_) => Ok(()),
+            None => self.announce(Event::Parked, id, at.stream),
+        }
     }
 
     /// Starts the deferred write-backs and, if the `room` that they must leave is known, prefetches.
@@ -249,7 +301,8 @@ impl State {
     fn bring_in(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
         let object = self.objects.get(id)?;
         let (size, pin) = (object.size, object.pin);
-        if object.fast.is_none() && pin != Some(Tier::Slow) && at.can_rebind(id) {
+        if object.fast.is_none() && pin != Some(Tier::Slow) && at.can_rebind(id) && at.can_switch()
+        {
             if pin.is_none() && !self.wants_fast(size, Some(id)) {
                 return Ok(());
             }
@@ -280,7 +333,7 @@ impl State {
     }
 
     fn arrive(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
-        if !at.can_rebind(id) {
+        if !at.can_rebind(id) || !at.can_switch() {
             self.drop_fast(id, at.stream)?;
             return self.occupy(id);
         }
@@ -291,10 +344,9 @@ impl State {
         self.switching.arriving.retain(|&other| other != id);
         let (fast, slow) = self.spans(id)?;
         self.engine.inbound.verify(slow, fast, at.stream)?;
-        let binding = self.objects.binding(id)?;
         // One that is about to be written gets its fingerprint when it is written back.
-        if !binding.changed {
-            binding.fingerprint.take(fast, at.stream)?;
+        if !self.objects.binding(id)?.changed {
+            self.take_fingerprint(id, at)?;
         }
         self.finish_switch(id, Tier::Fast, fast.start, at)
     }
@@ -305,6 +357,7 @@ impl State {
             return Ok(true);
         }
         if self.objects.get(id)?.slow.is_none() {
+            self.timer.pause();
             let size = self.objects.get(id)?.size;
             let block = self.slow.allocate(size, self.engine.outbound.stream, &mut self.order)?;
             if block.is_none() {
@@ -312,24 +365,41 @@ impl State {
             }
             self.objects.get_mut(id)?.slow = block;
         }
-        let (fast, _) = self.spans(id)?;
-        let binding = self.objects.binding(id)?;
-        binding.changed |= at.was_written(id);
-        if binding.changed {
-            self.follow_the_job(at.stream)?;
-            self.objects.binding(id)?.fingerprint.take(fast, at.stream)?;
+        if self.has_changed(id, at)? {
+            self.timer.pause();
+            self.take_fingerprint(id, at)?;
             self.copy_across(id, Tier::Slow, at.stream)?;
             self.objects.binding(id)?.changed = false;
         }
         Ok(true)
     }
 
+    /// Whether an object in fast memory needs a new copy.
+    fn has_changed(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<bool> {
+        let binding = self.objects.binding(id)?;
+        let is_unchecked = binding.fingerprint.is_none() && at.hides_writes(id);
+        binding.changed |= at.was_written(id) | is_unchecked;
+        Ok(binding.changed)
+    }
+
+    fn take_fingerprint(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+        if !at.hides_writes(id) {
+            return Ok(());
+        }
+        self.follow_the_job(at.stream)?;
+        let (fast, _) = self.spans(id)?;
+        match &mut self.objects.binding(id)?.fingerprint {
+            Some(fingerprint) => fingerprint,
+            none => none.insert(self.backend.fingerprint()?),
+        }
+        .take(fast, at.stream)
+    }
+
     fn demote_if_free(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
         if self.objects.binding(id)?.live == Tier::Slow {
             return Ok(());
         }
-        self.objects.binding(id)?.changed |= at.was_written(id);
-        let changed = self.objects.binding(id)?.changed;
+        let changed = self.has_changed(id, at)?;
         let object = self.objects.get(id)?;
         if !changed && object.slow.is_some() && self.order.is_done(object.copy.as_slice())? {
             self.demote(id, at)?;
@@ -340,7 +410,7 @@ impl State {
     /// Takes an idle object's fast memory, or finds that it is in use. False if the slow tier is full.
     pub(super) fn demote(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<bool> {
         if self.objects.binding(id)?.live == Tier::Fast {
-            if !at.can_rebind(id) {
+            if !at.can_rebind(id) || !at.can_switch() {
                 return self.occupy(id).map(|()| true);
             }
             if !self.snapshot(id, at)? {
@@ -349,8 +419,9 @@ impl State {
             self.wait_for(id, at.stream)?;
             self.follow_the_job(at.stream)?;
             let (fast, slow) = self.spans(id)?;
-            let binding = self.objects.binding(id)?;
-            binding.fingerprint.copy_if_changed(fast, slow.start, at.stream)?;
+            if let Some(fingerprint) = &mut self.objects.binding(id)?.fingerprint {
+                fingerprint.copy_if_changed(fast, slow.start, at.stream)?;
+            }
             self.engine.outbound.verify(fast, slow, at.stream)?;
             self.finish_switch(id, Tier::Slow, slow.start, at)?;
         }
@@ -359,20 +430,21 @@ impl State {
 
     /// Frees the slow copies that bound objects in fast memory keep. False if there were none.
     pub(super) fn drop_spare_copies(&mut self) -> Result<bool> {
-        let mut dropped = false;
-        for id in self.objects.bound.ids.clone() {
-            let object = self.objects.get_mut(id)?;
-            if let Some(binding) =
-                object.binding.as_mut().filter(|binding| binding.live == Tier::Fast)
-                && let Some(block) = object.slow.take()
-            {
-                (binding.changed, dropped) = (true, true);
-                let mut fence = Fence::from_iter(object.copy);
-                fence.extend(self.streams.iter().map(|&stream| self.order.mark(stream)));
-                self.slow.free(block, Release::After(fence));
-            }
-        }
-        Ok(dropped)
+        let ids = self.objects.bound.ids.clone();
+        ids.into_iter().try_fold(false, |dropped, id| Ok(self.drop_spare_copy(id)? | dropped))
+    }
+
+    fn drop_spare_copy(&mut self, id: ObjectId) -> Result<bool> {
+        let object = self.objects.get_mut(id)?;
+        let Some(binding) = object.binding.as_mut().filter(|it| it.live == Tier::Fast) else {
+            return Ok(false);
+        };
+        let Some(block) = object.slow.take() else { return Ok(false) };
+        binding.changed = true;
+        let mut fence = Fence::from_iter(object.copy);
+        fence.extend(self.streams.iter().map(|&stream| self.order.mark(stream)));
+        self.slow.free(block, Release::After(fence));
+        Ok(true)
     }
 
     fn drop_fast(&mut self, id: ObjectId, stream: Stream) -> Result<()> {
@@ -391,8 +463,7 @@ impl State {
         self.streams.iter().try_for_each(|&other| self.order.follow(other, at.stream))?;
         self.objects.binding(id)?.live = live;
         at.rebind(id, addr);
-        let object = self.objects.get_mut(id)?;
-        (object.copy, object.home) = (None, at.stream);
+        self.objects.get_mut(id)?.copy = None;
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! Asking the policy, telling it what happened, and starting the moves that it answers with.
 
 use super::State;
-use super::residency::At;
+use super::owner::At;
 use crate::policy::{self, Event, Move, Need, Policy, Request, View};
 use crate::{Bytes, ObjectId, Result, Stream, Tier};
 
@@ -31,6 +31,7 @@ impl State {
             used: self.fast.used(),
             cautious_room: if need == Need::Room { self.cautious_room() } else { Bytes::ZERO },
             link: self.pass.link,
+            is_attended: self.switching.is_attended,
             spilled: self.counts.spilled,
             timer: &self.timer,
             need,

@@ -2,7 +2,7 @@
 //! have taken the margin that was left for them.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
-use super::residency::At;
+use super::owner::At;
 use super::{Runtime, State};
 use crate::policy::Need;
 use crate::{Bytes, Result, Stream};

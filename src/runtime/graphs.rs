@@ -7,10 +7,10 @@ use std::any::Any;
 
 use rustc_hash::FxHashMap;
 
+use super::owner::At;
 use super::private_pools::Pool;
-use super::residency::At;
 use super::{GraphPool, Owner, Runtime, State};
-use crate::{Addr, Error, ObjectId, Result, Stream};
+use crate::{Error, ObjectId, Result, Stream};
 
 #[derive(Default)]
 pub(super) struct Graphs {
@@ -138,8 +138,12 @@ impl State {
         if self.graphs.is_capturing() {
             return Ok(());
         }
-        let mut owner = Holding { owner, newest_held: self.graphs.newest_held() };
-        self.attempt(|state| work(state, &mut At { stream, owner: Some(&mut owner) }))
+        let at = &mut self.at(stream, Some(owner));
+        self.attempt(|state| work(state, at))
+    }
+
+    pub(super) fn at<'a>(&self, stream: Stream, owner: Option<&'a mut (dyn Owner + '_)>) -> At<'a> {
+        At { stream, owner: owner.map(|it| it as _), newest_held: self.graphs.newest_held() }
     }
 
     pub(super) fn relax_capture(&self) -> Result<Option<Box<dyn Any>>> {
@@ -158,26 +162,6 @@ impl State {
         captures.synchronize()?;
         let mut elsewhere = self.streams.iter().filter(|stream| stream.other_gpu().is_some());
         elsewhere.try_for_each(|&stream| self.order.drain(stream))
-    }
-}
-
-/// An owner for whom the graphs are holders that can't be given another address.
-struct Holding<'a> {
-    owner: &'a mut dyn Owner,
-    newest_held: u64,
-}
-
-impl Owner for Holding<'_> {
-    fn can_rebind(&mut self, id: ObjectId) -> bool {
-        id.0 > self.newest_held && self.owner.can_rebind(id)
-    }
-
-    fn was_written(&mut self, id: ObjectId) -> bool {
-        self.owner.was_written(id)
-    }
-
-    fn rebind(&mut self, id: ObjectId, addr: Addr) {
-        self.owner.rebind(id, addr);
     }
 }
 

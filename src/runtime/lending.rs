@@ -133,14 +133,14 @@ impl Runtime {
     pub(super) fn insist<T>(
         &self,
         mut state: MutexGuard<'_, State>,
-        call: impl Fn(&mut State) -> Result<T>,
+        mut call: impl FnMut(&mut State) -> Result<T>,
     ) -> Result<T> {
-        match state.attempt(&call) {
+        match state.attempt(&mut call) {
             Err(Error::OutOfMemory { .. }) if !state.slow.may_wait => {
                 state.counts.out_of_memory -= 1;
                 MutexGuard::unlocked(&mut state, || self.let_kernels_end(|_| true))?;
                 state.slow.may_wait = true;
-                let outcome = state.attempt(&call);
+                let outcome = state.attempt(&mut call);
                 state.slow.may_wait = false;
                 outcome
             }

@@ -1,5 +1,6 @@
 //! What the job does to an object between allocation and free, and the passes that this makes up.
 
+use super::owner::At;
 use super::{Allocation, State};
 use crate::object::{Object, Role};
 use crate::order::Fence;
@@ -76,8 +77,8 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn fetch(&mut self, id: ObjectId, stream: Stream) -> Result<Allocation> {
-        let allocation = self.make_usable(id, stream)?;
+    pub(super) fn fetch(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<Allocation> {
+        let (allocation, stream) = (self.make_usable(id, at)?, at.stream);
         let object = self.objects.get_mut(id)?;
         (object.role, object.may_drop) = (Role::Job, false);
         (self.pass.has_fetched, self.timer.is_backward) = (true, true);
@@ -85,7 +86,8 @@ impl State {
         Ok(allocation)
     }
 
-    pub(super) fn make_usable(&mut self, id: ObjectId, stream: Stream) -> Result<Allocation> {
+    pub(super) fn make_usable(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<Allocation> {
+        let stream = at.stream;
         self.note_stream(stream);
         let object = self.objects.unbound(id)?;
         if object.live().is_none() {
@@ -93,7 +95,7 @@ impl State {
         }
         if object.parked.is_some() {
             self.refuse_in_capture(id)?;
-            self.unpark(id, stream)?;
+            self.unpark(id, at)?;
         } else {
             // A capture begins on an idle device, and may not wait for other streams.
             if !self.graphs.is_capturing() {

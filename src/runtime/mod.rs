@@ -12,6 +12,7 @@ mod in_place;
 mod lending;
 mod lifecycle;
 mod operators;
+mod owner;
 mod peers;
 mod private_pools;
 mod recompute;
@@ -38,13 +39,14 @@ use crate::service::Service;
 use crate::timing::Timer;
 use crate::trace::Action;
 use crate::{Addr, Bytes, Config, Error, Kind, ObjectId, Result, Sim, SiteId, Stream, Tier};
-pub use bound::Owner;
 use bound::Switching;
 use forecasts::Forecasts;
 use graphs::Graphs;
 pub(crate) use in_place::InPlace;
 use in_place::Keeper;
 pub(crate) use lending::Borrower;
+pub(crate) use operators::Pressure;
+pub use owner::Owner;
 #[cfg(feature = "python")]
 pub(crate) use private_pools::PoolOption;
 use recompute::Rebuilding;
@@ -225,14 +227,9 @@ impl Runtime {
         self.state.lock().sites.name(site).to_owned()
     }
 
-    #[cfg(feature = "python")]
-    pub(crate) fn has_room(&self, size: Bytes) -> bool {
-        self.state.lock().fast.assured_room() >= size * 2
-    }
-
     /// Allocates an object that later work on `stream` may use.
     pub fn allocate(&self, size: Bytes, stream: Stream) -> Result<Allocation> {
-        self.allocate_from(self.origins.here(size, Vec::new), size, stream)
+        self.allocate_from(self.origins.here(size, Vec::new), size, stream, None)
     }
 
     /// Frees an object, parked or not. The work that is queued on its streams may still use it.
@@ -263,8 +260,7 @@ impl Runtime {
 
     /// Makes the object usable by later work on `stream`, maybe at a new address.
     pub fn fetch(&self, id: ObjectId, stream: Stream) -> Result<Allocation> {
-        let state = self.noting(Action::Fetch, Some(id), Some(stream));
-        self.insist(state, |state| state.fetch(id, stream))
+        self.fetch_beside(id, stream, None)
     }
 
     /// Makes an object movable although its [`Owner`] can reach it at any time. Its address stays
@@ -277,10 +273,7 @@ impl Runtime {
     /// Keeps an object in one tier whatever the policy says, from when it is next out of use. An
     /// activation that is kept in the slow tier still comes back when it is fetched.
     pub fn pin(&self, id: ObjectId, tier: Tier) -> Result<()> {
-        self.noting(Action::Pin(tier), Some(id), None)
-            .objects
-            .in_use(id)
-            .map(|object| object.pin = Some(tier))
+        self.noting(Action::Pin(tier), Some(id), None).pin(id, tier)
     }
 
     /// A switch point. `uses` are the bound objects that the next work on `stream` needs, each with
@@ -316,10 +309,7 @@ impl Runtime {
 
     /// Ends the current pass, if it saved nothing. For work that is no part of a step, like inference.
     pub fn end_idle_pass(&self) -> Result<()> {
-        let mut state = self.noting(Action::EndIdlePass, None, None);
-        if state.pass.saved == 0 {
-            state.end_pass();
-        }
+        self.end_pass_if_idle();
         Ok(())
     }
 

@@ -1,10 +1,79 @@
 //! What an owner needs that sees each of the job's operators.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
-use super::{Runtime, State};
-use crate::{Bytes, Result, Stream};
+use super::{Allocation, Owner, Runtime, State};
+use crate::trace::Action;
+use crate::{Bytes, ObjectId, Result, Stream};
+
+/// What has made the job's memory short so far.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Pressure {
+    pub moved: Bytes,
+    pub spilled: Bytes,
+    pub passes: u64,
+}
 
 impl Runtime {
+    /// Binds an object, as of no kind, for an owner that is at hand in each allocation and fetch. So no
+    /// room has to be kept free for those. It is bound even if this fails.
+    pub(crate) fn enlist(&self, id: ObjectId, stream: Stream, owner: &mut dyn Owner) -> Result<()> {
+        let state = &mut *self.state.lock();
+        let at = &mut state.at(stream, Some(owner));
+        let outcome = state.enlist(id, at);
+        state.attempt(|_| outcome)
+    }
+
+    /// Leaves a bound object for good where its owner points.
+    pub(crate) fn unbind(&self, id: ObjectId, stream: Stream) -> Result<()> {
+        self.noting(Action::Unbind, Some(id), Some(stream)).attempt(|it| it.unbind(id, stream))
+    }
+
+    /// Says that the uses of the last switch point have ended, without starting others.
+    pub(crate) fn end_uses(&self, stream: Stream, owner: &mut dyn Owner) -> Result<()> {
+        self.noting(Action::EndUses, None, Some(stream)).beside_graphs(
+            stream,
+            owner,
+            State::end_uses,
+        )
+    }
+
+    /// As [`fetch`](Self::fetch). With their `owner`, bound objects can be evicted for it.
+    pub(crate) fn fetch_beside(
+        &self,
+        id: ObjectId,
+        stream: Stream,
+        owner: Option<&mut dyn Owner>,
+    ) -> Result<Allocation> {
+        let state = self.noting(Action::Fetch, Some(id), Some(stream));
+        let at = &mut state.at(stream, owner);
+        self.insist(state, |state| state.fetch(id, at))
+    }
+
+    /// As [`end_idle_pass`](Self::end_idle_pass). False if the pass goes on.
+    pub(crate) fn end_pass_if_idle(&self) -> bool {
+        let mut state = self.state.lock();
+        let is_idle = state.pass.saved == 0;
+        if is_idle {
+            state.watch.note(Action::EndIdlePass, None, None);
+            state.end_pass();
+        }
+        is_idle
+    }
+
+    pub(crate) fn room(&self) -> Bytes {
+        self.state.lock().fast.assured_room()
+    }
+
+    pub(crate) fn capacity(&self) -> Bytes {
+        self.state.lock().fast.capacity()
+    }
+
+    pub(crate) fn pressure(&self) -> Pressure {
+        let State { engine, counts, .. } = &*self.state.lock();
+        let moved = engine.outbound.bytes + engine.inbound.bytes;
+        Pressure { moved, spilled: counts.spilled, passes: counts.passes }
+    }
+
     /// Says that the job uses objects on `stream`, so that later moves wait for it. It has to wait for
     /// the earlier ones itself.
     pub(crate) fn meet_stream(&self, stream: Stream) -> Result<()> {

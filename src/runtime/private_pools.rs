@@ -5,7 +5,7 @@
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 use super::graphs::misuse;
-use super::residency::At;
+use super::owner::At;
 use super::{Allocation, GraphPool, Runtime, State};
 use crate::heap::{ALIGNMENT, Backing, Block, Cause, Change, PrivateHeap, Release, Wait};
 use crate::lifetime::{Birth, Origin};
@@ -72,7 +72,7 @@ impl Runtime {
         self.insist(self.state.lock(), |state| {
             // What a rebuild makes takes the place of an object that is in no pool.
             if state.rebuilding.is_on_this_thread() && !state.graphs.is_capturing() {
-                return state.allocate(requested, stream, origin).map(Some);
+                return state.allocate(requested, stream, origin, None).map(Some);
             }
             let size = state.size_for(requested)?;
             state.note_stream(stream);

@@ -95,10 +95,16 @@ impl Runtime {
     }
 
     /// Fetches an input of a rebuild.
-    pub(crate) fn borrow(&self, id: ObjectId, stream: Stream) -> Result<Allocation> {
+    pub(crate) fn borrow(
+        &self,
+        id: ObjectId,
+        stream: Stream,
+        owner: Option<&mut dyn Owner>,
+    ) -> Result<Allocation> {
         let mut state = self.state.lock();
+        let at = &mut state.at(stream, owner);
         let was_parked = state.objects.get(id)?.parked.is_some();
-        let allocation = state.attempt(|state| state.make_usable(id, stream))?;
+        let allocation = state.attempt(|state| state.make_usable(id, at))?;
         let object = state.objects.get_mut(id)?;
         if was_parked {
             (object.role, object.may_drop) = (Role::Borrowed, false);

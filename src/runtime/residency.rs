@@ -2,36 +2,13 @@
 //!
 //! A step that fails leaves the object with a valid copy.
 
-use super::{Owner, State};
+use super::State;
+use super::owner::At;
 use crate::heap::{Block, Change, Release};
 use crate::order::Fence;
 use crate::policy::Need;
 use crate::trace::Action;
-use crate::{Addr, Bytes, Error, ObjectId, Result, Stream, Tier};
-
-/// Where a call stands: its stream and, at a switch point, the owner of the bound objects.
-pub(super) struct At<'a> {
-    pub stream: Stream,
-    pub owner: Option<&'a mut dyn Owner>,
-}
-
-impl At<'_> {
-    pub fn on(stream: Stream) -> Self {
-        Self { stream, owner: None }
-    }
-
-    pub fn can_rebind(&mut self, id: ObjectId) -> bool {
-        self.owner.as_mut().is_some_and(|owner| owner.can_rebind(id))
-    }
-
-    pub fn was_written(&mut self, id: ObjectId) -> bool {
-        self.owner.as_mut().is_none_or(|owner| owner.was_written(id))
-    }
-
-    pub fn rebind(&mut self, id: ObjectId, addr: Addr) {
-        self.owner.as_mut().expect("bound objects switch only at switch points").rebind(id, addr);
-    }
-}
+use crate::{Bytes, Error, ObjectId, Result, Stream, Tier};
 
 impl State {
     pub(super) fn spill(&mut self, size: Bytes) {
@@ -48,10 +25,11 @@ impl State {
         }
     }
 
-    /// Leaves a parked object with one contiguous block that later work on `stream` may use.
-    pub(super) fn unpark(&mut self, id: ObjectId, stream: Stream) -> Result<()> {
+    /// Leaves a parked object with one contiguous block that later work on the stream may use.
+    pub(super) fn unpark(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+        let stream = at.stream;
         if self.objects.get(id)?.fast.is_none() {
-            self.bring_back(id, stream)?;
+            self.bring_back(id, at)?;
         }
         self.wait_for(id, stream)?;
         let object = self.objects.get_mut(id)?;
@@ -68,7 +46,8 @@ impl State {
         Ok(())
     }
 
-    fn bring_back(&mut self, id: ObjectId, stream: Stream) -> Result<()> {
+    fn bring_back(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+        let stream = at.stream;
         if self.in_place.is_some() {
             return self.use_in_place(id);
         }
@@ -77,7 +56,7 @@ impl State {
             (object.size, object.slow.as_ref().and_then(Block::addr).is_some());
         let wants_fast = self.wants_fast(size, Some(id));
         if (wants_fast || !is_contiguous)
-            && let Some(block) = self.make_room(size, Need::Use, &mut At::on(stream))?
+            && let Some(block) = self.make_room(size, Need::Use, at)?
         {
             self.counts.on_demand += size;
             return self.copy_in(id, block, Tier::Fast, stream);
@@ -111,10 +90,14 @@ impl State {
                 continue;
             }
             self.pass.has_overflowed = true;
+            let has_switchable = self.objects.switchable.bytes > Bytes::ZERO && at.can_switch();
             let switchable =
-                if at.owner.is_some() { self.objects.switchable.bytes } else { Bytes::ZERO };
+                if has_switchable { self.objects.switchable.bytes } else { Bytes::ZERO };
             let unmovable = self.fast.used() - self.objects.movable.bytes - switchable;
-            if unmovable + size > self.fast.capacity() || !self.evict_one(need, at)? {
+            if unmovable + size <= self.fast.capacity() && self.evict_one(need, at)? {
+                continue;
+            }
+            if need != Need::Use || size > self.fast.capacity() || !self.enlist_more(size, at)? {
                 return Ok(None);
             }
         }
@@ -132,7 +115,8 @@ impl State {
 
     /// False if the policy names no victim that can leave.
     pub(super) fn evict_one(&mut self, need: Need, at: &mut At<'_>) -> Result<bool> {
-        let victim = self.ask_at(need, at.owner.is_some(), |policy, view| {
+        let can_switch = !self.objects.switchable.ids.is_empty() && at.can_switch();
+        let victim = self.ask_at(need, can_switch, |policy, view| {
             view.movable().next()?;
             policy.victim(view).filter(|&id| view.may_evict(id))
         });

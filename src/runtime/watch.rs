@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::residency::At;
-use super::{Allocation, Runtime, State};
+use super::owner::At;
+use super::{Allocation, Owner, Runtime, State};
 use crate::backend::Spec;
 use crate::heap::PagedHeap;
 use crate::lifetime::{Birth, Origin, Origins, Predictor};
@@ -169,13 +169,16 @@ impl Runtime {
         state
     }
 
+    /// With their `owner`, bound objects can be evicted for it.
     pub(crate) fn allocate_from(
         &self,
         origin: Origin,
         size: Bytes,
         stream: Stream,
+        mut owner: Option<&mut dyn Owner>,
     ) -> Result<Allocation> {
-        self.insist(self.state.lock(), |state| state.allocate(size, stream, origin))
+        let state = self.state.lock();
+        self.insist(state, |state| state.allocate(size, stream, origin, owner.as_deref_mut()))
     }
 
     /// The trace's file, if there is one, once all that has happened is in it.

@@ -1,11 +1,28 @@
 //! The Rust side of the shim, the C++ library in `shim/` that is all that touches PyTorch's C++.
+//!
+//! From the bottom up: `table` and `shim` are the calls across. `ledger` is what is known of one
+//! device's storages, and `process` has the devices. `claims`, `binding`, `rebuilding`, `saving`
+//! and `blocks` change a ledger as the job goes on, and `operators` drives them.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
+pub(crate) mod binding;
+pub(crate) mod blocks;
+pub(crate) mod claims;
+pub(crate) mod collectives;
+pub(crate) mod extensions;
+pub(crate) mod ledger;
 pub(crate) mod lineage;
 pub(crate) mod occupancy;
+pub(crate) mod operators;
+mod owner;
+mod period;
 pub(crate) mod pools;
+pub(crate) mod process;
 pub(crate) mod program;
+mod rebuilding;
+mod saving;
 pub(crate) mod sharing;
 pub(crate) mod shim;
+pub(crate) mod steps;
 pub(crate) mod storage;
 pub(crate) mod table;

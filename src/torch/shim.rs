@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use super::table::{Connect, Outcome, RuntimeCalls, ShimCalls, Status, TABLE_VERSION};
+use super::table::{Connect, Outcome, Phase, RuntimeCalls, ShimCalls, Status, TABLE_VERSION};
 use crate::{Error, Result, Stream};
 
 static SHIM: OnceLock<&'static ShimCalls> = OnceLock::new();
@@ -51,6 +51,11 @@ pub(crate) fn current_stream(device: usize) -> Result<Stream> {
     unsafe { (calls().current_stream)(device as u32, &mut stream) }
         .result()
         .map(|()| Stream(stream))
+}
+
+pub(crate) fn current_phase() -> Phase {
+    // SAFETY: it only reads this thread's state.
+    unsafe { (calls().current_phase)() }
 }
 
 impl Status {

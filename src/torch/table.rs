@@ -6,7 +6,7 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 2;
+pub const TABLE_VERSION: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
@@ -181,9 +181,22 @@ pub struct StorageUsers {
 #[repr(C)]
 pub enum Access {
     Read,
+    /// It declares no write, but it is not PyTorch's own.
+    Unknown,
     Write,
     /// It may go on using the address after it has returned.
     Keep,
+}
+
+/// What the calling thread is doing.
+#[allow(dead_code, reason = "only the shim makes some")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub enum Phase {
+    /// Autograd records its operators.
+    Forward,
+    Backward,
+    Other,
 }
 
 /// One tensor among an operator's arguments.
@@ -205,8 +218,6 @@ pub struct Recording {
     pub call: *mut c_void,
     /// Null, or likewise a call that gives the one input back from the one result.
     pub inverse: *mut c_void,
-    /// Equal for calls of one operator.
-    pub operator_id: u64,
     /// Its cost, as the bytes that the device's memory could move in the same time.
     pub work: u64,
     /// For a cast, a hash of all that decides its result beside the input's content. Otherwise zero.
@@ -221,8 +232,9 @@ pub struct RuntimeCalls {
     /// Takes an address, or the context that a storage was given. False if it is not ours.
     pub free: extern "C" fn(context: u64) -> bool,
     /// Before an operator. Unless it fails, its storages are disarmed and stay where they are until
-    /// this thread's matching `end_operator`.
+    /// this thread's matching `end_operator`. Its id is equal for all its calls.
     pub begin_operator: unsafe extern "C" fn(
+        id: u64,
         operands: *const Operand,
         count: usize,
         wants_recording: &mut bool,
@@ -233,6 +245,16 @@ pub struct RuntimeCalls {
         count: usize,
         recording: *const Recording,
     ),
+    /// Before `end_operator`, for a collective that may go on after it. The runtime owns `work`, which
+    /// is null if there is none to ask.
+    pub outlast_operator: unsafe extern "C" fn(
+        operands: *const Operand,
+        count: usize,
+        work: *mut c_void,
+        is_async: bool,
+    ) -> Status,
+    /// The bytes of the pieces in which an operator on lists should run, or zero to run it whole.
+    pub piece_size: extern "C" fn(device: u32, new_bytes: u64) -> u64,
     /// The barrier: something takes an armed storage's address. Unless it fails, it disarms that.
     pub expose: extern "C" fn(context: u64) -> Status,
     /// The tensor with this Python object may be about to get another's `.data`.
@@ -289,6 +311,11 @@ pub struct ShimCalls {
     /// Whether operators are reported that have no watched storage, so that new ones can be watched.
     pub set_watching: unsafe extern "C" fn(is_on: bool),
     pub current_stream: unsafe extern "C" fn(device: u32, stream: &mut u64) -> Status,
+    pub current_phase: unsafe extern "C" fn() -> Phase,
+    /// Whether a collective has ended, on the device too. It may take the GIL.
+    pub has_ended: unsafe extern "C" fn(work: *mut c_void) -> bool,
+    /// It may free blocks, and take the GIL.
+    pub forget_work: unsafe extern "C" fn(work: *mut c_void),
     /// Null if it has none that can be read.
     pub storage_of: unsafe extern "C" fn(tensor: *mut c_void) -> *mut c_void,
     pub view_storage: unsafe extern "C" fn(storage: *mut c_void) -> StorageView,
@@ -299,9 +326,8 @@ pub struct ShimCalls {
     /// Redirects every tensor on a storage, if it still has that context.
     pub repoint_storage: unsafe extern "C" fn(storage: *mut c_void, context: u64, data: u64),
     pub storage_users: unsafe extern "C" fn(storage: *mut c_void, context: u64) -> StorageUsers,
-    /// Arms or disarms the barrier of a storage. False if it no longer has that context.
-    pub set_barrier:
-        unsafe extern "C" fn(storage: *mut c_void, context: u64, is_armed: bool) -> bool,
+    /// Arms or disarms the barrier of a storage, if it still has that context.
+    pub set_barrier: unsafe extern "C" fn(storage: *mut c_void, context: u64, is_armed: bool),
     /// Disarms it for good. Its context is its address again.
     pub unclaim_storage: unsafe extern "C" fn(storage: *mut c_void, context: u64),
     /// Takes a strong reference to a claimed storage. False if it is dying.

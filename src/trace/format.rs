@@ -105,6 +105,9 @@ pub(super) fn encode(action: Action, out: &mut Vec<u8>) -> u64 {
         Action::Copy(tier) => (15, &[slow(tier)]),
         Action::Evict => (16, &[]),
         Action::Spill(bytes) => (17, &[bytes.0]),
+        Action::Enlist => (18, &[]),
+        Action::Unbind => (19, &[]),
+        Action::EndUses => (20, &[]),
     };
     fields.iter().for_each(|&field| put(out, field));
     FIRST_EVENT + index
@@ -131,6 +134,9 @@ pub(super) fn decode(tag: u64, fields: &mut Fields<'_>) -> Option<Option<Action>
         15 => Action::Copy(fields.one_of(&TIERS)?),
         16 => Action::Evict,
         17 => Action::Spill(Bytes(fields.number()?)),
+        18 => Action::Enlist,
+        19 => Action::Unbind,
+        20 => Action::EndUses,
         _ => return Some(None),
     }))
 }

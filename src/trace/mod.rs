@@ -133,6 +133,12 @@ pub enum Action {
     Step,
     EndIdlePass,
     Trim(Tier),
+    /// The object was bound by an owner that sees each use, and can switch inside any allocation.
+    Enlist,
+    /// The object is no longer bound, and stays where it is.
+    Unbind,
+    /// The uses of the last `Switch` have ended.
+    EndUses,
     /// A copy of the object to this tier was queued. It holds memory there from now on.
     Copy(Tier),
     /// The object gave up its fast memory.

@@ -20,7 +20,7 @@ def weights_of(model):
 
 
 def can_move(model):
-    return not _native.open_devices() or all(map(_native.is_bound, weights_of(model)))
+    return not _native.open_devices() or all(map(_native.can_move, weights_of(model)))
 
 
 def read(address, device):

@@ -132,7 +132,9 @@ def test_a_job_that_runs_out_of_memory_leaves_its_report(tmp_path):
     report = json.loads((tmp_path / "job.json").read_text())
     assert report["answer"]["verdict"] == "out_of_memory"
     assert "--host-budget" in report["answer"]["changes"][0]
-    assert report["trace"]["window"]["step"] is None and total(report, "spilled_new") > 32 << 20
+    assert (
+        report["trace"]["window"]["step"] is None and total(report, "written_on_demand") > 32 << 20
+    )
 
 
 def test_filling_every_tier_leaves_a_report_on_each_device(machine, tmp_path):

@@ -30,8 +30,12 @@ def through_eviction(machine, make):
     """What backward gets for the tensors from `make`, after everything parked was evicted."""
     seen = []
     loss = Keep.apply(torch.ones(1, device=machine.device, requires_grad=True), seen, *make())
-    filler = [machine.batch() for _ in range(machine.budget // machine.activation + 1)]
-    del filler
+    filler = {}
+    for _ in range(machine.budget // machine.activation + 1):
+        # Taking its address keeps it from moving.
+        tensor = machine.batch()
+        filler[tensor.data_ptr()] = tensor
+    del filler, tensor
     loss.backward()
     return seen
 

@@ -15,7 +15,7 @@ PREBUILT = Path(__file__).with_name("prebuilt")
 
 def load(torch: Torch, is_cuda: bool) -> None:
     path = PREBUILT / torch.shim_name(is_cuda)
-    _native.load_shim(path if path.exists() else _cached(torch, is_cuda))
+    _native.load_shim(path if path.exists() else _cached(torch, is_cuda), torch.root)
 
 
 def _cached(torch: Torch, is_cuda: bool) -> Path:

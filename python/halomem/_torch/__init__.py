@@ -1,12 +1,18 @@
-"""The PyTorch adapter. Hooks report what happens, and the Rust runtime decides."""
+"""The PyTorch adapter. The shim reports what happens, and the Rust runtime decides."""
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
+import atexit
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import halomem
 import torch
 from halomem import _native, _shim
 from halomem._native import HalomemError, Settings
-from halomem._torch import borrowers, bound, compat, hook_stack, self_test, sites
+from halomem._torch import compat, hook_stack, labels, modules, patches, rules, self_test, sites
 from halomem._torch.eager import never_compiled
 
 
@@ -37,19 +43,32 @@ def install() -> None:
     _native.install_allocator()
     _native.name_sites_with(sites)
     hook_stack.install()
-    bound.install()
-    borrowers.install()
-    compat.report_constant_addresses()
+    patches.install()
+    _native.on_first_period(labels.label_all_models)
+    register_optimizer_step_pre_hook(_before_optimizer_step)
     register_optimizer_step_post_hook(_after_optimizer_step)
+    atexit.register(rules.warn_of_unused)
 
 
 def configure(settings: Settings) -> None:
-    bound.configure(settings)
+    rules.load(settings.rules)
+    if rules.exist():
+        modules.follow()
 
 
 @never_compiled
-def _after_optimizer_step(*_: object) -> None:
+def _before_optimizer_step(optimizer: Optimizer, *_: object) -> None:
+    if not torch.compiler.is_compiling() and _native.is_binding():
+        labels.before_step(optimizer)
+
+
+@never_compiled
+def _after_optimizer_step(optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling():
+        return
+    if _native.is_binding():
+        labels.after_step(optimizer)
     # An optimizer that steps each parameter during backward does not end the step.
-    if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() == -1:
-        bound.after_step()
+    if torch._C._current_graph_task_id() == -1:
+        rules.warn_of_unused()
         halomem.step()

@@ -1,59 +1,71 @@
-"""The functions that take a storage's address and are known not to keep it.
+"""Wrappers for the functions that take a storage's address and are known not to keep it.
 
 Any other code that takes an address fixes that storage for the rest of its life.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from halomem import _native
-from halomem._imports import after_import
+from halomem._torch import compat
 from halomem._torch.eager import passed_through
 
-# Those that launch kernels, or make or resize storages, past the dispatcher.
-_WRITERS = """
-    torch._inductor.output_code CompiledFxGraph.__call__
-    triton.runtime.jit JITFunction.run
-    torch.storage UntypedStorage.resize_
-"""
-# Those that save, copy or compare. A storage keeps its address until they return, since two that
-# had the same one would pass for tied weights.
-_READERS = """
-    torch.storage _StorageBase.clone _StorageBase.to _StorageBase.cuda
-    torch.serialization _save _legacy_save
-    torch.distributed.checkpoint.state_dict_saver _save_state_dict
-    torch.distributed.fsdp._fully_shard._fsdp_param FSDPParam.reset_sharded_param
-    safetensors.torch save save_file save_model storage_ptr _find_shared_tensors
-    huggingface_hub.serialization._torch split_torch_state_dict_into_shards storage_ptr
-    transformers.modeling_utils PreTrainedModel.save_pretrained
-    transformers.trainer Trainer._save
-    peft.peft_model PeftModel.save_pretrained
-    diffusers.models.modeling_utils ModelMixin.save_pretrained
-    accelerate.utils.other clean_state_dict_for_safetensors
-    accelerate.accelerator Accelerator.save_model
-"""
+_Function = Callable[..., Any]
 
 
-def install() -> None:
-    for table, writes in (_WRITERS, True), (_READERS, False):
-        for module, *names in map(str.split, table.strip().splitlines()):
-            after_import(module, functools.partial(_wrap_all, names=names, writes=writes))
+def reader(function: _Function) -> _Function:
+    """For one that saves, copies or compares. A storage keeps its address until it returns, since
+    two that had the same one would pass for tied weights."""
 
-
-def _wrap_all(module: Any, names: list[str], writes: bool) -> None:
-    for name in names:
-        *path, last = name.split(".")
-        owner = functools.reduce(lambda it, part: getattr(it, part, None), path, module)
-        # Where a release lacks one, the addresses that it would have borrowed are fixed.
-        if (function := getattr(owner, last, None)) is not None:
-            setattr(owner, last, _borrowing(function, writes))
-
-
-def _borrowing(function: Callable[..., Any], writes: bool) -> Callable[..., Any]:
     @functools.wraps(function)
     @passed_through
-    def borrowing(*args: Any, **kwargs: Any) -> Any:
-        return _native.call_borrowing(function, writes, args, kwargs)
+    def reading(*args: Any, **kwargs: Any) -> Any:
+        return _native.call_reader(function, args, kwargs)
 
-    return borrowing
+    return reading
+
+
+def graph(function: _Function) -> _Function:
+    @functools.wraps(function)
+    @passed_through
+    def running(*args: Any, **kwargs: Any) -> Any:
+        return _native.call_graph(function, args, kwargs)
+
+    return running
+
+
+def writer(function: _Function, only_reads: bytes = b"") -> _Function:
+    """For one that launches a kernel, or resizes a storage, past the dispatcher."""
+
+    @functools.wraps(function)
+    @passed_through
+    def writing(*args: Any, **kwargs: Any) -> Any:
+        return _native.call_kernel(function, only_reads, function, args, kwargs)
+
+    return writing
+
+
+def inductor_launcher(run: _Function) -> _Function:
+    @functools.wraps(run)
+    @passed_through
+    def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        if (only_reads := vars(kernel).get("halomem_only_reads")) is None:
+            only_reads = kernel.halomem_only_reads = bytes([False, *compat.only_reads(kernel)])
+        return _native.call_kernel(kernel, only_reads, run, (kernel, *args), kwargs)
+
+    return launch
+
+
+def inductor_cpu_loader(load: Any) -> Any:
+    """For the class method that loads a C++ kernel, or in a subclass a whole graph."""
+
+    @functools.wraps(load.__func__)
+    def loading(cache: Any, argtypes: Sequence[str], *args: Any, **kwargs: Any) -> Any:
+        loaded = load.__func__(cache, argtypes, *args, **kwargs)
+        if cache.entry_function != "kernel":
+            return loaded
+        only_reads = bytes(kind.startswith("const ") for kind in argtypes)
+        return functools.cache(lambda: writer(loaded(), only_reads))
+
+    return classmethod(loading)

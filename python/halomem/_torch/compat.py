@@ -35,22 +35,30 @@ def packed_in(saved: Any) -> object:
     return getattr(saved, "data", None)
 
 
-def report_constant_addresses() -> None:
-    """From 2.16, Python can take an address in two ways that the barrier does not see."""
+def only_reads(kernel: Any) -> list[bool]:
+    """For each argument of a Triton kernel of Inductor's, whether it is surely not written."""
+    if getattr(kernel, "custom_kernel", True):
+        return []
+    try:
+        names, written = kernel.fn.arg_names, kernel.mutated_arg_names
+    except AttributeError:
+        return []
+    return [name.startswith("in_ptr") and name not in written for name in names]
+
+
+def reporting_its_address(method: Any) -> Any:
+    """From 2.16, Python can take a tensor's address in two ways that the barrier does not see."""
+    if not hasattr(torch.Tensor, "const_data_ptr"):
+        return method
     private: Any = torch._C
 
-    def reported(method: Any) -> Any:
-        @functools.wraps(method)
-        def wrapper(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
-                with torch._C.DisableTorchFunction():
-                    # A lazy clone is never watched, and must not be copied for this.
-                    if tensor.layout == torch.strided and not private._is_cow_tensor(tensor):
-                        tensor.data_ptr()
-            return method(tensor, *args, **kwargs)
+    @functools.wraps(method)
+    def wrapper(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            with torch._C.DisableTorchFunction():
+                # A lazy clone is never watched, and must not be copied for this.
+                if tensor.layout == torch.strided and not private._is_cow_tensor(tensor):
+                    tensor.data_ptr()
+        return method(tensor, *args, **kwargs)
 
-        return wrapper
-
-    if hasattr(torch.Tensor, "const_data_ptr"):
-        for name in ("const_data_ptr", "__dlpack__"):
-            setattr(torch.Tensor, name, reported(getattr(torch.Tensor, name)))
+    return wrapper

@@ -1,12 +1,9 @@
 """Keeping our hooks out of `torch.compile`."""
 
-import sys
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch._C._dynamo import eval_frame
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -28,21 +25,6 @@ def passed_through(function: _Function) -> _Function:
     )
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
-
-
-def hook_every_module(before: Callable[..., None], after: Callable[..., None]) -> None:
-    """Add global forward hooks, which have to keep out of compiled code by themselves."""
-    register_module_forward_pre_hook(before)
-    register_module_forward_hook(after, always_call=True)
-    warnings.filterwarnings(
-        "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
-    )
-
-
-def has_compiled() -> bool:
-    """Whether this process has compiled anything."""
-    compiler = sys.modules.get("torch._dynamo.convert_frame")
-    return bool(compiler and compiler.FRAME_COUNTER)
 
 
 @passed_through

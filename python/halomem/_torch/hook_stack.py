@@ -5,6 +5,7 @@ Only the innermost pair runs, so a user's own hooks and checkpointing take prece
 
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,14 +14,12 @@ from halomem._torch import compat
 from halomem._torch.eager import never_compiled
 
 _autograd: Any = torch._C._autograd
+_thread = threading.local()
+_Function = Callable[..., None]
 
 
 def install() -> None:
     _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
-    _cover_new_threads()
-    _yield_to_torch_func()
-    _yield_to_hooks_on_one_tensor()
-    _give_functions_their_own_tensors()
     _native.on_waking(follow_rest)
 
 
@@ -49,9 +48,7 @@ def _pop() -> bool:
     return True
 
 
-def _cover_new_threads() -> None:
-    bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
-
+def in_new_threads(bootstrap: _Function) -> _Function:
     def with_hooks(thread: threading.Thread) -> None:
         _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
         try:
@@ -59,45 +56,47 @@ def _cover_new_threads() -> None:
         finally:
             _pop()
 
-    threading.Thread._bootstrap_inner = with_hooks  # type: ignore[attr-defined]
+    return with_hooks
 
 
-def _yield_to_torch_func() -> None:
+def off_for_torch_func(disable: _Function) -> _Function:
     """`torch.func.grad` disables hooks while it runs, which raises if any are in place."""
-    disable, enable = _autograd._saved_tensors_hooks_disable, _autograd._saved_tensors_hooks_enable
-    thread = threading.local()
 
     @never_compiled
     def _saved_tensors_hooks_disable(*args: Any, **kwargs: Any) -> None:
         if _pop():
-            thread.popped = True
+            _thread.popped = True
         disable(*args, **kwargs)
 
+    return _named_as_pytorchs(_saved_tensors_hooks_disable)
+
+
+def on_after_torch_func(enable: _Function) -> _Function:
     @never_compiled
     def _saved_tensors_hooks_enable() -> None:
         enable()
-        if thread.__dict__.pop("popped", False):
+        if vars(_thread).pop("popped", False):
             _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
 
-    for function in (_saved_tensors_hooks_disable, _saved_tensors_hooks_enable):
-        # Compiled graphs call these by name.
-        function.__module__, function.__qualname__ = _autograd.__name__, function.__name__
-        setattr(_autograd, function.__name__, function)
+    return _named_as_pytorchs(_saved_tensors_hooks_enable)
 
 
-def _yield_to_hooks_on_one_tensor() -> None:
+def _named_as_pytorchs(function: _Function) -> _Function:
+    """Compiled graphs call it by name."""
+    function.__module__, function.__qualname__ = _autograd.__name__, function.__name__
+    return function
+
+
+def beneath_hooks_on_one_tensor(register: _Function) -> _Function:
     """PyTorch allows one pair for each saved tensor, and ours is there already."""
-    register = _autograd.SavedTensor.register_hooks
 
     def register_hooks(saved: Any, pack_hook: Any, unpack_hook: Any) -> None:
         packed = compat.packed_in(saved)
         if not (isinstance(packed, _native.Packed) and packed.repack(pack_hook, unpack_hook)):
             register(saved, pack_hook, unpack_hook)
 
-    _autograd.SavedTensor.register_hooks = register_hooks
+    return register_hooks
 
 
-def _give_functions_their_own_tensors() -> None:
-    context: Any = torch.autograd.function.BackwardCFunction
-    getter = context.saved_tensors.__get__
-    context.saved_tensors = property(functools.partial(_native.saved_tensors, getter))
+def with_the_scripts_own_tensors(saved_tensors: Any) -> property:
+    return property(functools.partial(_native.saved_tensors, saved_tensors.__get__))

@@ -10,17 +10,19 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::guards::{guarded, message_for, report_once};
-use super::process::{self, Device};
-use super::{bound, ledger, operators, originals};
+use super::{frames, originals};
 use crate::runtime::PoolOption;
-use crate::torch::pools;
+use crate::torch::collectives::Work;
+use crate::torch::operators::{self, Manner};
+use crate::torch::process::{self, Device};
 use crate::torch::program::Call;
 use crate::torch::sharing::{Imports, Server};
 use crate::torch::storage::Storage;
 use crate::torch::table::{
-    Access, CopyRequest, Count, Operand, Outcome, Piece, PoolId, PoolSetting, Recording, Request,
+    CopyRequest, Count, Operand, Outcome, Piece, PoolId, PoolSetting, Recording, Request,
     RuntimeCalls, Segment, Shared, Statistics, Status,
 };
+use crate::torch::{blocks, claims, pools};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, GraphPool, Result, Runtime, Stream, Tier};
 
@@ -29,6 +31,8 @@ pub(super) static CALLS: RuntimeCalls = RuntimeCalls {
     free,
     begin_operator,
     end_operator,
+    outlast_operator,
+    piece_size,
     expose,
     before_new_data,
     record_stream,
@@ -102,11 +106,8 @@ extern "C" fn allocate(request: &Request, address: &mut u64) -> Status {
         return Status::DONE;
     }
     let answer = status(|| {
-        let object = process::device(request.device as usize)?.allocate(request)?;
-        if object.tier == Tier::Slow {
-            bound::note_spill();
-        }
-        *address = object.addr.0;
+        let device = process::device(request.device as usize)?;
+        *address = device.allocate(request, frames::python)?.addr.0;
         Ok(())
     });
     if answer.outcome == Outcome::OutOfMemory {
@@ -117,10 +118,11 @@ extern "C" fn allocate(request: &Request, address: &mut u64) -> Status {
 
 extern "C" fn free(context: u64) -> bool {
     // A forked child can't tell whose the block is, and leaks it.
-    process::is_forked() || report_once(|| ledger::free(context)).unwrap_or(true)
+    process::is_forked() || report_once(|| blocks::free(context)).unwrap_or(true)
 }
 
 unsafe extern "C" fn begin_operator(
+    id: u64,
     operands: *const Operand,
     count: usize,
     wants_recording: &mut bool,
@@ -128,7 +130,7 @@ unsafe extern "C" fn begin_operator(
     // SAFETY: the shim passes a vector's content.
     let operands = unsafe { std::slice::from_raw_parts(operands, count) };
     status(|| {
-        *wants_recording = operators::begin(operands, Access::Write, *wants_recording)?;
+        *wants_recording = operators::begin(id, Manner::Operator, operands, *wants_recording)?;
         Ok(())
     })
 }
@@ -153,6 +155,22 @@ unsafe extern "C" fn end_operator(
     });
 }
 
+unsafe extern "C" fn outlast_operator(
+    operands: *const Operand,
+    count: usize,
+    work: *mut c_void,
+    is_async: bool,
+) -> Status {
+    // SAFETY: the shim passes a vector's content, and gives up the work.
+    let (operands, work) =
+        unsafe { (std::slice::from_raw_parts(operands, count), Work::adopt(work)) };
+    status(|| operators::outlast(operands, work, is_async))
+}
+
+extern "C" fn piece_size(device: u32, new_bytes: u64) -> u64 {
+    ask(device, |device| device.piece_size(Bytes(new_bytes)).unwrap_or_default().0)
+}
+
 extern "C" fn expose(context: u64) -> Status {
     status(|| operators::expose(context))
 }
@@ -166,7 +184,7 @@ extern "C" fn before_new_data(python_object: *mut c_void) {
 
 extern "C" fn record_stream(address: u64, stream: u64, stream_device: u32) -> Status {
     status(|| {
-        let Some((device, id)) = ledger::object_at(Addr(address)) else { return Ok(()) };
+        let Some((device, id)) = claims::object_at(Addr(address)) else { return Ok(()) };
         let (stream, is_own) = (Stream(stream), device.index == stream_device as usize);
         device.runtime.record_stream(id, if is_own { stream } else { stream.on_gpu(stream_device) })
     })
@@ -315,12 +333,9 @@ extern "C" fn copy(request: &CopyRequest, is_queued: &mut bool) -> Status {
 extern "C" fn share(address: u64, shared: &mut Shared) -> Status {
     let refuse = |why: &str| Error::Config(format!("this tensor can't be shared: {why}"));
     status(|| {
-        let (device, id) = ledger::object_at(Addr(address))
+        let (device, id) = claims::object_at(Addr(address))
             .ok_or_else(|| refuse("PyTorch did not allocate it"))?;
-        if device.is_bound(id) {
-            device.runtime.pin(id, Tier::Fast)?;
-        }
-        device.fix(id)?;
+        device.fix(id, true)?;
         let in_host = || refuse("it is in host memory, since the budget had no room for it");
         let piece = device
             .occupancy

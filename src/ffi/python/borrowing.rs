@@ -5,42 +5,95 @@ use pyo3::types::{PyDict, PyList, PyTuple};
 
 use super::guards::guarded;
 use super::torch_api::api;
-use super::{operators, process};
+use crate::torch::operators::{self, Manner};
+use crate::torch::process;
 use crate::torch::storage::Storage;
 use crate::torch::table::{Access, Operand};
 
 /// The storages among some values, and in their lists.
-fn storages(values: &Bound<'_, PyAny>, found: &mut Vec<Option<Storage>>) -> PyResult<()> {
+fn storages(values: &Bound<'_, PyAny>, found: &mut Vec<Storage>) -> PyResult<()> {
     if values.is_instance_of::<PyList>() || values.is_instance_of::<PyTuple>() {
         return values.try_iter()?.try_for_each(|value| storages(&value?, found));
     }
-    found.push(api().any_storage(values));
+    found.extend(api().any_storage(values));
     Ok(())
 }
 
-/// Calls `function`. With `writes` it may write to the storages among its arguments, and to any
-/// whose address it takes. The storages that it allocates and returns are watched.
+struct Call<'a, 'py> {
+    function: &'a Bound<'py, PyAny>,
+    arguments: &'a Bound<'py, PyTuple>,
+    keywords: &'a Bound<'py, PyDict>,
+}
+
+impl<'py> Call<'_, 'py> {
+    /// `access` says what it does to the storages of the argument in each place. The new storages among
+    /// those, and among its results, are watched afterwards.
+    fn run(
+        self,
+        operator: u64,
+        manner: Manner,
+        access: impl Fn(usize) -> Option<Access>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let Self { function, arguments, keywords } = self;
+        if process::is_forked() {
+            return function.call(arguments, Some(keywords));
+        }
+        let (mut found, mut operands) = (Vec::new(), Vec::new());
+        for (place, argument) in arguments.iter().chain(keywords.values()).enumerate() {
+            let Some(access) = access(place) else { continue };
+            storages(&argument, &mut found)?;
+            let operand =
+                |it: &Storage| Operand { context: it.view().context, access, is_input: true };
+            operands.extend(found[operands.len()..].iter().map(operand));
+        }
+        guarded(|| operators::begin(operator, manner, &operands, false))?;
+        let result = function.call(arguments, Some(keywords));
+        // It may have emptied a list, or given a tensor another storage.
+        found.clear();
+        let listed = result.as_ref().map_or(Ok(()), |result| {
+            storages(result, &mut found)?;
+            if manner == Manner::Operator { storages(arguments, &mut found) } else { Ok(()) }
+        });
+        guarded(|| {
+            operators::end(&found.into_iter().map(Some).collect::<Vec<_>>(), None);
+            Ok(())
+        })?;
+        listed.and(result)
+    }
+}
+
+/// Calls a function that launches `kernel`. It may write to any storage whose address it takes, and to
+/// those of its arguments, except in the places that `only_reads` has as true.
 #[pyfunction]
-pub(super) fn call_borrowing<'py>(
+pub(super) fn call_kernel<'py>(
+    kernel: &Bound<'py, PyAny>,
+    only_reads: &[u8],
     function: &Bound<'py, PyAny>,
-    writes: bool,
     arguments: &Bound<'py, PyTuple>,
     keywords: &Bound<'py, PyDict>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    if process::is_forked() {
-        return function.call(arguments, Some(keywords));
-    }
-    let (access, mut found) = (if writes { Access::Write } else { Access::Read }, Vec::new());
-    storages(arguments, &mut found)?;
-    let operand =
-        |storage: Storage| Operand { context: storage.view().context, access, is_input: true };
-    let operands: Vec<_> = found.drain(..).flatten().map(operand).collect();
-    guarded(|| operators::begin(&operands, access, false))?;
-    let result = function.call(arguments, Some(keywords));
-    let listed = result.as_ref().map_or(Ok(()), |result| storages(result, &mut found));
-    guarded(|| {
-        operators::end(&found, None);
-        Ok(())
-    })?;
-    listed.and(result)
+    let access =
+        |place| if only_reads.get(place) == Some(&1) { Access::Read } else { Access::Write };
+    Call { function, arguments, keywords }
+        .run(kernel.as_ptr() as u64, Manner::Operator, |it| Some(access(it)))
+}
+
+/// Calls a compiled graph, whose kernels each say what they use.
+#[pyfunction]
+pub(super) fn call_graph<'py>(
+    function: &Bound<'py, PyAny>,
+    arguments: &Bound<'py, PyTuple>,
+    keywords: &Bound<'py, PyDict>,
+) -> PyResult<Bound<'py, PyAny>> {
+    Call { function, arguments, keywords }.run(0, Manner::Graph, |_| None)
+}
+
+/// Calls a function that only reads the storages whose addresses it takes.
+#[pyfunction]
+pub(super) fn call_reader<'py>(
+    function: &Bound<'py, PyAny>,
+    arguments: &Bound<'py, PyTuple>,
+    keywords: &Bound<'py, PyDict>,
+) -> PyResult<Bound<'py, PyAny>> {
+    Call { function, arguments, keywords }.run(0, Manner::Reader, |_| Some(Access::Read))
 }

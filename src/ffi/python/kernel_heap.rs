@@ -6,7 +6,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 
 use super::guards::guarded;
-use super::process;
+use crate::torch::process;
 use crate::{Addr, Bytes, Error, KernelHeapOptions, Result, Size, Stream};
 
 /// The files of `halomem.cuh`, each after those that it includes.

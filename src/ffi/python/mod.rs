@@ -2,16 +2,12 @@
 
 mod allocator;
 mod borrowing;
-mod bound;
 mod frames;
 mod guards;
 mod kernel_heap;
-mod ledger;
+mod labels;
 mod module;
-mod operators;
 mod originals;
-mod process;
-mod rebuilding;
 mod reports;
 mod resting;
 mod saved;

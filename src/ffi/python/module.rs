@@ -8,13 +8,11 @@ use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
 use super::guards::{guarded, message_for};
-use super::{
-    allocator, borrowing, bound, originals, process, resting, saved, sites, torch_api, traces,
-};
+use super::{allocator, borrowing, labels, originals, resting, saved, sites, torch_api, traces};
 use crate::backend::{self, numa};
 use crate::policy::Registry;
 use crate::runtime::check_budget;
-use crate::torch::shim;
+use crate::torch::{binding, extensions, process, shim, steps};
 use crate::{BackendKind, Bytes, Config, Error, Result, Runtime, Topology};
 
 pyo3::create_exception!(
@@ -83,11 +81,6 @@ impl Settings {
     }
 
     #[getter]
-    fn sample_every(&self) -> u64 {
-        self.0.sample_every
-    }
-
-    #[getter]
     fn rules<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         Ok(pythonize::pythonize(py, &self.0.rules)?)
     }
@@ -151,13 +144,13 @@ mod _native {
     #[pymodule_export]
     use super::{
         HalomemError, Settings,
-        borrowing::call_borrowing,
-        bound::{bind, can_bind, is_bound, key, on_first_spill, settle, switch},
+        borrowing::{call_graph, call_kernel, call_reader},
+        labels::{can_move, is_binding, label, on_first_period},
         originals::saved_tensors,
         resting::{is_resting, on_waking},
-        saved::{Packed, pack, set_saved_callbacks, unpack},
+        saved::{Packed, ask_for_each_saved, pack, unpack},
         sites::name_sites_with,
-        traces::{check_trace, replay, traces_state, train},
+        traces::{check_trace, replay, train},
     };
 
     #[pymodule_export]
@@ -177,13 +170,15 @@ mod _native {
     }
 
     #[pyfunction]
-    fn load_shim(py: Python<'_>, path: PathBuf) -> PyResult<()> {
+    fn load_shim(py: Python<'_>, path: PathBuf, pytorch: PathBuf) -> PyResult<()> {
         torch_api::load(py)?;
+        [path.clone(), pytorch].into_iter().for_each(extensions::trust);
         Ok(shim::load(&path, &allocator::CALLS)?)
     }
 
     #[pyfunction]
     fn install_allocator() -> Result<()> {
+        binding::join_the_job();
         shim::install()
     }
 
@@ -219,15 +214,7 @@ mod _native {
 
     #[pyfunction]
     fn step(py: Python<'_>) -> Result<()> {
-        let end_step = |device: &process::Device| {
-            device.end_epoch(device.ledger.lock());
-            device.runtime.step().map(|()| device.consider_resting())
-        };
-        py.detach(|| guarded(|| process::open_devices().try_for_each(end_step)))?;
-        if process::open_devices().next().is_some() {
-            resting::rest_if_calm();
-        }
-        Ok(())
+        py.detach(|| guarded(steps::end))
     }
 
     #[pyfunction]
@@ -235,12 +222,10 @@ mod _native {
         Ok(pythonize::pythonize(py, &with_runtime(py, device, |runtime| Ok(runtime.stats()))?)?)
     }
 
-    /// The free and the whole fast memory, the bytes moved, the bytes spilled, and the passes.
+    /// The bytes of the pieces for work on lists that makes `new` bytes. None if it should run whole.
     #[pyfunction]
-    fn pressure(device: usize) -> Result<(u64, u64, u64, u64, u64)> {
-        let stats = process::device(device)?.runtime.stats();
-        let (capacity, used) = (stats.fast.capacity.0, stats.fast.used.current);
-        Ok((capacity - used, capacity, stats.bytes_moved.0, stats.bytes_spilled.0, stats.passes))
+    fn piece_size(new: u64) -> Option<u64> {
+        process::open_devices().filter_map(|device| Some(device.piece_size(Bytes(new))?.0)).min()
     }
 
     /// Has `policy` score the gaps of each pass that is new since the last call.

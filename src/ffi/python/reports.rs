@@ -6,8 +6,9 @@ use pyo3::prelude::*;
 
 use super::guards::guarded;
 use super::module::Settings;
-use super::{process, traces};
+use super::traces;
 use crate::report::analysis::{Analysis, perfetto};
+use crate::torch::process;
 use crate::trace::Trace;
 use crate::{Error, Result};
 

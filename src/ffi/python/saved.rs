@@ -3,34 +3,24 @@
 
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::guards::{guarded, report_once};
 use super::originals::{self, Original};
-use super::process::{self, Device};
+use super::sites;
 use super::torch_api::{api, detach, version};
-use super::{ledger, sites};
-use crate::torch::shim;
+use crate::torch::process::{self, Device};
+use crate::torch::{claims, shim};
 use crate::{ObjectId, Tier};
 
 /// Says whether a rule keeps a tensor that is being saved in fast memory, or out of it.
-static KEEPS_FAST: Mutex<Option<Py<PyAny>>> = Mutex::new(None);
-/// Sees each large tensor before it is unpacked, once there are bound objects.
-static BEFORE_UNPACK: Mutex<Option<Py<PyAny>>> = Mutex::new(None);
+static KEEPS_FAST: OnceLock<Py<PyAny>> = OnceLock::new();
 
 #[pyfunction]
-pub(super) fn set_saved_callbacks(keeps_fast: Option<Py<PyAny>>, before_unpack: Py<PyAny>) {
-    let _old = (
-        std::mem::replace(&mut *KEEPS_FAST.lock(), keeps_fast),
-        BEFORE_UNPACK.lock().replace(before_unpack),
-    );
-}
-
-fn callback<'py>(py: Python<'py>, slot: &Mutex<Option<Py<PyAny>>>) -> Option<Bound<'py, PyAny>> {
-    slot.lock().as_ref().map(|callback| callback.bind(py).clone())
+pub(super) fn ask_for_each_saved(keeps_fast: Py<PyAny>) {
+    KEEPS_FAST.get_or_init(|| keeps_fast);
 }
 
 /// What autograd keeps in place of a tensor.
@@ -79,7 +69,7 @@ fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
     // SAFETY: the object is alive. A dispatch mode may have kept it.
     let is_private = unsafe { pyo3::ffi::Py_REFCNT(alias.as_ptr()) } == 1;
     let is_plain = is_tensor && is_private;
-    let hold = is_plain.then(|| api.storage(&alias).and_then(ledger::movable)).flatten();
+    let hold = is_plain.then(|| api.storage(&alias).and_then(claims::movable)).flatten();
     if let Some((device, id)) = hold {
         device.ledger.lock().hold(id);
         // SAFETY: the object is alive. It refers to no other, and `gc.get_objects` must not find it.
@@ -99,7 +89,7 @@ fn needs_no_alias(tensor: &Bound<'_, PyAny>, is_tensor: bool) -> PyResult<bool> 
     if tensor.getattr(intern!(py, "__dict__"))?.is_truthy()? {
         return Ok(!originals::is_result(tensor, api.next_node(py)?)?);
     }
-    let stays = api.storage(tensor).is_some_and(|storage| ledger::movable(storage).is_none());
+    let stays = api.storage(tensor).is_some_and(|storage| claims::movable(storage).is_none());
     Ok(stays && !tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?)
 }
 
@@ -111,7 +101,7 @@ pub(super) fn pack(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
         let Some((device, id)) = packed.hold else { return Ok(packed) };
         let site = sites::current(py, device)?;
         let keep_fast: Option<bool> =
-            callback(py, &KEEPS_FAST).map_or(Ok(None), |rules| rules.call0()?.extract())?;
+            KEEPS_FAST.get().map_or(Ok(None), |rules| rules.call0(py)?.extract(py))?;
         let stream = shim::current_stream(device.index)?;
         guarded(|| {
             if let Some(fast) = keep_fast.filter(|_| !device.is_bound(id)) {
@@ -140,16 +130,9 @@ pub(super) fn unpack<'py>(packed: &Bound<'py, Packed>) -> PyResult<Bound<'py, Py
             return Err(modified_in_place(kept, now, expected)?);
         }
         let tensor = if hold.is_some() { detach(kept)? } else { kept.clone() };
-        if let Some(before_unpack) = callback(py, &BEFORE_UNPACK)
-            && api.storage(kept).and_then(ledger::movable).is_some()
-        {
-            // It must not get the tensor of a storage that is still parked.
-            let is_parkable = hold.is_some_and(|(device, id)| !device.is_bound(id));
-            before_unpack.call1(((!is_parkable).then_some(&tensor),))?;
-        }
         if let Some((device, id)) = hold {
             let device = process::device(device.index)?;
-            guarded(|| device.unpack(py, id, shim::current_stream(device.index)?))?;
+            guarded(|| device.unpack(id, shim::current_stream(device.index)?))?;
         }
         Ok(tensor)
     })

@@ -3,8 +3,8 @@
 
 use pyo3::prelude::*;
 
-use super::process;
 use crate::backend::{Backend, Peering};
+use crate::torch::process;
 use crate::units::Span;
 use crate::{Addr, Bytes, Result, Sim, SimSpec, Stream};
 

@@ -8,8 +8,8 @@ use pyo3::{ffi, intern};
 use rustc_hash::FxHashMap;
 
 use super::guards::guarded;
-use super::process::Device;
 use crate::SiteId;
+use crate::torch::process::Device;
 
 /// The address of a code object, or 0 for none.
 type Code = usize;

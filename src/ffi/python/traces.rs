@@ -40,11 +40,6 @@ pub(super) fn check_trace(settings: &Settings) -> Result<()> {
     settings.0.pool.trace.as_deref().map_or(Ok(()), Recorder::check)
 }
 
-#[pyfunction]
-pub(super) fn traces_state(settings: &Settings) -> bool {
-    settings.0.pool.trace.is_some() && settings.0.pool.trace_state
-}
-
 /// The outcome as a table and as data. `progress` gets the events done and their total.
 #[pyfunction]
 #[pyo3(signature = (trace, settings, *, pool, first_block, lifetimes, speeds, ult, progress))]

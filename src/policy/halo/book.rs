@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::drops::Rebuild;
-use super::trace::{Name, Trace};
+use super::trace::{Habit, Name, Trace};
 use crate::Bytes;
 use crate::policy::recompute::Quote;
 use crate::timing::Cost;
@@ -59,7 +59,8 @@ impl Book {
             trace.slots.iter().enumerate().map(|(index, slot)| (slot.name, index)).collect();
         let rebuild = |index: usize| {
             let slot = &trace.slots[index];
-            let entry = self.entries.get(&slot.name)?.as_ref()?;
+            let entry =
+                self.entries.get(&slot.name).filter(|_| slot.habit == Habit::Saved)?.as_ref()?;
             let scale = slot.size.0 as f64 / entry.size.0 as f64;
             let inputs = entry.inputs.iter().filter_map(|name| slots.get(name).copied());
             Some(Rebuild {

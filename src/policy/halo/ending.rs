@@ -8,8 +8,8 @@ use std::cmp::Reverse;
 
 use super::levels::Levels;
 use super::planner::Plan;
-use super::trace::{Gap, Trace};
-use crate::{Bytes, Kind};
+use super::trace::{Gap, Habit, Trace};
+use crate::Bytes;
 
 /// How a plan ends its pass.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,7 +52,7 @@ impl Ending {
         for ((start, accesses), gap) in lasting {
             let rest = start..left.len();
             if accesses > 0
-                && trace.slots[gap.slot].kind == Kind::State
+                && trace.slots[gap.slot].habit == Habit::Updated
                 && left.min(rest.clone()) >= size(gap) + spare.0 as i64
             {
                 left.add(rest, -size(gap));
@@ -62,13 +62,12 @@ impl Ending {
     }
 }
 
-/// The last gaps of the pass's own gradients, which follow the optimizer's reading of them. None if
-/// something writes gradients after backward, as clipping does, since early copies would be stale.
+/// The last gaps of what the pass made and only read in the end, as an optimizer reads gradients.
 pub(super) fn spent_gradients(trace: &Trace) -> Vec<Gap> {
     let is_spent = |gap: &&Gap| {
-        trace.slots[gap.slot].kind == Kind::Gradient && !gap.fetched && gap.after_accesses > 0
+        let slot = &trace.slots[gap.slot];
+        let is_left_over = slot.habit == Habit::Made && slot.lifetime.is_none();
+        is_left_over && !slot.was_last_written && !gap.fetched && gap.after_accesses > 0
     };
-    let spent: Vec<Gap> = trace.gaps.iter().filter(is_spent).copied().collect();
-    let is_stale = spent.iter().any(|gap| trace.slots[gap.slot].was_last_written);
-    if is_stale { Vec::new() } else { spent }
+    trace.gaps.iter().filter(is_spent).copied().collect()
 }

@@ -7,9 +7,9 @@ use super::backlog::Backlog;
 use super::drops::{Dropped, HIDDEN_COPY};
 use super::link::{Direction, Link, Ticket};
 use super::planner::Plan;
-use super::trace::Trace;
+use super::trace::{Habit, Trace};
 use crate::timing::Cost;
-use crate::{Bytes, Forecast, Kind};
+use crate::{Bytes, Forecast};
 
 struct Player<'a> {
     trace: &'a Trace,
@@ -135,7 +135,7 @@ impl Player<'_> {
                     (plan.write_backs.contains(&(slot, accesses)), trace.slots[slot]);
                 if is_planned
                     && accesses == 0
-                    && it.kind == Kind::State
+                    && it.habit == Habit::Updated
                     && !self.slots[slot].is_clean
                 {
                     self.backlog.push(slot, it.size);
@@ -165,7 +165,7 @@ impl Player<'_> {
                     self.recall(gap.slot);
                 }
                 self.slots[gap.slot].is_clean &=
-                    gap.fetched && trace.slots[gap.slot].kind != Kind::Activation;
+                    gap.fetched && trace.slots[gap.slot].habit != Habit::Saved;
             }
             while let Some(&(_, slot)) = writes.next_if(|write| write.0 <= interval + 1) {
                 self.slots[slot].is_clean = false;

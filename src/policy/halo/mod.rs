@@ -167,7 +167,8 @@ impl Policy for Halo {
     }
 
     fn room(&mut self, view: &View<'_>) -> Bytes {
-        let Some(pass @ Pass { following: Some((known, plan)), .. }) = &self.pass else {
+        let pass = self.pass.as_ref().filter(|_| !view.is_attended);
+        let Some(pass @ Pass { following: Some((known, plan)), .. }) = pass else {
             return view.cautious_room;
         };
         let room = pass.room(self.library.trace(*known), plan, view);

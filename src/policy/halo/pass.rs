@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::backlog::Backlog;
 use super::library::Match;
 use super::planner::{Plan, Prefetch};
-use super::trace::{Recorder, Trace};
+use super::trace::{Habit, Recorder, Trace};
 use crate::policy::{Move, Need, Object, View};
 use crate::{Bytes, Kind, ObjectId};
 
@@ -71,7 +71,7 @@ impl Pass {
         for (slot, object) in idle {
             let is_planned =
                 plan.write_backs.contains(&(slot, self.recorder.trace.slots[slot].accesses));
-            if is_planned && object.kind == Kind::State && !object.in_slow {
+            if is_planned && plan.course.slots[slot].habit == Habit::Updated && !object.in_slow {
                 self.backlog.push(object.id, object.size);
             } else {
                 self.write_back_if_planned(slot, object, moves);

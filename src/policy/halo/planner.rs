@@ -11,8 +11,8 @@ use rustc_hash::FxHashSet;
 use super::drops::Dropped;
 use super::ending::Ending;
 use super::levels::Levels;
-use super::trace::{Gap, Trace};
-use crate::{Bytes, Kind};
+use super::trace::{Gap, Habit, Trace};
+use crate::Bytes;
 
 /// How many of its largest pieces a stream of bound objects needs room for, to keep both
 /// directions of the link busy while one piece is in use.
@@ -144,7 +144,7 @@ pub(super) fn plan(
     let (mut left, mut chosen) = choose(Bytes::ZERO);
     // Backward frees room for the activations that it needs next. Nothing does so for bound objects.
     let slots = chosen.iter().map(|gap| trace.slots[gap.slot]);
-    let piece = slots.filter(|slot| slot.kind != Kind::Activation).map(|slot| slot.size).max();
+    let piece = slots.filter(|slot| slot.habit != Habit::Saved).map(|slot| slot.size).max();
     let spare = (piece.unwrap_or_default() * PIECES_IN_FLIGHT).min(limit / 8);
     if spare > Bytes::ZERO {
         (left, chosen) = choose(spare);
@@ -182,7 +182,7 @@ fn prefetches(
     for gap in chosen.iter().filter(|gap| gap.fetched) {
         // The link is first in, first out, so nothing may overtake what is needed sooner.
         let (earliest, size) = (at.max(gap.start), trace.slots[gap.slot].size.0 as i64);
-        let is_weight = trace.slots[gap.slot].kind == Kind::Parameter;
+        let is_weight = trace.slots[gap.slot].habit == Habit::Read;
         at = gap.end;
         while at > earliest && left[at - 1] >= size && (!is_weight || lead_left[at - 1] > 0) {
             at -= 1;

@@ -17,7 +17,6 @@ pub(crate) enum Ranking {
     /// The objects that live longest.
     LifetimeOnly,
     /// Scores that somebody else gives, between passes. Until then, as `Halo`.
-    #[cfg_attr(not(feature = "python"), expect(dead_code))]
     Delegated(Arc<Mutex<Vec<Question>>>),
 }
 

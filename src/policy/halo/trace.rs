@@ -6,7 +6,7 @@
 
 use std::hash::{BuildHasher, Hash};
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use crate::policy::{Object, View};
 use crate::timing::{Cost, Timer, Work};
@@ -38,16 +38,31 @@ pub(super) enum Name {
     Bound(ObjectId),
 }
 
+/// How a pass treats an object, whatever that is to the job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Habit {
+    /// It is parked between its uses.
+    Saved,
+    /// It is bound, and made in the pass, as a gradient is.
+    Made,
+    /// It is older than the pass, and is written in one short spell, as an optimizer's state is.
+    Updated,
+    /// Any other that is older than the pass, such as a weight.
+    Read,
+}
+
 /// What a pass showed of one object.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Slot {
     pub name: Name,
     pub size: Bytes,
     pub kind: Kind,
+    /// It is known once the pass has ended.
+    pub habit: Habit,
     pub site: Option<SiteId>,
     pub accesses: u32,
     pub was_fetched: bool,
-    /// Whether its latest access found it written, or wrote it.
+    /// Whether its latest access wrote it.
     pub was_last_written: bool,
     /// On the runtime's clock. `None` if it outlived the pass.
     pub lifetime: Option<u64>,
@@ -119,6 +134,8 @@ pub(super) struct Recorder {
     idle_since: Vec<Option<(usize, u64)>>,
     pub demand: Bytes,
     saved_at: FxHashMap<Option<SiteId>, u32>,
+    /// How many slots are of objects that were bound when the pass began.
+    older: usize,
 }
 
 impl Recorder {
@@ -129,7 +146,7 @@ impl Recorder {
             recorder.idle_since[slot] = object.parked.then_some((0, view.now()));
             recorder.demand += if object.in_fast { Bytes::ZERO } else { object.size };
         }
-        recorder.trace.base = recorder.demand;
+        (recorder.trace.base, recorder.older) = (recorder.demand, recorder.objects.len());
         recorder
     }
 
@@ -151,8 +168,8 @@ impl Recorder {
 
     #[inline]
     pub fn freed(&mut self, object: Object, now: u64) {
-        // Only what is saved or bound has a site, or a slot.
-        let slot = object.site.and_then(|_| self.slot(object.id));
+        let is_saved_or_bound = object.site.is_some() || object.kind != Kind::Activation;
+        let slot = is_saved_or_bound.then(|| self.slot(object.id)).flatten();
         // An older object in the slow tier was never part of the base.
         if object.in_fast || object.born > self.began || slot.is_some() {
             self.demand = self.demand.saturating_sub(object.size);
@@ -165,7 +182,9 @@ impl Recorder {
 
     pub fn accessed(&mut self, object: Object, is_fetch: bool, view: &View<'_>) {
         let slot = self.enrol(object);
-        self.note_access((is_fetch, slot, object.site), object.size, view);
+        // A bound object may get its site at any time.
+        let site = object.site.filter(|_| object.kind == Kind::Activation);
+        self.note_access((is_fetch, slot, site), object.size, view);
         self.close_gap(slot, self.position(), is_fetch, view.now());
         if object.is_written {
             self.trace.writes.push((self.position(), slot));
@@ -204,11 +223,28 @@ impl Recorder {
         }
         (0..self.objects.len()).for_each(|slot| self.close_gap(slot, end, false, now));
         self.trace.gaps.sort_by_key(|gap| (gap.start, gap.slot));
-        Trace { length: now - self.began, ..self.trace }
+        self.trace.length = now - self.began;
+        self.note_habits();
+        self.trace
+    }
+
+    fn note_habits(&mut self) {
+        let Trace { slots, gaps, writes, length, .. } = &mut self.trace;
+        for (index, slot) in slots.iter_mut().enumerate() {
+            if slot.kind != Kind::Activation {
+                slot.habit = if index < self.older { Habit::Read } else { Habit::Made };
+            }
+        }
+        let written: FxHashSet<usize> = writes.iter().map(|write| write.1).collect();
+        for gap in gaps.iter().filter(|gap| gap.wraps_from.is_some() && gap.slot < self.older) {
+            if gap.idle >= *length / 8 * 7 && written.contains(&gap.slot) {
+                slots[gap.slot].habit = Habit::Updated;
+            }
+        }
     }
 
     fn enrol(&mut self, object: Object) -> usize {
-        *self.slots.entry(object.id).or_insert_with(|| {
+        let slot = *self.slots.entry(object.id).or_insert_with(|| {
             let Object { size, kind, site, .. } = object;
             let name = if kind == Kind::Activation {
                 let count = self.saved_at.entry(site).or_default();
@@ -221,6 +257,7 @@ impl Recorder {
                 name,
                 size,
                 kind,
+                habit: Habit::Saved,
                 site,
                 accesses: 0,
                 was_fetched: false,
@@ -230,7 +267,10 @@ impl Recorder {
             self.objects.push(object.id);
             self.idle_since.push(None);
             self.objects.len() - 1
-        })
+        });
+        let known = &mut self.trace.slots[slot];
+        (known.kind, known.site) = (object.kind, object.site);
+        slot
     }
 
     fn note_access(&mut self, what: impl Hash, size: Bytes, view: &View<'_>) {
@@ -275,6 +315,7 @@ impl Trace {
             name: Name::Saved(None, 0),
             size: Bytes(size),
             kind: Kind::Activation,
+            habit: Habit::Saved,
             site: None,
             accesses: 2,
             was_fetched: true,

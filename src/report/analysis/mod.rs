@@ -178,7 +178,7 @@ impl<'a> Analysis<'a> {
             events: trace.events.len(),
             has_times: timeline.has_times,
             has_accesses,
-            has_bound_state: has(|action| matches!(action, Action::Bind(..))),
+            has_bound_state: has(|action| matches!(action, Action::Bind(..) | Action::Enlist)),
             peak_live_bytes: trace.peak,
             peak_by_kind,
             moves,

@@ -45,10 +45,10 @@ impl Class {
             Kind::Gradient => Self::Gradient,
             Kind::State => Self::State,
             // Weights are saved too. But in a few steps an activation may seem permanent.
-            Kind::Activation if is_permanent && !has_few_steps => Self::Permanent,
-            Kind::Activation if object.site.is_some() => Self::Activation,
-            Kind::Activation if is_permanent => Self::Permanent,
-            Kind::Activation => Self::Temporary,
+            _ if is_permanent && !has_few_steps => Self::Permanent,
+            _ if object.site.is_some() => Self::Activation,
+            _ if is_permanent => Self::Permanent,
+            _ => Self::Temporary,
         }
     }
 }
@@ -132,7 +132,7 @@ impl<'a> Places<'a> {
         let (event, next) = (events[index], events.get(index + 1));
         match event.action {
             Action::Spill(size) => return Some(self.spill(index, size)),
-            Action::Copy(_) | Action::Evict => {}
+            Action::Copy(_) | Action::Evict | Action::Enlist => {}
             _ if index > 0 && matches!(events[index - 1].action, Action::Use { .. }) => {}
             _ => self.call = index,
         }
@@ -149,7 +149,7 @@ impl<'a> Places<'a> {
                 (state.place, state.has_slow_copy) = (Some(Place::Slow), true);
             }
             Action::Free => state.place = None,
-            Action::Bind(..) => state.is_bound = true,
+            Action::Bind(..) | Action::Enlist => state.is_bound = true,
             Action::Use { .. } => state.needed_by = Some(self.call),
             Action::Fetch => {
                 state.needed_by = Some(self.call);

@@ -17,6 +17,8 @@ pub(super) struct Player<'a> {
     objects: Vec<Played>,
     /// For the next switch point: each object's index, and whether it is written.
     uses: Vec<(usize, bool)>,
+    /// The owner, once the trace has shown that it attends each call.
+    attending: Option<Obliging>,
     /// The time spent on accesses. The rest was spent waiting for copies.
     busy: f64,
     steps: Vec<Step>,
@@ -74,6 +76,7 @@ impl<'a> Player<'a> {
             labels,
             objects,
             uses,
+            attending: None,
             busy,
             steps,
             last_step,
@@ -104,8 +107,8 @@ impl<'a> Player<'a> {
             Lifetimes::Oracle => Origin::Known(self.labels[index] == Some(true)),
             _ => Origin::Stack(object.stack),
         };
-        let id =
-            self.runtime.allocate_from(origin, object.size, self.streams[usize::from(stream)])?.id;
+        let (on, owner) = (self.streams[usize::from(stream)], self.attending.as_mut());
+        let id = self.runtime.allocate_from(origin, object.size, on, owner.map(|it| it as _))?.id;
         let (tier, predicted_permanent) = self.runtime.whereabouts(id)?;
         self.objects.push(Played { id, unread: Some((tier, stream)), predicted_permanent });
         self.charge(object.size, tier, stream);
@@ -125,7 +128,15 @@ impl<'a> Player<'a> {
             Action::Save(site) => {
                 self.read(index, event.stream).and_then(|()| runtime.save(id, site, stream))
             }
-            Action::Fetch => runtime.fetch(id, stream).and_then(|_| self.read(index, event.stream)),
+            Action::Fetch => {
+                runtime.fetch_beside(id, stream, self.attending.as_mut().map(|it| it as _))?;
+                self.read(index, event.stream)
+            }
+            Action::Enlist => {
+                self.attending = Some(Obliging);
+                runtime.enlist(id, stream, &mut Obliging)
+            }
+            Action::Unbind => runtime.unbind(id, stream),
             Action::RecordStream => runtime.record_stream(id, stream),
             Action::Unsave => runtime.unsave(id),
             Action::Park => runtime.park(id),
@@ -153,6 +164,7 @@ impl<'a> Player<'a> {
                 Ok(())
             }
             Action::Settle => runtime.settle(stream, &mut Obliging),
+            Action::EndUses => runtime.end_uses(stream, &mut Obliging),
             Action::EndIdlePass => runtime.end_idle_pass(),
             Action::Trim(tier) => runtime.trim(tier),
             Action::Step => {

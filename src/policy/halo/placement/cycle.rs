@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::super::trace::{Gap, Name, Signature, Slot, Trace};
+use super::super::trace::{Gap, Habit, Name, Signature, Slot, Trace};
 use crate::policy::{Object, View};
 use crate::{Bytes, Kind, ObjectId, SiteId, Tier};
 
@@ -95,6 +95,7 @@ impl Cycle {
                 name,
                 size,
                 kind,
+                habit: Habit::Saved,
                 site,
                 accesses,
                 was_fetched: true,

@@ -55,7 +55,7 @@ def check_budget(
             parameter.requires_grad and _keeps_fast(name, "gradient")
         )
         kept += copies * parameter.nbytes
-    budget = sum(_native.pressure(device)[1] for device in _native.open_devices())
+    budget = sum(_native.stats(device)["fast"]["capacity"] for device in _native.open_devices())
     if kept > budget:
         origins = ", ".join(rule.origin for rule in _rules if rule.keep_fast)
         raise HalomemError(

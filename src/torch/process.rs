@@ -7,18 +7,18 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, ReentrantMutex};
 
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Reach};
+use super::occupancy::Occupancy;
+use super::shim;
 use crate::backend::limits::LOCAL_RANKS;
 use crate::policy::Registry;
 use crate::policy::halo::Halo;
 use crate::policy::halo::ranking::{Question, Ranking};
-use crate::torch::occupancy::Occupancy;
-use crate::torch::shim;
 use crate::{Bytes, Config, Error, Result, Runtime, Sim, Size};
 
-pub(super) const MOST_DEVICES: usize = 64;
+pub(crate) const MOST_DEVICES: usize = 64;
 /// The name under which a policy that is written in Python runs.
-pub(super) const PYTHON_POLICY: &str = "python";
+pub(crate) const PYTHON_POLICY: &str = "python";
 
 static CONFIG: Mutex<Option<Config>> = Mutex::new(None);
 static DEVICES: [OnceLock<Device>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
@@ -29,6 +29,9 @@ static WISHES: Mutex<Wishes> =
     Mutex::new(Wishes { fractions: [1.0; MOST_DEVICES], has_nccl: false, simulated: Vec::new() });
 static IS_WATCHING: AtomicBool = AtomicBool::new(true);
 static RECORDS_LINEAGE: AtomicBool = AtomicBool::new(false);
+static ON_WAKING: OnceLock<fn()> = OnceLock::new();
+/// It is called once, under a ledger's lock, when the job is first seen to repeat itself unasked.
+pub(crate) static ON_PERIOD: Mutex<Option<fn()>> = Mutex::new(None);
 static FORKED: AtomicBool = AtomicBool::new(false);
 
 /// What is left free for NCCL beside the usual margin, up to a sixteenth of the card. It takes its
@@ -42,7 +45,7 @@ struct Wishes {
 }
 
 /// A runtime, and PyTorch's side of its objects.
-pub(super) struct Device {
+pub(crate) struct Device {
     pub index: usize,
     pub runtime: Runtime,
     /// Taken before the runtime's lock. Nothing waits for the GIL, or runs Python, under either.
@@ -55,8 +58,14 @@ pub(super) struct Device {
     pub questions: Arc<Mutex<Vec<Question>>>,
 }
 
+impl Device {
+    pub fn is_capturing(&self) -> bool {
+        self.is_capturing.load(Ordering::Relaxed)
+    }
+}
+
 /// Sets what runtimes are opened with. False, and no change, if one is open already.
-pub(super) fn configure(config: Config) -> bool {
+pub(crate) fn configure(config: Config) -> bool {
     extern "C" fn in_child() {
         FORKED.store(true, Ordering::Relaxed);
     }
@@ -73,7 +82,7 @@ pub(super) fn configure(config: Config) -> bool {
 
 /// Leaves this process one of `ranks` equal shares of the host's memory, and of the host budget.
 /// False if a runtime has started with another share of that budget, which it keeps.
-pub(super) fn share_host(ranks: NonZeroU64) -> bool {
+pub(crate) fn share_host(ranks: NonZeroU64) -> bool {
     let config = CONFIG.lock();
     let is_same = LOCAL_RANKS.swap(ranks.get(), Ordering::Relaxed) == ranks.get();
     let has_budget = config.as_ref().is_some_and(|config| config.host_budget.is_some());
@@ -91,12 +100,12 @@ fn with_own_share(mut config: Config) -> Config {
 
 /// A forked child has the runtime's memory, but not its threads, and maybe its locks taken. It
 /// leaves all of that alone.
-pub(super) fn is_forked() -> bool {
+pub(crate) fn is_forked() -> bool {
     FORKED.load(Ordering::Relaxed)
 }
 
 /// The device's runtime, opened at its first use so that a script can still choose its GPU.
-pub(super) fn device(index: usize) -> Result<&'static Device> {
+pub(crate) fn device(index: usize) -> Result<&'static Device> {
     if let Some(device) = open_device(index) {
         return Ok(device);
     }
@@ -132,7 +141,12 @@ pub(super) fn device(index: usize) -> Result<&'static Device> {
         _ = runtime.grant_access(other.index as u32);
         _ = other.runtime.grant_access(index as u32);
     }
-    let ((ledger, rebuilding, is_capturing), min_object) = (Default::default(), config.min_object);
+    let ((rebuilding, is_capturing), min_object) = (Default::default(), config.min_object);
+    // Rules and a trace of the state need every use, whether or not memory is short.
+    let needs_all =
+        !config.rules.is_empty() || (config.pool.trace.is_some() && config.pool.trace_state);
+    let reach = if needs_all { Reach::Unsaved } else { Reach::Nothing };
+    let ledger = Mutex::new(Ledger { reach, ..Ledger::default() });
     DEVICE_LIMIT.fetch_max(index + 1, Ordering::Release);
     Ok(slot.get_or_init(|| Device {
         index,
@@ -147,22 +161,22 @@ pub(super) fn device(index: usize) -> Result<&'static Device> {
 }
 
 /// Keeps the device's budget within a share of its card.
-pub(super) fn set_fraction(index: usize, fraction: f64) -> Result<()> {
+pub(crate) fn set_fraction(index: usize, fraction: f64) -> Result<()> {
     let is_valid = (0.0..=1.0).contains(&fraction) && index < MOST_DEVICES;
     if !is_valid {
         return Err(Error::Config(format!("{fraction} is not a fraction of GPU {index}'s memory")));
     }
     WISHES.lock().fractions[index] = fraction;
     let runtime = &device(index)?.runtime;
-    super::resting::wake();
+    wake();
     runtime.limit_budget(Size::Percent(fraction * 100.0).of(runtime.backend().spec().fast_total))
 }
 
-pub(super) fn fraction(index: usize) -> f64 {
+pub(crate) fn fraction(index: usize) -> f64 {
     WISHES.lock().fractions.get(index).copied().unwrap_or(1.0)
 }
 
-pub(super) fn expect_nccl() -> Result<()> {
+pub(crate) fn expect_nccl() -> Result<()> {
     WISHES.lock().has_nccl = true;
     open_devices().try_for_each(|device| leave_room_for_nccl(&device.runtime))
 }
@@ -171,34 +185,45 @@ fn leave_room_for_nccl(runtime: &Runtime) -> Result<()> {
     runtime.widen_margin(NCCL_MARGIN.min(runtime.backend().spec().fast_total / 16))
 }
 
-pub(super) fn simulate(gpus: Vec<Sim>) {
+pub(crate) fn simulate(gpus: Vec<Sim>) {
     WISHES.lock().simulated = gpus;
 }
 
 /// Whether new storages are watched.
-pub(super) fn is_watching() -> bool {
+pub(crate) fn is_watching() -> bool {
     IS_WATCHING.load(Ordering::Relaxed)
 }
 
-/// Gives what it was before.
-pub(super) fn set_watching(is_on: bool) -> bool {
-    shim::set_watching(is_on);
-    IS_WATCHING.swap(is_on, Ordering::Relaxed)
+pub(super) fn rest() {
+    shim::set_watching(false);
+    IS_WATCHING.store(false, Ordering::Relaxed);
+}
+
+pub(super) fn wake() {
+    shim::set_watching(true);
+    if !IS_WATCHING.swap(true, Ordering::Relaxed) {
+        ON_WAKING.get().inspect(|callback| callback());
+    }
+}
+
+/// Has `callback` called as each rest ends, on any thread and maybe under a ledger's lock.
+pub(crate) fn on_waking(callback: fn()) {
+    ON_WAKING.get_or_init(|| callback);
 }
 
 /// Lineage is recorded once a device has been short of memory.
-pub(super) fn records_lineage() -> bool {
+pub(crate) fn records_lineage() -> bool {
     RECORDS_LINEAGE.load(Ordering::Relaxed)
 }
 
-pub(super) fn record_lineage() {
+pub(crate) fn record_lineage() {
     RECORDS_LINEAGE.store(true, Ordering::Relaxed);
 }
 
-pub(super) fn open_device(index: usize) -> Option<&'static Device> {
+pub(crate) fn open_device(index: usize) -> Option<&'static Device> {
     DEVICES.get(index)?.get().filter(|_| !is_forked())
 }
 
-pub(super) fn open_devices() -> impl Iterator<Item = &'static Device> {
+pub(crate) fn open_devices() -> impl Iterator<Item = &'static Device> {
     (0..DEVICE_LIMIT.load(Ordering::Acquire)).filter_map(open_device)
 }

@@ -1,45 +1,28 @@
 //! Dropping saved tensors, and replaying operators to get them back.
 
 use parking_lot::MutexGuard;
-use pyo3::Python;
 
-use super::bound;
-use super::ledger::{self, Ledger};
+use super::ledger::{Claim, Input, Ledger, Offer};
+use super::lineage::Standing;
 use super::process::{self, Device};
+use super::program::Program;
+use super::storage::Retained;
+use super::{claims, shim};
 use crate::policy::recompute::{Quote, Wish};
 use crate::timing::Cost;
-use crate::torch::lineage::Standing;
-use crate::torch::program::Program;
-use crate::torch::shim;
-use crate::torch::storage::Retained;
-use crate::{Addr, Error, ObjectId, Result, Runtime, Stream};
+use crate::{Addr, Bytes, Error, ObjectId, Result, Runtime, Stream};
 
 /// The host's time for one replayed call, where it only queues the work.
 const SECONDS_TO_QUEUE: f64 = 15e-6;
 
-/// A program for a saved object. It lasts as long as the holds on that, or until it is unpacked.
-pub(super) struct Offer {
-    program: Program,
-    inputs: Vec<Input>,
-}
-
-struct Input {
-    storage: Retained,
-    /// If the object has been written since, the storage is a copy that was made on this stream.
-    /// Otherwise it counts among the object's holds.
-    copied_on: Option<Stream>,
-}
-
-impl Offer {
-    fn held(&self) -> impl Iterator<Item = ObjectId> {
-        let inputs = self.program.inputs.iter().zip(&self.inputs);
-        inputs.filter(|(_, input)| input.copied_on.is_none()).map(|(&id, _)| id)
-    }
-}
-
 impl Device {
     /// Grants the policy's wish for an object that has just been saved.
-    pub fn grant(&self, ledger: &mut Ledger, id: ObjectId, wish: Wish) -> Result<Vec<Retained>> {
+    pub(super) fn grant(
+        &self,
+        ledger: &mut Ledger,
+        id: ObjectId,
+        wish: Wish,
+    ) -> Result<Vec<Retained>> {
         let program = self.program(ledger, id);
         if wish == Wish::Quote {
             self.runtime.quote(id, program.map(|program| self.price(program)));
@@ -85,7 +68,7 @@ impl Device {
     }
 
     /// Ends an object's offer, and those that only it kept. They have to be dropped outside the lock.
-    pub fn withdraw(
+    pub(super) fn withdraw(
         &self,
         ledger: &mut Ledger,
         id: ObjectId,
@@ -111,7 +94,19 @@ impl Device {
     }
 
     /// Before an object's content changes. What was dropped in reliance on it gets a copy.
-    pub fn before_write(&self, id: ObjectId) -> Result<()> {
+    pub(super) fn before_write(&self, id: ObjectId, stream: Stream) -> Result<()> {
+        let mut ledger = self.ledger.lock();
+        let Some(claim) = ledger.claims.get_mut(&id) else { return Ok(()) };
+        claim.value = None;
+        let (is_needed, replayed_on) = (claim.is_needed_to_rebuild(), claim.replayed_on.take());
+        drop(ledger);
+        if is_needed {
+            self.free_from_offers(id, stream)?;
+        }
+        replayed_on.map_or(Ok(()), |other| self.runtime.follow(stream, other))
+    }
+
+    fn free_from_offers(&self, id: ObjectId, stream: Stream) -> Result<()> {
         let (mut ended, mut replaced) = (Vec::new(), Vec::new());
         let _alone = self.rebuilding.lock();
         let mut ledger = self.ledger.lock();
@@ -124,11 +119,14 @@ impl Device {
         }
         let needed = ledger.claims.get(&id).filter(|claim| !claim.readers.is_empty());
         let Some(original) = needed.and_then(|claim| claim.storage.retain()) else { return Ok(()) };
-        let stream = shim::current_stream(self.index)?;
+        // The copy reads its address once it has allocated.
+        ledger.claims.entry(id).and_modify(Claim::begin_use);
         let copy = MutexGuard::unlocked(&mut ledger, || {
             let original = original;
             self.runtime.refuse_in_capture(id).and_then(|()| original.copy())
-        })?;
+        });
+        ledger.end_use(id, false);
+        let copy = copy?;
         for reader in readers(&ledger).unwrap_or_default() {
             let offer = ledger.claims.get_mut(&reader).and_then(|claim| claim.offer.as_mut());
             let Some(Offer { program, inputs }) = offer.map(Box::as_mut) else { continue };
@@ -145,9 +143,8 @@ impl Device {
         Ok(())
     }
 
-    /// Rebuilds an object if it has been dropped, after those of its inputs that have been. The GIL
-    /// is held, since an allocation may want it while other threads wait for the rebuild.
-    pub fn restore(&'static self, _gil: Python<'_>, id: ObjectId) -> Result<()> {
+    /// Rebuilds an object if it has been dropped, after those of its inputs that have been.
+    pub(super) fn restore(&'static self, id: ObjectId) -> Result<()> {
         let is_missing = |id: &ObjectId| self.runtime.is_dropped(*id);
         if !is_missing(&id) {
             return Ok(());
@@ -178,9 +175,7 @@ impl Device {
         self.runtime.end_rebuild();
         let mut ended = Vec::new();
         let mut ledger = self.ledger.lock();
-        for (input, _) in &in_use {
-            ledger.claims.entry(*input).and_modify(ledger::Claim::end_use);
-        }
+        in_use.iter().for_each(|(input, _)| ledger.end_use(*input, false));
         ledger.claims.entry(id).and_modify(|claim| claim.offer = Some(offer));
         let outcome = outcome.and_then(|()| self.withdraw(&mut ledger, id, &mut ended));
         drop(ledger);
@@ -194,8 +189,6 @@ impl Device {
         in_use: &mut Vec<(ObjectId, Retained)>,
     ) -> Result<Retained> {
         let stream = shim::current_stream(self.index)?;
-        let held: Vec<ObjectId> = offer.held().collect();
-        bound::borrow(self, &held, false)?;
         for (&id, Input { storage, copied_on }) in offer.program.inputs.iter().zip(&offer.inputs) {
             if let Some(other) = *copied_on {
                 self.runtime.follow(stream, other)?;
@@ -203,29 +196,42 @@ impl Device {
                 copy.map_or(Ok(()), |copy| self.runtime.record_stream(copy, stream))?;
                 continue;
             }
-            if ledger::claimed(storage.storage()).is_none_or(|(_, now)| now != id) {
+            if claims::claimed(storage.storage()).is_none_or(|(_, now)| now != id) {
                 return Err(Error::Object { id, problem: "was resized while a rebuild needed it" });
             }
             in_use.push((id, storage.clone()));
-            self.ledger.lock().claims.entry(id).and_modify(|claim| {
-                claim.begin_use();
-                claim.replayed_on = Some(stream);
-            });
-            self.fetch(id, stream, Runtime::borrow)?;
+            self.borrow(id, stream)?;
         }
         offer.program.run(&offer.inputs.iter().map(|input| &input.storage).collect::<Vec<_>>())
+    }
+
+    /// Begins the use of an input, which is no part of the pass.
+    fn borrow(&self, id: ObjectId, stream: Stream) -> Result<()> {
+        let mut ledger = self.ledger.lock();
+        let Some(claim) = ledger.claims.get_mut(&id) else { return Ok(()) };
+        claim.begin_use();
+        claim.replayed_on = Some(stream);
+        if !claim.is_bound {
+            drop(ledger);
+            return self.fetch(id, stream, Runtime::borrow);
+        }
+        claim.entering = 1;
+        let outcome = self.runtime.borrow_bound(&[id], stream, &mut ledger.owner());
+        ledger.claims.entry(id).and_modify(|claim| claim.entering = 0);
+        outcome
     }
 
     /// Takes the memory of `rebuilt`, which must not be used again.
     fn adopt(&self, id: ObjectId, rebuilt: &Retained) -> Result<()> {
         let foreign = Error::Object { id, problem: "was rebuilt in memory that is not ours" };
-        let (_, source, _) = ledger::watch(rebuilt.storage(), 0).ok_or(foreign)?;
-        let mut ledger = self.ledger.lock();
+        let (view, ledger) = (rebuilt.storage().view(), &mut *self.ledger.lock());
+        let at = (Addr(view.data), Bytes(view.size));
+        let source = self.claim(ledger, rebuilt.storage(), at, 0).ok_or(foreign)?;
         self.runtime.restore(id, source).map(|()| ledger.repoint(source, None))
     }
 
     /// Forgets the lineage, which is of use only until what it led to has been saved.
-    pub fn end_epoch(&self, mut ledger: MutexGuard<'_, Ledger>) {
+    pub(super) fn end_epoch(&self, mut ledger: MutexGuard<'_, Ledger>) {
         ledger.lineage.end_epoch();
         ledger.kept_bytes = Default::default();
         let kept = std::mem::take(&mut ledger.kept);

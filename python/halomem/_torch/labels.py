@@ -1,0 +1,119 @@
+"""Saying which tensors are parameters, gradients and state, and whose. It serves reports and rules.
+
+A tensor moves whether or not it has a label.
+"""
+
+import functools
+import gc
+import re
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+
+import torch
+from halomem import _native
+from halomem._torch import rules
+from halomem._torch.eager import never_compiled
+from torch import Tensor
+
+# Finding the models takes about as long as a full collection, and some jobs keep making new ones.
+_MOST_SCANS = 16
+
+_scans = 0
+# By each parameter's id. A weak reference would make `torch.utils.swap_tensors` refuse it.
+_names: dict[int, str] = {}
+_optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+
+
+def parts_of(tensor: Tensor) -> Iterator[Tensor]:
+    """The dense tensors that hold its content."""
+    flatten: Any = getattr(type(tensor), "__tensor_flatten__", None)
+    if flatten is not None:
+        for name in flatten(tensor)[0]:
+            if isinstance(part := getattr(tensor, name), Tensor):
+                yield from parts_of(part)
+    elif tensor.layout == torch.strided:
+        yield tensor
+
+
+def name_of(parameter: Tensor) -> str:
+    return _names.get(id(parameter), "")
+
+
+def label(tensor: Tensor, kind: str, parameter: Tensor) -> None:
+    """`tensor` is `parameter`, or belongs to it."""
+    name = name_of(parameter)
+    keep_fast = rules.tier_for(name, kind)
+    for part in parts_of(tensor):
+        _native.label(part, kind, _site(name, kind), keep_fast)
+
+
+def label_model(root: Module) -> None:
+    for name, parameter in Module.named_parameters(root):
+        _names[id(parameter)] = name
+        label(parameter, "parameter", parameter)
+
+
+@never_compiled
+def label_all_models() -> None:
+    """Without rules, which name a model by its outermost call, no hook tells of models."""
+    global _scans
+    if rules.exist() or not _native.is_binding():
+        return
+    _scans += 1
+    modules = [it for it in gc.get_objects() if issubclass(type(it), Module)]
+    modules = [it for it in modules if "_modules" in vars(it)]
+    children = {id(child) for it in modules for child in it._modules.values()}
+    _names.clear()
+    for root in modules:
+        if id(root) not in children:
+            label_model(root)
+
+
+def before_step(optimizer: Optimizer) -> None:
+    _find_names(optimizer)
+    for parameter in _parameters(optimizer):
+        if parameter.is_leaf and parameter.grad is not None:
+            label(parameter.grad, "gradient", parameter)
+
+
+def after_step(optimizer: Optimizer) -> None:
+    _find_names(optimizer)
+    is_new = optimizer not in _optimizers
+    _optimizers.add(optimizer)
+    parameters = list(_parameters(optimizer))
+    state = [(parameter, it) for parameter in parameters for it in _state(optimizer, parameter)]
+    for parameter, tensor in state:
+        label(tensor, "state", parameter)
+    if is_new:
+        rules.check_budget(
+            [(name_of(it), it) for it in parameters], state=[(name_of(p), it) for p, it in state]
+        )
+
+
+def _find_names(optimizer: Optimizer) -> None:
+    if any(id(it) not in _names for it in _parameters(optimizer)) and _scans < _MOST_SCANS:
+        label_all_models()
+        for parameter in _parameters(optimizer):
+            _names.setdefault(id(parameter), "")
+
+
+def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
+    for group in getattr(optimizer, "param_groups", ()):
+        yield from (it for it in group["params"] if isinstance(it, Tensor))
+
+
+def _state(optimizer: Optimizer, parameter: Tensor) -> list[Tensor]:
+    state = getattr(optimizer, "state", {}).get(parameter)
+    return (
+        [it for it in state.values() if isinstance(it, Tensor)] if isinstance(state, dict) else []
+    )
+
+
+@functools.lru_cache(1 << 16)
+def _site(name: str, kind: str) -> str:
+    site = f"{re.sub(r'(?<![^.])[0-9]+(?![^.])', '*', name)} ({kind})".lstrip()
+    return site.encode(errors="replace").decode()

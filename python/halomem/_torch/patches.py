@@ -1,0 +1,97 @@
+"""Every function of another package's that halomem replaces."""
+
+import fnmatch
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from halomem import _gloo, _ranks
+from halomem._imports import after_import
+from halomem._torch import borrowers, compat, hook_stack, lists
+
+_Wrap = Callable[[Any], Any]
+
+# For each wrapper, lines of a module and names in it. A name that a release lacks is skipped: the
+# addresses that it would have borrowed are fixed, and its lists are updated whole.
+_TABLE: dict[_Wrap, str] = {
+    borrowers.graph: "torch._inductor.output_code CompiledFxGraph.__call__",
+    borrowers.inductor_launcher: "torch._inductor.runtime.triton_heuristics CachingAutotuner.run",
+    borrowers.inductor_cpu_loader: """
+        torch._inductor.codecache CppPythonBindingsCodeCache.load_pybinding_async
+    """,
+    borrowers.writer: """
+        triton.runtime.jit JITFunction.run
+        torch.storage UntypedStorage.resize_
+    """,
+    borrowers.reader: """
+        torch.storage _StorageBase.clone _StorageBase.to _StorageBase.cuda
+        torch.serialization _save _legacy_save
+        torch.distributed.checkpoint.state_dict_saver _save_state_dict
+        torch.distributed.fsdp._fully_shard._fsdp_param FSDPParam.reset_sharded_param
+        safetensors.torch save save_file save_model storage_ptr _find_shared_tensors
+        huggingface_hub.serialization._torch split_torch_state_dict_into_shards storage_ptr
+        transformers.modeling_utils PreTrainedModel.save_pretrained
+        transformers.trainer Trainer._save
+        peft.peft_model PeftModel.save_pretrained
+        diffusers.models.modeling_utils ModelMixin.save_pretrained
+        accelerate.utils.other clean_state_dict_for_safetensors
+        accelerate.accelerator Accelerator.save_model
+    """,
+    lists.in_pieces: "torch.optim.* _multi_tensor_*",
+    compat.reporting_its_address: "torch Tensor.const_data_ptr Tensor.__dlpack__",
+    hook_stack.in_new_threads: "threading Thread._bootstrap_inner",
+    hook_stack.off_for_torch_func: "torch _C._autograd._saved_tensors_hooks_disable",
+    hook_stack.on_after_torch_func: "torch _C._autograd._saved_tensors_hooks_enable",
+    hook_stack.beneath_hooks_on_one_tensor: "torch _C._autograd.SavedTensor.register_hooks",
+    hook_stack.with_the_scripts_own_tensors: """
+        torch.autograd.function BackwardCFunction.saved_tensors
+    """,
+    # Starting and ending a group always come to these, under whatever name they were imported.
+    _ranks.joining: "torch.distributed.distributed_c10d _update_default_pg",
+    _ranks.leaving_room_for_nccl: "torch.distributed.distributed_c10d _new_process_group_helper",
+    _gloo.once_idle: """
+        torch.distributed.distributed_c10d _unregister_process_group _unregister_all_process_groups
+    """,
+}
+
+# What puts each patch back, oldest first. None while no patch should be made.
+_undoing: list[Callable[[], None]] | None = None
+
+
+def install() -> None:
+    global _undoing
+    _undoing = []
+    for wrap, lines in _TABLE.items():
+        for module, *names in map(str.split, lines.strip().splitlines()):
+            patch = functools.partial(_patch, names=names, wrap=wrap)
+            for name in fnmatch.filter(list(sys.modules), module) or [module]:
+                after_import(name, patch)
+
+
+def undo() -> None:
+    """Put back all that was replaced. Addresses that would have been borrowed are then fixed."""
+    global _undoing
+    while _undoing:
+        _undoing.pop()()
+    _undoing = None
+
+
+def _patch(module: Any, names: list[str], wrap: _Wrap) -> None:
+    for name in names:
+        *path, last = name.split(".")
+        owner = functools.reduce(lambda it, part: getattr(it, part, None), path, module)
+        for found in fnmatch.filter(dir(owner), last):
+            _replace(owner, found, wrap)
+
+
+def _replace(owner: Any, name: str, wrap: _Wrap) -> None:
+    original = inspect.getattr_static(owner, name)
+    if _undoing is None or (wrapper := wrap(original)) is original:
+        return
+    if name in vars(owner):
+        _undoing.append(lambda: setattr(owner, name, original))
+    else:
+        _undoing.append(lambda: delattr(owner, name))
+    setattr(owner, name, wrapper)

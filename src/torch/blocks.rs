@@ -1,0 +1,107 @@
+//! Allocating and freeing PyTorch's blocks, and fixing them where they are.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::MutexGuard;
+
+use super::claims::{RECENT, decode};
+use super::ledger::{Ledger, Reach};
+use super::process::{self, Device};
+use super::table::Request;
+use super::{pools, shim};
+use crate::{Addr, Allocation, Bytes, ObjectId, Result, Stream, Tier};
+
+/// How many blocks have been allocated, on any device.
+static BLOCKS: AtomicU64 = AtomicU64::new(0);
+
+pub(super) fn so_far() -> u64 {
+    BLOCKS.load(Ordering::Relaxed)
+}
+
+/// Frees the object that a deleter's context names. False if it is not ours.
+pub(crate) fn free(context: u64) -> Result<bool> {
+    if let Some((device, id)) = decode(context) {
+        return device.free(device.ledger.lock(), id).map(|()| true);
+    }
+    for device in process::open_devices() {
+        let mut ledger = device.ledger.lock();
+        if let Some((id, _)) = ledger.at_address.remove(&Addr(context)) {
+            return device.free(ledger, id).map(|()| true);
+        }
+    }
+    Ok(false)
+}
+
+impl Device {
+    /// `frames` names those of the interpreter.
+    pub fn allocate(
+        &self,
+        request: &Request,
+        frames: fn() -> Vec<&'static str>,
+    ) -> Result<Allocation> {
+        let (size, stream) = (Bytes(request.size), Stream(request.stream));
+        let origin = self.runtime.origins.here(size, frames);
+        let mut ledger = self.ledger.lock();
+        if size >= self.min_object {
+            let is_short = ledger.reachable.len() > RECENT && self.runtime.room() < size * 2;
+            self.park_unreachable(&mut ledger, if is_short { usize::MAX } else { RECENT })?;
+        }
+        let object = match request.pool.key() {
+            None => self.runtime.allocate_from(origin, size, stream, Some(&mut ledger.owner()))?,
+            Some(pool) => MutexGuard::unlocked(&mut ledger, || {
+                pools::allocate(&self.runtime, pool, origin, request)
+            })?,
+        };
+        let number = BLOCKS.fetch_add(1, Ordering::Relaxed);
+        ledger.at_address.insert(object.addr, (object.id, (!object.is_pooled).then_some(number)));
+        if object.tier == Tier::Slow {
+            ledger.widen(Reach::Unsaved);
+        }
+        if size >= self.min_object
+            && !process::is_watching()
+            && self.runtime.fast_used() > ledger.rest.limit
+        {
+            ledger.rest = Default::default();
+            process::wake();
+        }
+        Ok(object)
+    }
+
+    fn free(&self, mut ledger: MutexGuard<'_, Ledger>, id: ObjectId) -> Result<()> {
+        let mut ended = Vec::new();
+        // A resize frees it with its holds.
+        let outcome = self.withdraw(&mut ledger, id, &mut ended);
+        let claim = ledger.remove_claim(id);
+        let outcome = self.runtime.free(id).and(outcome);
+        // The last reference to a storage may take the GIL.
+        drop((ledger, claim, ended));
+        outcome
+    }
+
+    /// Keeps a reachable object at one address for the rest of its life. Its writes go unseen from now
+    /// on. It comes to fast memory if it `must`, or while fixed objects leave half of that to others.
+    pub fn fix(&self, id: ObjectId, must: bool) -> Result<()> {
+        let stream = shim::current_stream(self.index)?;
+        self.before_write(id, stream)?;
+        let ledger = &mut *self.ledger.lock();
+        let Some(claim) = ledger.claims.get(&id) else { return Ok(()) };
+        let (size, was_bound, is_large) = (claim.size, claim.is_bound, claim.may_move);
+        if was_bound {
+            if must || ledger.fixed_bytes + size <= self.runtime.capacity() / 2 {
+                self.runtime.borrow_bound(&[id], stream, &mut ledger.owner_for(id))?;
+            }
+            self.runtime.unbind(id, stream)?;
+            ledger.period.forget(id);
+        }
+        if is_large {
+            ledger.fixed_bytes += size;
+            ledger.stop_watching(id);
+        }
+        ledger.claims.entry(id).and_modify(|claim| {
+            (claim.may_move, claim.is_bound, claim.value) = (false, false, None);
+            claim.is_fixed |= is_large;
+            claim.storage.unclaim();
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! Claiming storages, finding their claims, and parking and fetching those that are saved.
+
+use super::ledger::Ledger;
+use super::process::{self, Device, MOST_DEVICES};
+use super::storage::Storage;
+use crate::{Addr, Allocation, Bytes, ObjectId, Owner, Result, Runtime, Stream};
+
+/// How many of the latest saved storages each hook and allocation looks at. A job may keep
+/// thousands reachable, and those are looked at only when memory is short.
+pub(super) const RECENT: usize = 256;
+
+pub(super) type Fetch =
+    fn(&Runtime, ObjectId, Stream, Option<&mut dyn Owner>) -> Result<Allocation>;
+
+/// The device and the object of a claimed storage.
+pub(crate) fn claimed(storage: Storage) -> Option<(&'static Device, ObjectId)> {
+    decode(storage.view().context)
+}
+
+/// Likewise, if it is large enough to move.
+pub(crate) fn movable(storage: Storage) -> Option<(&'static Device, ObjectId)> {
+    let view = storage.view();
+    decode(view.context).filter(|(device, _)| Bytes(view.size) >= device.min_object)
+}
+
+/// A claimed storage's context is odd. Any other's is its address, which is even.
+pub(super) fn decode(context: u64) -> Option<(&'static Device, ObjectId)> {
+    let (id, device) =
+        ((context >> 1) / MOST_DEVICES as u64, (context >> 1) as usize % MOST_DEVICES);
+    Some((process::open_device(device).filter(|_| context & 1 == 1)?, ObjectId(id)))
+}
+
+pub(crate) fn object_at(addr: Addr) -> Option<(&'static Device, ObjectId)> {
+    process::open_devices().find_map(|device| Some((device, device.object_at(addr)?)))
+}
+
+/// Claims a storage and arms it, if its block is none of the `older` first ones. Gives its size too.
+/// With `ages`, it may be bound once it is old.
+pub(super) fn watch(
+    storage: Storage,
+    older: u64,
+    ages: bool,
+) -> Option<(&'static Device, ObjectId, Bytes)> {
+    let view = storage.view();
+    let device =
+        process::open_device(view.device as usize).filter(|_| view.data == view.context)?;
+    let (size, ledger) = (Bytes(view.size), &mut *device.ledger.lock());
+    let id = device.claim(ledger, storage, (Addr(view.data), size), older)?;
+    if ages && size >= device.min_object {
+        ledger.let_age(id);
+    }
+    Some((device, id, size))
+}
+
+/// Keeps the block at this address from ever being claimed.
+pub(super) fn never_claim(addr: Addr) {
+    for device in process::open_devices() {
+        device.ledger.lock().at_address.entry(addr).and_modify(|entry| entry.1 = None);
+    }
+}
+
+impl Device {
+    pub(super) fn claim(
+        &self,
+        ledger: &mut Ledger,
+        storage: Storage,
+        at: (Addr, Bytes),
+        older: u64,
+    ) -> Option<ObjectId> {
+        let &mut (id, ref mut number) = ledger.at_address.get_mut(&at.0)?;
+        number.take_if(|number| *number >= older)?;
+        let storage = storage.claim((id.0 * MOST_DEVICES as u64 + self.index as u64) << 1 | 1);
+        storage.set_barrier(true);
+        ledger.add_claim(id, storage, at, at.1 >= self.min_object);
+        Some(id)
+    }
+
+    pub fn object_at(&self, addr: Addr) -> Option<ObjectId> {
+        self.ledger.lock().at_address.get(&addr).map(|entry| entry.0)
+    }
+
+    /// Makes a held storage usable on `stream`. The caller has a tensor on it that is no hold.
+    pub(super) fn fetch(&self, id: ObjectId, stream: Stream, how: Fetch) -> Result<()> {
+        let ledger = &mut *self.ledger.lock();
+        self.park_unreachable(ledger, RECENT)?;
+        let Some(claim) = ledger.claims.get(&id).filter(|it| !it.is_bound) else { return Ok(()) };
+        let was_parked = claim.addr.is_none();
+        let object = how(&self.runtime, id, stream, Some(&mut ledger.owner()))?;
+        if was_parked {
+            ledger.repoint(id, Some(object.addr));
+            ledger.watch(id, false);
+        }
+        Ok(())
+    }
+
+    /// Looks at the `latest` saved storages.
+    pub(super) fn park_unreachable(&self, ledger: &mut Ledger, latest: usize) -> Result<()> {
+        let mut index = ledger.reachable.len().saturating_sub(latest);
+        while let Some(&(id, storage, holds)) = ledger.reachable.get(index) {
+            if storage.is_only_reached_by(holds) {
+                ledger.reachable.remove(index);
+                ledger.repoint(id, None);
+                self.runtime.park(id)?;
+            } else {
+                index += 1;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+//! Collectives that go on after their operators have returned, on streams and threads that we don't
+//! see. Their storages stay in use until the collective is known to have ended.
+//!
+//! Waiting for one could hang the job, since a peer may need this rank to go on first. So they are
+//! only asked.
+
+use std::collections::VecDeque;
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::process::Device;
+use super::shim::calls;
+use crate::{ObjectId, Result};
+
+/// Some kinds of work never say that they have ended. After this long, their storages are fixed.
+const PATIENCE: Duration = Duration::from_secs(600);
+const MOST_IN_FLIGHT: usize = 4096;
+
+/// A reference to a collective's `Work`. No lock may be held while it is asked or dropped.
+pub(crate) struct Work(*mut c_void);
+
+// SAFETY: PyTorch's own threads share it too.
+unsafe impl Send for Work {}
+
+struct InFlight {
+    work: Work,
+    uses: Vec<(&'static Device, ObjectId)>,
+    began: Instant,
+}
+
+static IN_FLIGHT: Mutex<VecDeque<InFlight>> = Mutex::new(VecDeque::new());
+static HAS_ANY: AtomicBool = AtomicBool::new(false);
+
+impl Work {
+    /// # Safety
+    /// It is null, or from the shim, which has given it up.
+    pub unsafe fn adopt(work: *mut c_void) -> Option<Self> {
+        (!work.is_null()).then(|| Self(work))
+    }
+
+    fn has_ended(&self) -> bool {
+        // SAFETY: we own it.
+        unsafe { (calls().has_ended)(self.0) }
+    }
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        // SAFETY: we own it.
+        unsafe { (calls().forget_work)(self.0) };
+    }
+}
+
+/// Takes over these uses, and ends them with `work`.
+pub(super) fn add(work: Work, uses: Vec<(&'static Device, ObjectId)>) {
+    put_back(InFlight { work, uses, began: Instant::now() });
+}
+
+/// Asks the next few in turn, up to the first that is still running.
+#[inline]
+pub(super) fn look() -> Result<()> {
+    while HAS_ANY.load(Ordering::Relaxed) && look_at_one()? {}
+    Ok(())
+}
+
+pub(super) fn look_at_all() -> Result<()> {
+    let count = IN_FLIGHT.lock().len();
+    (0..count).try_for_each(|_| look_at_one().map(drop))
+}
+
+/// True if it is done with.
+fn look_at_one() -> Result<bool> {
+    let mut all = IN_FLIGHT.lock();
+    let (next, is_crowded) = (all.pop_front(), all.len() >= MOST_IN_FLIGHT);
+    HAS_ANY.store(!all.is_empty(), Ordering::Relaxed);
+    drop(all);
+    let Some(next) = next else { return Ok(false) };
+    if !next.work.has_ended() {
+        if !is_crowded && next.began.elapsed() < PATIENCE {
+            put_back(next);
+            return Ok(false);
+        }
+        next.uses.iter().try_for_each(|&(device, id)| device.fix(id, false))?;
+    }
+    next.uses.iter().for_each(|&(device, id)| device.ledger.lock().end_use(id, true));
+    Ok(true)
+}
+
+fn put_back(collective: InFlight) {
+    let all = &mut *IN_FLIGHT.lock();
+    all.push_back(collective);
+    HAS_ANY.store(true, Ordering::Relaxed);
+}

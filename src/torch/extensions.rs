@@ -1,0 +1,113 @@
+//! Whether a C++ extension is running on this thread.
+//!
+//! An extension can read a tensor's address through `const_data_ptr()`, which nothing reports, and
+//! then allocate before it launches its kernel. So no storage is switched beneath one.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::Range;
+use std::path::PathBuf;
+
+use parking_lot::Mutex;
+
+const DEEPEST_STACK: usize = 1024;
+// Tags in a library's dynamic section.
+const NEEDED: i64 = 1;
+const STRINGS: i64 = 5;
+
+struct Extensions {
+    /// PyTorch's own folder, and our shim.
+    trusted: Vec<PathBuf>,
+    /// How many libraries had been loaded at the last look.
+    loads: u64,
+    code: Vec<Range<usize>>,
+}
+
+static EXTENSIONS: Mutex<Extensions> =
+    Mutex::new(Extensions { trusted: Vec::new(), loads: 0, code: Vec::new() });
+
+/// Says that the library at this path, or those beneath it, are no extensions.
+pub(crate) fn trust(path: PathBuf) {
+    EXTENSIONS.lock().trusted.extend(path.canonicalize());
+}
+
+/// It unwinds the stack, but only in a process that has loaded an extension.
+pub(super) fn is_on_the_stack() -> bool {
+    let extensions = &mut *EXTENSIONS.lock();
+    extensions.look();
+    if extensions.code.is_empty() {
+        return false;
+    }
+    let mut frames = [std::ptr::null_mut(); DEEPEST_STACK];
+    // SAFETY: the buffer holds as many frames as it is said to.
+    let count = unsafe { libc::backtrace(frames.as_mut_ptr(), DEEPEST_STACK as c_int) };
+    let is_theirs =
+        |frame: &*mut c_void| extensions.code.iter().any(|it| it.contains(&frame.addr()));
+    frames[..count as usize].iter().any(is_theirs)
+}
+
+impl Extensions {
+    fn look(&mut self) {
+        let mut loads = 0;
+        for_each_library(&mut |library| {
+            loads = library.dlpi_adds;
+            false
+        });
+        if std::mem::replace(&mut self.loads, loads) == loads {
+            return;
+        }
+        self.code.clear();
+        for_each_library(&mut |library| {
+            if uses_pytorch(library) && !self.trusts(library) {
+                let loaded = segments(library).iter().filter(|it| it.p_type == libc::PT_LOAD);
+                self.code.extend(loaded.map(|segment| {
+                    let start = (library.dlpi_addr + segment.p_vaddr) as usize;
+                    start..start + segment.p_memsz as usize
+                }));
+            }
+            true
+        });
+    }
+
+    fn trusts(&self, library: &libc::dl_phdr_info) -> bool {
+        // SAFETY: the loader gives each library a name.
+        let name = unsafe { CStr::from_ptr(library.dlpi_name) }.to_string_lossy();
+        let path = std::fs::canonicalize(&*name);
+        path.is_ok_and(|path| self.trusted.iter().any(|trusted| path.starts_with(trusted)))
+    }
+}
+
+type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info) -> bool;
+
+/// It goes on while `visit` returns true.
+fn for_each_library(mut visit: Visit<'_>) {
+    unsafe extern "C" fn call(it: *mut libc::dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid description, and `visit` is the one below.
+        (!unsafe { (*visit.cast::<Visit<'_>>())(&*it) }).into()
+    }
+    // SAFETY: the callback uses its argument as what it is.
+    unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut visit).cast()) };
+}
+
+fn segments(library: &libc::dl_phdr_info) -> &[libc::Elf64_Phdr] {
+    // SAFETY: it is the description's own array.
+    unsafe { std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()) }
+}
+
+/// Whether it is linked to one of PyTorch's libraries.
+fn uses_pytorch(library: &libc::dl_phdr_info) -> bool {
+    let Some(dynamic) = segments(library).iter().find(|it| it.p_type == libc::PT_DYNAMIC) else {
+        return false;
+    };
+    let first = (library.dlpi_addr + dynamic.p_vaddr) as *const [i64; 2];
+    // SAFETY: the section is mapped, and is pairs of a tag and a value until a tag of zero.
+    let entries = (0..).map(|index| unsafe { *first.add(index) }).take_while(|entry| entry[0] != 0);
+    let values = |tag| entries.clone().filter(move |it| it[0] == tag).map(|it| it[1] as u64);
+    let Some(strings) = values(STRINGS).next() else { return false };
+    // The loader adds the library's address to this one, unless the section is read-only.
+    let strings = if strings < library.dlpi_addr { strings + library.dlpi_addr } else { strings };
+    values(NEEDED).any(|offset| {
+        // SAFETY: it is an offset into the table of strings.
+        let name = unsafe { CStr::from_ptr((strings + offset) as *const c_char) }.to_bytes();
+        name.starts_with(b"libtorch") || name.starts_with(b"libc10")
+    })
+}

@@ -1,0 +1,275 @@
+//! Which of PyTorch's storages have which of the runtime's objects.
+//!
+//! A storage that an operator has allocated is *claimed*: the context of its deleter then names the
+//! object, so that its address can change, and its barrier is armed whenever no operator uses it. A
+//! saved one is parked once only autograd's holds can reach it. Any other is bound once it is old.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+
+use super::lineage::{Lineage, ValueId};
+use super::period::Period;
+use super::program::{Call, Program};
+use super::storage::{Claimed, Retained, Watched};
+use crate::runtime::Pressure;
+use crate::{Addr, Bytes, ObjectId, SiteId, Stream};
+
+/// A storage that outlives this many operators on large tensors is no temporary.
+const OLD_AGE: u64 = 32;
+
+#[derive(Default)]
+pub(crate) struct Ledger {
+    /// Each with its number among all blocks, unless it can never be claimed.
+    pub at_address: FxHashMap<Addr, (ObjectId, Option<u64>)>,
+    pub claims: FxHashMap<ObjectId, Claim>,
+    /// The saved storages that are not parked, with their holds, oldest first.
+    pub reachable: Vec<(ObjectId, Watched, u32)>,
+    /// How many claims have holds.
+    pub held: usize,
+    pub reach: Reach,
+    /// The job's operators on large tensors so far.
+    pub tick: u64,
+    /// The claims that may be bound later, each with the tick at which it is old.
+    pub young: VecDeque<(ObjectId, u64)>,
+    /// Whether an operator has let go of a bound object since the runtime was last told.
+    pub has_uses_to_end: bool,
+    pub fixed_bytes: Bytes,
+    pub period: Period,
+    pub lineage: Lineage<Call>,
+    /// Small storages that the lineage keeps alive.
+    pub kept: Vec<Retained>,
+    pub kept_bytes: Bytes,
+    pub latest_stream: Option<Stream>,
+    /// As the latest step ended.
+    pub pressure: Pressure,
+    pub rest: Rest,
+}
+
+/// Which of the storages that the script can reach are bound. It only ever widens.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reach {
+    #[default]
+    Nothing,
+    /// All but what a forward has made and saved, which can be rebuilt once it is parked.
+    Unsaved,
+    All,
+}
+
+#[derive(Default)]
+pub(crate) struct Rest {
+    /// The use above which the job has outgrown its peak.
+    pub limit: Bytes,
+    pub calm_steps: u32,
+}
+
+/// The deleter removes it.
+pub(crate) struct Claim {
+    pub storage: Claimed,
+    pub size: Bytes,
+    /// `None` while it is parked.
+    pub addr: Option<Addr>,
+    /// Whether it is large enough to move, and not fixed.
+    pub may_move: bool,
+    /// Whether it is large enough, but fixed.
+    pub is_fixed: bool,
+    /// The tensors on it that autograd keeps through our hooks, and the offers that read it.
+    pub holds: u32,
+    /// The running operators that have its address, and those of them that have yet to read it.
+    pub users: u32,
+    pub entering: u32,
+    pub is_bound: bool,
+    pub label: Option<SiteId>,
+    /// Whether it has been written since the runtime last asked.
+    pub was_written: bool,
+    /// Whether it has ever been given to an operator that may write without saying so.
+    pub hides_writes: bool,
+    /// The lineage's epoch, and the tick, at its birth.
+    pub born_in: u32,
+    pub born_at: u64,
+    pub value: Option<ValueId>,
+    pub offer: Option<Box<Offer>>,
+    /// The objects whose offers read it.
+    pub readers: Vec<ObjectId>,
+    /// The stream of a rebuild that has read it, which the job does not know to wait for.
+    pub replayed_on: Option<Stream>,
+}
+
+/// A program for a saved object. It lasts as long as the holds on that, or until it is unpacked.
+pub(crate) struct Offer {
+    pub program: Program,
+    pub inputs: Vec<Input>,
+}
+
+pub(crate) struct Input {
+    pub storage: Retained,
+    /// If the object has been written since, the storage is a copy that was made on this stream.
+    /// Otherwise it counts among the object's holds.
+    pub copied_on: Option<Stream>,
+}
+
+impl Offer {
+    pub fn held(&self) -> impl Iterator<Item = ObjectId> {
+        let inputs = self.program.inputs.iter().zip(&self.inputs);
+        inputs.filter(|(_, input)| input.copied_on.is_none()).map(|(&id, _)| id)
+    }
+}
+
+impl Claim {
+    pub fn begin_use(&mut self) {
+        self.users += 1;
+        if self.users == 1 {
+            self.storage.set_barrier(false);
+        }
+    }
+
+    pub fn is_needed_to_rebuild(&self) -> bool {
+        self.offer.is_some() || !self.readers.is_empty()
+    }
+
+    pub fn can_be_bound(&self) -> bool {
+        self.may_move && !self.is_bound && self.addr.is_some()
+    }
+}
+
+impl Ledger {
+    pub fn add_claim(&mut self, id: ObjectId, storage: Claimed, at: (Addr, Bytes), may_move: bool) {
+        let claim = Claim {
+            storage,
+            size: at.1,
+            addr: Some(at.0),
+            may_move,
+            is_fixed: false,
+            holds: 0,
+            users: 0,
+            entering: 0,
+            is_bound: false,
+            label: None,
+            was_written: false,
+            hides_writes: false,
+            born_in: self.lineage.epoch(),
+            born_at: self.tick,
+            value: None,
+            offer: None,
+            readers: Vec::new(),
+            replayed_on: None,
+        };
+        self.claims.insert(id, claim);
+    }
+
+    /// The claim has to be dropped outside the lock.
+    pub fn remove_claim(&mut self, id: ObjectId) -> Option<Claim> {
+        let claim = self.claims.remove(&id)?;
+        claim.addr.map(|addr| self.at_address.remove(&addr));
+        if claim.holds > 0 {
+            self.held -= 1;
+            self.stop_watching(id);
+        }
+        if claim.is_bound {
+            self.period.forget(id);
+        }
+        if claim.is_fixed {
+            self.fixed_bytes -= claim.size;
+        }
+        Some(claim)
+    }
+
+    pub fn end_use(&mut self, id: ObjectId, has_written: bool) {
+        let Some(claim) = self.claims.get_mut(&id) else { return };
+        claim.users -= 1;
+        claim.was_written |= has_written;
+        self.has_uses_to_end |= claim.is_bound;
+        if claim.users == 0 {
+            claim.storage.set_barrier(true);
+        }
+    }
+
+    /// Gives a claimed storage another address, or none.
+    pub fn repoint(&mut self, id: ObjectId, addr: Option<Addr>) {
+        let Some(claim) = self.claims.get_mut(&id) else { return };
+        if let Some(old) = std::mem::replace(&mut claim.addr, addr) {
+            self.at_address.remove(&old);
+        }
+        self.at_address.extend(addr.map(|addr| (addr, (id, None))));
+        claim.storage.repoint(addr.unwrap_or(Addr(0)));
+    }
+
+    pub fn stop_watching(&mut self, id: ObjectId) {
+        if let Some(index) = self.reachable.iter().rposition(|entry| entry.0 == id) {
+            self.reachable.remove(index);
+        }
+    }
+
+    /// Counts one more reference that is ours to a claimed storage. That reference exists already.
+    pub fn hold(&mut self, id: ObjectId) {
+        let Some(claim) = self.claims.get_mut(&id) else { return };
+        claim.holds += 1;
+        let (is_first, is_parkable) = (claim.holds == 1, claim.can_be_bound());
+        self.held += usize::from(is_first);
+        self.watch(id, is_parkable && !is_first);
+    }
+
+    /// Counts one fewer, and says whether it was the last. That reference must die only afterwards,
+    /// or another would pass for it.
+    pub fn release(&mut self, id: ObjectId) -> bool {
+        let Some(claim) = self.claims.get_mut(&id) else { return false };
+        claim.holds -= 1;
+        let (is_last, was_watched) = (claim.holds == 0, claim.can_be_bound());
+        self.held -= usize::from(is_last);
+        self.watch(id, was_watched);
+        if is_last && was_watched {
+            self.let_age(id);
+        }
+        is_last
+    }
+
+    /// Brings `reachable` up to date with a claim.
+    pub fn watch(&mut self, id: ObjectId, was_watched: bool) {
+        if was_watched {
+            self.stop_watching(id);
+        }
+        if let Some(claim) = self.claims.get(&id).filter(|it| it.can_be_bound() && it.holds > 0) {
+            self.reachable.push((id, claim.storage.watch(), claim.holds));
+        }
+    }
+
+    /// Has a claim bound once it is old, if it lives that long.
+    pub fn let_age(&mut self, id: ObjectId) {
+        if self.reach > Reach::Nothing {
+            self.young.push_back((id, self.tick + OLD_AGE));
+        }
+    }
+
+    pub fn is_old(&self, claim: &Claim) -> bool {
+        claim.is_bound || claim.born_at + OLD_AGE <= self.tick
+    }
+
+    /// Whether a claim could be bound, and is one of those that `reach` covers.
+    pub fn is_within(&self, reach: Reach, claim: &Claim) -> bool {
+        let is_unsaved = claim.holds == 0 || claim.born_in != self.lineage.epoch();
+        claim.can_be_bound() && reach >= if is_unsaved { Reach::Unsaved } else { Reach::All }
+    }
+
+    /// Widens the reach. What it covers from now on is bound as it grows old.
+    pub fn widen(&mut self, reach: Reach) {
+        if reach <= self.reach {
+            return;
+        }
+        self.reach = reach;
+        let unbound = self.claims.iter().filter(|(_, claim)| claim.can_be_bound());
+        let mut young: Vec<_> = unbound.map(|(&id, claim)| (id, claim.born_at + OLD_AGE)).collect();
+        young.sort();
+        self.young = young.into();
+    }
+
+    /// Marks claims as bound. The caller has the runtime bind them.
+    pub fn mark_bound(&mut self, ids: &[ObjectId]) {
+        for &id in ids {
+            let Some(claim) = self.claims.get_mut(&id) else { continue };
+            (claim.is_bound, self.has_uses_to_end) = (true, true);
+            if claim.holds > 0 {
+                self.stop_watching(id);
+            }
+        }
+    }
+}

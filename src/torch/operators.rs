@@ -1,0 +1,305 @@
+//! The stream of operators, and the barrier: what each does to the ledger.
+//!
+//! An address that is taken inside an operator is *borrowed* until that ends. Any other may be kept,
+//! so its object is *fixed*: it never moves again, and nothing is rebuilt from it.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::collectives::{self, Work};
+use super::ledger::Ledger;
+use super::lineage::{Node, ValueId};
+use super::process::{self, Device};
+use super::program::Call;
+use super::storage::Storage;
+use super::table::{Access, Operand, Recording};
+use super::{binding, blocks, claims, shim};
+use crate::{Addr, Bytes, ObjectId, Result};
+
+/// The small values of unknown origin that an epoch keeps, in units of the least size that moves.
+const KEPT_SOURCES: u64 = 16;
+
+/// What kind of thing is running.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Manner {
+    /// An operator, or the launch of a kernel.
+    Operator,
+    /// A compiled graph. It runs operators, and allocates for them past the dispatcher.
+    Graph,
+    /// A function that saves or compares tensors. It reads them where they are.
+    Reader,
+}
+
+type Use = (&'static Device, ObjectId, Access);
+
+/// An operator that is running on this thread, or a function that counts as one.
+struct Running {
+    operator: u64,
+    manner: Manner,
+    /// Whether it is, or runs inside, a reader.
+    is_in_reader: bool,
+    /// The blocks from this one on may be claimed when it ends. There are none inside an operator, which
+    /// may write to them from a parallel loop, where PyTorch forbids the barrier.
+    first_block: Option<u64>,
+    uses: SmallVec<[Use; 4]>,
+    /// If it is recorded: its inputs, and those of them that it writes.
+    inputs: SmallVec<[ValueId; 3]>,
+    written: SmallVec<[ObjectId; 1]>,
+}
+
+thread_local! {
+    static RUNNING: RefCell<Vec<Running>> = const { RefCell::new(Vec::new()) };
+}
+
+fn with_running<T>(work: impl FnOnce(&mut Vec<Running>) -> T) -> Option<T> {
+    RUNNING.try_with(|running| work(&mut running.borrow_mut())).ok()
+}
+
+/// Starts an operator. True if it can be recorded, and should be.
+pub(crate) fn begin(
+    operator: u64,
+    manner: Manner,
+    operands: &[Operand],
+    may_record: bool,
+) -> Result<bool> {
+    collectives::look()?;
+    let outer =
+        with_running(|all| all.last().map(|it| (it.manner, it.is_in_reader, it.first_block)));
+    let (is_in_reader, first_block) = match outer.flatten() {
+        None => (false, Some(blocks::so_far())),
+        Some((Manner::Graph, is_in_reader, first_block)) => (is_in_reader, first_block),
+        Some((_, is_in_reader, _)) => (is_in_reader, None),
+    };
+    let (is_in_reader, (uses, inputs, written)) =
+        (is_in_reader || manner == Manner::Reader, Default::default());
+    let mut running =
+        Running { operator, manner, is_in_reader, first_block, uses, inputs, written };
+    // What runs inside another operator may be written by that one's kernels.
+    let records = may_record
+        && process::records_lineage()
+        && outer == Some(None)
+        && running.note_inputs(operands);
+    let mut wanted = SmallVec::<[Use; 8]>::new();
+    for &Operand { context, access, .. } in operands {
+        match claims::decode(context) {
+            Some((device, id)) => wanted.push((device, id, access)),
+            None if access == Access::Keep => claims::never_claim(Addr(context)),
+            None => {}
+        }
+    }
+    if let Err(error) = running.enter(&wanted) {
+        running.leave();
+        return Err(error);
+    }
+    with_running(|all| all.push(running));
+    Ok(records)
+}
+
+/// Ends this thread's innermost operator, and watches those of `results` that are new.
+pub(crate) fn end(results: &[Option<Storage>], recording: Option<([Option<Call>; 2], Recording)>) {
+    let Some(running) = with_running(Vec::pop).flatten() else { return };
+    let first_block = running.first_block.filter(|_| process::is_watching());
+    let born = |result: &Option<Storage>| {
+        claims::watch((*result)?, first_block?, binding::is_of_the_job())
+    };
+    let born: SmallVec<[_; 2]> = results.iter().map(born).collect();
+    if let Some(([Some(call), inverse], recording)) = recording {
+        running.record((call, inverse), recording, &born);
+    }
+    running.leave();
+}
+
+/// This thread's innermost operator is a collective on `operands`, and goes on until `work` has ended.
+/// Unless it `is_async`, its caller waits for that at once.
+pub(crate) fn outlast(operands: &[Operand], work: Option<Work>, is_async: bool) -> Result<()> {
+    if work.is_none() && !is_async {
+        return Ok(());
+    }
+    let unclaimed = operands.iter().filter(|it| claims::decode(it.context).is_none());
+    unclaimed.for_each(|it| claims::never_claim(Addr(it.context)));
+    let uses = with_running(|all| all.last_mut().map(|it| std::mem::take(&mut it.uses)));
+    let mut lasting = Vec::new();
+    for (device, id, _) in uses.flatten().unwrap_or_default() {
+        let ledger = device.ledger.lock();
+        // The work keeps its tensors alive, and a temporary would outlive its last use by far.
+        let is_worth_it = |it: &_| !is_async || ledger.is_old(it);
+        let lasts = ledger.claims.get(&id).is_some_and(|it| it.may_move && is_worth_it(it));
+        drop(ledger);
+        if lasts && work.is_some() {
+            lasting.push((device, id));
+        } else {
+            device.fix(id, false)?;
+            device.ledger.lock().end_use(id, true);
+        }
+    }
+    if let Some(work) = work.filter(|_| !lasting.is_empty()) {
+        collectives::add(work, lasting);
+    }
+    Ok(())
+}
+
+/// Something takes the address of an armed storage.
+pub(crate) fn expose(context: u64) -> Result<()> {
+    let Some((device, id)) = claims::decode(context) else { return Ok(()) };
+    // Taken off the stack, since making a copy allocates, and may run a finaliser.
+    let Some(mut running) = with_running(Vec::pop).flatten() else { return device.fix(id, false) };
+    let access = if running.manner == Manner::Reader { Access::Read } else { Access::Write };
+    let outcome = running.enter(&[(device, id, access)]);
+    with_running(|all| all.push(running));
+    outcome
+}
+
+impl Running {
+    /// False if some input has no value that a replay could start from.
+    fn note_inputs(&mut self, operands: &[Operand]) -> bool {
+        let Some(first) = operands.first() else {
+            return process::open_devices().all(|device| !device.is_capturing());
+        };
+        let claimed = |operand: &Operand| claims::decode(operand.context);
+        let Some((device, _)) = claimed(first).filter(|it| !it.0.is_capturing()) else {
+            return false;
+        };
+        let ledger = &mut *device.ledger.lock();
+        operands.iter().all(|operand| {
+            let Some((_, id)) = claimed(operand).filter(|it| it.0.index == device.index) else {
+                return false;
+            };
+            if !operand.is_input {
+                return true;
+            }
+            let value = ledger.value_of(id, device.min_object);
+            self.inputs.extend(value);
+            self.written.extend((operand.access == Access::Write).then_some(id));
+            value.is_some()
+        })
+    }
+
+    fn enter(&mut self, wanted: &[Use]) -> Result<()> {
+        let Some(&(first, ..)) = wanted.first() else { return Ok(()) };
+        if wanted.iter().all(|it| it.0.index == first.index) {
+            return self.enter_on(first, wanted);
+        }
+        process::open_devices().try_for_each(|device| {
+            let here: Vec<_> =
+                wanted.iter().copied().filter(|it| it.0.index == device.index).collect();
+            self.enter(&here)
+        })
+    }
+
+    fn enter_on(&mut self, device: &'static Device, wanted: &[Use]) -> Result<()> {
+        // A graph has the address, and its launches are no operators.
+        if device.is_capturing() || wanted.iter().any(|it| it.2 == Access::Keep) {
+            return wanted.iter().try_for_each(|&(_, id, _)| device.fix(id, false));
+        }
+        let stream = shim::current_stream(device.index)?;
+        let mut ledger = device.ledger.lock();
+        if ledger.latest_stream.replace(stream) != Some(stream) {
+            device.runtime.meet_stream(stream)?;
+        }
+        let mut large = SmallVec::<[(ObjectId, bool); 8]>::new();
+        for &(_, id, access) in wanted {
+            let Some(claim) = ledger.claims.get_mut(&id) else { continue };
+            // A checksum finds a write only if the runtime has heard of the use.
+            let is_unheard = || self.is_in_reader || !binding::is_of_the_job();
+            let access =
+                if access == Access::Unknown && is_unheard() { Access::Write } else { access };
+            claim.begin_use();
+            claim.hides_writes |= access == Access::Unknown;
+            self.uses.push((device, id, access));
+            if claim.may_move && !self.is_in_reader {
+                claim.entering += 1;
+                let again = (claim.entering > 1).then(|| large.iter_mut().find(|it| it.0 == id));
+                match again.flatten() {
+                    Some((_, writes)) => *writes |= access == Access::Write,
+                    None => large.push((id, access == Access::Write)),
+                }
+            }
+        }
+        if !large.is_empty() {
+            let outcome = device.before_operator(&mut ledger, self.operator, &large, stream);
+            large
+                .iter()
+                .for_each(|it| _ = ledger.claims.entry(it.0).and_modify(|it| it.entering = 0));
+            outcome?;
+        }
+        let mut relied_on = SmallVec::<[ObjectId; 2]>::new();
+        for &(_, id, _) in wanted.iter().filter(|it| it.2 != Access::Read) {
+            let Some(claim) = ledger.claims.get_mut(&id) else { continue };
+            claim.value = None;
+            relied_on.extend(
+                (claim.is_needed_to_rebuild() || claim.replayed_on.is_some()).then_some(id),
+            );
+        }
+        drop(ledger);
+        relied_on.into_iter().try_for_each(|id| device.before_write(id, stream))
+    }
+
+    fn leave(self) {
+        for uses in self.uses.chunk_by(|one, other| one.0.index == other.0.index) {
+            let ledger = &mut *uses[0].0.ledger.lock();
+            uses.iter().for_each(|&(_, id, access)| ledger.end_use(id, access == Access::Write));
+        }
+    }
+
+    fn record(
+        &self,
+        (call, inverse): (Call, Option<Call>),
+        Recording { work, cast, .. }: Recording,
+        born: &[Option<(&'static Device, ObjectId, Bytes)>],
+    ) {
+        let devices = || {
+            let of_results = born.iter().flatten().map(|result| result.0);
+            self.uses.iter().map(|used| used.0).chain(of_results)
+        };
+        let Some(device) = devices().next() else { return };
+        let mut ledger = device.ledger.lock();
+        // An operand is missing from its uses once it is fixed, and from the claims once resized.
+        let is_whole = self.uses.len() >= self.inputs.len()
+            && self.uses.iter().all(|used| ledger.claims.contains_key(&used.1))
+            && self.inputs.iter().all(|&input| ledger.lineage.knows(input));
+        if !is_whole || devices().any(|other| other.index != device.index) {
+            return;
+        }
+        let Ledger { lineage, claims, .. } = &mut *ledger;
+        let results: SmallVec<_> = born.iter().map(|it| it.map(|it| (it.1, it.2))).collect();
+        let made = results.clone().into_iter().flatten().map(|(id, _)| id);
+        lineage.add(Node {
+            call: Arc::new(call),
+            operator: self.operator,
+            work,
+            inputs: self.inputs.clone(),
+            results,
+        });
+        for id in made.chain(self.written.iter().copied()) {
+            if let Some(claim) = claims.get_mut(&id) {
+                claim.value = Some(lineage.result(id, claim.size, cast));
+            }
+        }
+        let result = born.iter().flatten().find_map(|result| claims.get(&result.1)?.value);
+        if let Some((inverse, result)) = inverse.zip(result) {
+            lineage.add_inverse(Arc::new(inverse), result);
+        }
+        if lineage.is_full() {
+            device.end_epoch(ledger);
+        }
+    }
+}
+
+impl Ledger {
+    /// An object's content as it is now.
+    fn value_of(&mut self, id: ObjectId, min_object: Bytes) -> Option<ValueId> {
+        let claim = self.claims.get_mut(&id)?;
+        if let Some(value) = claim.value.filter(|&value| self.lineage.knows(value)) {
+            return Some(value);
+        }
+        // Nothing could make it again, and it may die before what is made from it is saved.
+        let is_passing = claim.size < min_object && claim.born_in == self.lineage.epoch();
+        if is_passing && self.kept_bytes + claim.size <= min_object * KEPT_SOURCES {
+            self.kept_bytes += claim.size.max(Bytes(512));
+            self.kept.extend(claim.storage.retain());
+        }
+        Some(*claim.value.insert(self.lineage.source(id, claim.size)))
+    }
+}

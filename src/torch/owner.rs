@@ -1,0 +1,79 @@
+//! The ledger as the owner of the bound objects. Repointing a storage redirects every tensor on it,
+//! so the user's objects stay what they were.
+
+use super::extensions;
+use super::ledger::{Claim, Ledger, Reach};
+use crate::{Addr, ObjectId, Owner};
+
+pub(super) struct Storages<'a> {
+    ledger: &'a mut Ledger,
+    is_interrupting: Option<bool>,
+    /// If so, the only object that can be switched.
+    only: Option<ObjectId>,
+}
+
+impl Ledger {
+    /// For one call of the runtime's, on this thread.
+    pub(super) fn owner(&mut self) -> Storages<'_> {
+        Storages { ledger: self, is_interrupting: None, only: None }
+    }
+
+    /// Likewise for a call that brings in one object, whose address is being asked for. An extension
+    /// that does the asking may hold the addresses of others.
+    pub(super) fn owner_for(&mut self, id: ObjectId) -> Storages<'_> {
+        let only = extensions::is_on_the_stack().then_some(id);
+        Storages { ledger: self, is_interrupting: Some(false), only }
+    }
+}
+
+impl Storages<'_> {
+    fn unbound(&self, is_wanted: impl Fn(&Claim) -> bool) -> Vec<ObjectId> {
+        let ledger = &*self.ledger;
+        let is_spare = |it: &Claim| it.users == 0 && ledger.is_within(ledger.reach, it);
+        let spare = ledger.claims.iter().filter(|(_, it)| is_spare(it) && is_wanted(it));
+        let mut ids: Vec<_> = spare.map(|(&id, _)| id).collect();
+        ids.sort();
+        ids
+    }
+}
+
+impl Owner for Storages<'_> {
+    fn can_rebind(&mut self, id: ObjectId) -> bool {
+        let claim = self.ledger.claims.get(&id).filter(|_| self.only.is_none_or(|it| it == id));
+        claim.is_some_and(|claim| claim.may_move && claim.users == claim.entering)
+    }
+
+    fn was_written(&mut self, id: ObjectId) -> bool {
+        self.ledger.claims.get_mut(&id).is_none_or(|claim| std::mem::take(&mut claim.was_written))
+    }
+
+    fn rebind(&mut self, id: ObjectId, addr: Addr) {
+        self.ledger.repoint(id, Some(addr));
+    }
+
+    fn hides_writes(&mut self, id: ObjectId) -> bool {
+        self.ledger.claims.get(&id).is_none_or(|claim| claim.hides_writes)
+    }
+
+    fn is_interrupting(&mut self) -> bool {
+        *self.is_interrupting.get_or_insert_with(extensions::is_on_the_stack)
+    }
+
+    /// The old ones first, then the young, and last what is saved but can still be reached.
+    fn enlist_more(&mut self) -> Vec<ObjectId> {
+        self.ledger.widen(Reach::Unsaved);
+        if self.only.is_some() || self.is_interrupting() {
+            return Vec::new();
+        }
+        let mut more = self.unbound(|claim| self.ledger.is_old(claim));
+        if more.is_empty() {
+            more = self.unbound(|_| true);
+        }
+        if more.is_empty() {
+            self.ledger.widen(Reach::All);
+            more = self.unbound(|_| true);
+        }
+        self.ledger.mark_bound(&more);
+        more
+    }
+}

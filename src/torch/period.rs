@@ -1,0 +1,181 @@
+//! Finding where the stream of operators starts over, in a job that does not say so.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::table::Phase;
+use crate::{Bytes, ObjectId};
+
+/// A job that never repeats itself must not grow the record for ever.
+const MOST_TOKENS: usize = 1 << 18;
+
+/// An operator on bound objects or, with none, the saving of a tensor.
+pub(super) struct Moment<'a> {
+    /// Equal for one operator on one object, or for saves at one site.
+    pub token: u64,
+    pub phase: Phase,
+    /// Each with whether it is written.
+    pub uses: &'a [(ObjectId, bool)],
+    pub bytes: Bytes,
+}
+
+#[derive(Default)]
+pub(crate) struct Period {
+    pass: Pass,
+    /// Whether the job has ever marked a step, and the token with which the latest one began.
+    is_hinted: bool,
+    usual_opening: Option<u64>,
+}
+
+#[derive(Default)]
+struct Pass {
+    opening: Option<u64>,
+    /// The bytes used so far, and that figure at each token's latest moment.
+    clock: Bytes,
+    seen: FxHashMap<u64, Bytes>,
+    has_backward: bool,
+    /// What a forward has read before any backward, and whether some of it was written after one.
+    weights: FxHashSet<ObjectId>,
+    is_updated: bool,
+    /// What backward has made or written, and is still alive.
+    gradients: FxHashMap<ObjectId, Bytes>,
+    gradient_bytes: Bytes,
+}
+
+impl Period {
+    /// Whether a new pass begins with this moment, in a fast tier of `capacity`.
+    pub(super) fn starts_over(&self, moment: &Moment<'_>, capacity: Bytes) -> bool {
+        let pass = &self.pass;
+        if moment.phase == Phase::Backward || pass.opening.is_none() {
+            return false;
+        }
+        // A shorter loop fits, and needs no plan.
+        let since = pass.seen.get(&moment.token).map(|&then| pass.clock - then);
+        let repeats = since.is_some_and(|since| since >= capacity / 2);
+        let is_save = moment.uses.is_empty();
+        if !pass.has_backward {
+            // What came before the usual opening, such as an evaluation, is no part of the step.
+            let opens = self.usual_opening == Some(moment.token) && since.is_none();
+            return opens || (repeats && !is_save);
+        }
+        let only_reads = moment.uses.iter().all(|&(_, writes)| !writes);
+        let is_forward = moment.phase == Phase::Forward && (is_save || (repeats && only_reads));
+        // While gradients are being accumulated, the step goes on.
+        is_forward && (pass.is_updated || (!self.is_hinted && pass.gradient_bytes < capacity / 8))
+    }
+
+    pub(super) fn note(&mut self, moment: &Moment<'_>) {
+        let pass = &mut self.pass;
+        if pass.seen.len() == MOST_TOKENS {
+            pass.seen.clear();
+        }
+        pass.opening.get_or_insert(moment.token);
+        pass.seen.insert(moment.token, pass.clock);
+        pass.clock += moment.bytes;
+        pass.has_backward |= moment.phase == Phase::Backward;
+        for &(id, writes) in moment.uses {
+            if !pass.has_backward && moment.phase == Phase::Forward && !writes {
+                pass.weights.insert(id);
+            } else if pass.has_backward && writes {
+                pass.is_updated |= pass.weights.contains(&id);
+            }
+        }
+    }
+
+    /// Backward has made or written a bound object.
+    pub(super) fn note_gradient(&mut self, id: ObjectId, size: Bytes) {
+        self.pass.has_backward = true;
+        if self.pass.gradients.insert(id, size).is_none() {
+            self.pass.gradient_bytes += size;
+        }
+    }
+
+    pub(super) fn forget(&mut self, id: ObjectId) {
+        self.pass.weights.remove(&id);
+        self.pass.gradient_bytes -= self.pass.gradients.remove(&id).unwrap_or_default();
+    }
+
+    /// With `is_hint`, the job itself has marked the end of a step.
+    pub(super) fn end_pass(&mut self, is_hint: bool) {
+        let ended = std::mem::take(&mut self.pass);
+        if is_hint {
+            (self.is_hinted, self.usual_opening) = (true, ended.opening);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LAYERS: u64 = 8;
+    const SIZE: Bytes = Bytes(10);
+
+    /// A model of twice the capacity, which notes the name of each part in which a pass begins.
+    #[derive(Default)]
+    struct Job {
+        period: Period,
+        starts: Vec<(&'static str, u64)>,
+    }
+
+    impl Job {
+        fn each_layer(&mut self, part: &'static str, phase: Phase, writes: bool) -> &mut Self {
+            for layer in 0..LAYERS {
+                let token = layer << 16 | u64::from(part.as_bytes()[0]);
+                let moment =
+                    Moment { token, phase, uses: &[(ObjectId(layer), writes)], bytes: SIZE };
+                if self.period.starts_over(&moment, SIZE * LAYERS / 2) {
+                    self.period.end_pass(false);
+                    self.starts.push((part, layer));
+                }
+                self.period.note(&moment);
+            }
+            self
+        }
+
+        fn train(&mut self, has_gradients: bool) -> &mut Self {
+            self.each_layer("forward", Phase::Forward, false);
+            for layer in (0..LAYERS).filter(|_| has_gradients) {
+                self.period.note_gradient(ObjectId(LAYERS + layer), SIZE);
+            }
+            self.each_layer("backward", Phase::Backward, false)
+        }
+    }
+
+    #[test]
+    fn inference_starts_over_at_each_forward() {
+        let mut job = Job::default();
+        (0..4).for_each(|_| _ = job.each_layer("infer", Phase::Other, false));
+        assert_eq!(job.starts, [("infer", 0); 3]);
+    }
+
+    #[test]
+    fn a_step_takes_in_all_its_batches_and_its_update() {
+        // An update through `.data` runs with gradients on.
+        for phase in [Phase::Other, Phase::Forward] {
+            let mut job = Job::default();
+            for _ in 0..3 {
+                job.train(true).train(true).each_layer("update", phase, true);
+                job.each_layer("update", phase, true);
+            }
+            assert_eq!(job.starts, [("forward", 0); 2]);
+        }
+    }
+
+    #[test]
+    fn frozen_weights_repeat_with_each_batch_unless_the_job_marks_its_steps() {
+        let mut job = Job::default();
+        job.train(false).train(false).period.end_pass(true);
+        job.train(false).train(false);
+        assert_eq!(job.starts, [("forward", 0)]);
+    }
+
+    #[test]
+    fn what_comes_before_a_step_only_now_and_then_is_a_pass_of_its_own() {
+        let mut job = Job::default();
+        job.train(true).period.end_pass(true);
+        job.train(true).period.end_pass(true);
+        assert_eq!(job.starts, []);
+        job.each_layer("log", Phase::Other, false).train(true);
+        assert_eq!(job.starts, [("forward", 0)]);
+    }
+}

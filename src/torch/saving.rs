@@ -1,0 +1,65 @@
+//! What autograd does to a storage that it keeps through our hooks.
+
+use super::claims::RECENT;
+use super::ledger::Reach;
+use super::process::{self, Device};
+use super::shim;
+use super::table::Phase;
+use crate::policy::recompute::Wish;
+use crate::{Bytes, ObjectId, Result, Runtime, SiteId, Stream};
+
+impl Device {
+    /// Tells the runtime of a hold.
+    pub fn save(&self, id: ObjectId, site: SiteId, stream: Stream) -> Result<()> {
+        let _unused;
+        let mut guard = self.ledger.lock();
+        let ledger = &mut *guard;
+        self.park_unreachable(ledger, RECENT)?;
+        if ledger.claims.get(&id).is_none_or(|claim| claim.is_bound) {
+            return Ok(());
+        }
+        if ledger.reach > Reach::Nothing && shim::current_phase() != Phase::Backward {
+            self.follow_the_period(ledger, site, Phase::Forward, &[], Bytes::ZERO);
+        }
+        self.runtime.save(id, site, stream)?;
+        let wish = if process::records_lineage() { self.runtime.wish(id) } else { Wish::Nothing };
+        if wish != Wish::Nothing {
+            _unused = self.grant(ledger, id, wish)?;
+        }
+        Ok(())
+    }
+
+    /// Ends one of autograd's holds. The last one ends the object's offer.
+    pub fn release(&self, id: ObjectId) -> Result<()> {
+        let mut ended = Vec::new();
+        let mut ledger = self.ledger.lock();
+        if ledger.release(id) {
+            self.withdraw(&mut ledger, id, &mut ended)?;
+            self.runtime.unsave(id)?;
+            if ledger.held == 0 {
+                self.end_epoch(ledger);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fetches a held storage for autograd, which ends its offer. The caller holds the GIL, since an
+    /// allocation may want it while other threads wait for a rebuild.
+    pub fn unpack(&'static self, id: ObjectId, stream: Stream) -> Result<()> {
+        let mut ledger = self.ledger.lock();
+        let Some(claim) = ledger.claims.get(&id) else { return Ok(()) };
+        let has_offer = claim.offer.is_some();
+        // Beside bound objects, prefetches start only at a switch point.
+        if ledger.reach > Reach::Nothing && !claim.is_bound {
+            self.switch(&mut ledger, &[], stream)?;
+        }
+        drop(ledger);
+        if has_offer {
+            self.restore(id)?;
+            let mut ended = Vec::new();
+            let outcome = self.withdraw(&mut self.ledger.lock(), id, &mut ended);
+            outcome?;
+        }
+        self.fetch(id, stream, Runtime::fetch_beside)
+    }
+}

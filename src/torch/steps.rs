@@ -1,0 +1,55 @@
+//! What is decided at the end of a step: whether more should move, and whether to rest.
+//!
+//! The runtime *rests* while the job is far within its budget: new storages go unwatched, and nothing
+//! is saved through our hooks. So a small job that waits for its host runs at full speed.
+
+use parking_lot::MutexGuard;
+
+use super::collectives;
+use super::ledger::{Reach, Rest};
+use super::process::{self, Device};
+use super::table::Phase;
+use crate::Result;
+
+/// The steps for which the peak has to stand.
+const CALM_STEPS: u32 = 3;
+
+pub(crate) fn end() -> Result<()> {
+    collectives::look_at_all()?;
+    process::open_devices().try_for_each(Device::end_step)?;
+    let is_calm = |device: &Device| device.ledger.lock().rest.calm_steps >= CALM_STEPS;
+    if !process::open_devices().all(is_calm) {
+        process::wake();
+    } else if process::open_devices().next().is_some() {
+        process::rest();
+    }
+    Ok(())
+}
+
+impl Device {
+    fn end_step(&self) -> Result<()> {
+        self.end_epoch(self.ledger.lock());
+        let mut ledger = self.ledger.lock();
+        let now = self.runtime.pressure();
+        let before = std::mem::replace(&mut ledger.pressure, now);
+        // State would move once a step, and activations move in each of its passes.
+        let accumulates = now.moved > before.moved && now.passes > before.passes + 1;
+        if accumulates || now.spilled > before.spilled {
+            ledger.widen(Reach::Unsaved);
+        }
+        // What outlives a step is no temporary, and the next pass should know it from its start.
+        if let Some(stream) = ledger.latest_stream.filter(|_| !self.is_capturing()) {
+            self.bind_the_old(&mut ledger, u64::MAX, Phase::Other, stream)?;
+        }
+        ledger.period.end_pass(true);
+        MutexGuard::unlocked(&mut ledger, || self.runtime.step())?;
+        let calm_peak = self.runtime.calm_peak();
+        let rest = &mut ledger.rest;
+        *rest = match calm_peak {
+            Some(peak) if peak <= rest.limit => Rest { calm_steps: rest.calm_steps + 1, ..*rest },
+            Some(peak) => Rest { limit: peak * 5 / 4, calm_steps: 1 },
+            None => Rest::default(),
+        };
+        Ok(())
+    }
+}
