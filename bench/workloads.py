@@ -1,4 +1,4 @@
-"""The training workloads. All use random weights and data and bf16 autocast, and most fused AdamW."""
+"""The training workloads. All use random weights and data, under bf16 autocast."""
 
 import functools
 import random
@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 VOCABULARY = 32000
 SEQUENCE = 2048
+_FUSED_ADAMW = functools.partial(torch.optim.AdamW, fused=True)
 # GiB, a share of the stock peak like "70%", or None for the default, in which the job fits.
 Budget = float | str | None
 
@@ -36,7 +37,7 @@ class Job:
     # The loss of a new batch, for a sequence length.
     loss: Callable[[int], Tensor]
     accumulate: int = 1
-    optimizer: Callable[..., Any] = functools.partial(torch.optim.AdamW, fused=True)
+    optimizer: Callable[..., Any] = _FUSED_ADAMW
     clips: bool = False
 
 

@@ -21,7 +21,7 @@ pub(super) struct Moment<'a> {
 #[derive(Default)]
 pub(crate) struct Period {
     pass: Pass,
-    /// Whether the job has ever marked a step, and the token with which the latest one began.
+    /// Whether the job has ever marked a step, and the token that usually follows that.
     is_hinted: bool,
     usual_opening: Option<u64>,
 }
@@ -29,6 +29,8 @@ pub(crate) struct Period {
 #[derive(Default)]
 struct Pass {
     opening: Option<u64>,
+    /// Whether it began where the job ended a step.
+    follows_hint: bool,
     /// The bytes used so far, and that figure at each token's latest moment.
     clock: Bytes,
     seen: FxHashMap<u64, Bytes>,
@@ -98,7 +100,8 @@ impl Period {
     pub(super) fn end_pass(&mut self, is_hint: bool) {
         let ended = std::mem::take(&mut self.pass);
         if is_hint {
-            (self.is_hinted, self.usual_opening) = (true, ended.opening);
+            (self.is_hinted, self.pass.follows_hint) = (true, true);
+            self.usual_opening = ended.opening.filter(|_| ended.follows_hint).or(self.usual_opening);
         }
     }
 }

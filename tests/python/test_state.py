@@ -348,17 +348,16 @@ class Functional(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("every", [0, 100])
-def test_sampling_finds_the_uses_that_hooks_miss(heavy, tmp_path, every):
+def test_weights_that_are_used_outside_their_modules_come_back(heavy):
     def job():
         model = Functional(heavy.model())
         model.model.requires_grad_(False)
         for _ in range(5):
             model(heavy.batch(8))
-        return growth(lambda: model(heavy.batch(8)), "bytes_fetched")[0]
+        return growth(lambda: model(heavy.batch(8)), "bytes_fetched", "bytes_on_demand")
 
-    (tmp_path / "c.toml").write_text(f"runtime.sample_every = {every}")
-    assert (heavy.run(job, config=tmp_path / "c.toml")[0] > 0) == (every > 0)
+    fetched, late = heavy.run(job)[0]
+    assert fetched >= 8 * heavy.weight and late <= fetched / 4
 
 
 def test_rules_keep_tensors_in_their_tiers_and_an_idle_rule_gets_a_warning(heavy, tmp_path):
