@@ -101,7 +101,8 @@ impl Period {
         let ended = std::mem::take(&mut self.pass);
         if is_hint {
             (self.is_hinted, self.pass.follows_hint) = (true, true);
-            self.usual_opening = ended.opening.filter(|_| ended.follows_hint).or(self.usual_opening);
+            self.usual_opening =
+                ended.opening.filter(|_| ended.follows_hint).or(self.usual_opening);
         }
     }
 }

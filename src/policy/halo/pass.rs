@@ -12,6 +12,8 @@ use crate::{Bytes, Kind, ObjectId};
 
 /// Copies end in order, so only the oldest are worth asking about.
 const RELEASES_AT_ONCE: usize = 2;
+/// How many accesses before its use an object is asked back that the plan did not send away.
+const UNPLANNED_LEAD: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Pass {
@@ -24,6 +26,8 @@ pub(super) struct Pass {
     backlog: Backlog<ObjectId>,
     /// Prefetches that are due and have not found room yet.
     due: BTreeSet<Prefetch>,
+    /// Those of objects that were evicted beyond the plan, and are not due yet.
+    unplanned: BTreeSet<Prefetch>,
     /// The slots of the activations that were evicted.
     evicted: BTreeSet<usize>,
     pub largest: Bytes,
@@ -60,6 +64,7 @@ impl Pass {
     ) {
         (self.following, self.next_prefetch) = (following, 0);
         self.due.clear();
+        self.unplanned.clear();
         let Some((_, plan)) = self.following.clone() else { return };
         self.written.clear();
         self.backlog = Backlog::new(&plan.pace, self.recorder.position());
@@ -129,7 +134,7 @@ impl Pass {
         let id = match planned.or_else(|| self.backlog.pop_needed(|&id| view.may_evict(id))) {
             Some(id) => id,
             None => {
-                let id = coldest(view)?;
+                let id = self.needed_last(view).or_else(|| coldest(view))?;
                 if self.following.as_ref().is_some_and(|(known, plan)| known.exact && plan.fits) {
                     self.note_shortfall(id, view);
                 }
@@ -139,6 +144,29 @@ impl Pass {
         let slots = &self.recorder.trace.slots;
         self.evicted
             .extend(self.recorder.slot(id).filter(|&slot| slots[slot].kind == Kind::Activation));
+        Some(id)
+    }
+
+    /// The victim where a plan has made too little room. The coldest would often be needed next.
+    fn needed_last(&mut self, view: &View<'_>) -> Option<ObjectId> {
+        let (_, plan) = self.following.as_ref().filter(|_| view.need() != Need::Prefetch)?;
+        let next_use = |object: Object| {
+            let slot = self.recorder.slot(object.id);
+            let gap = slot.map(|slot| (slot, self.recorder.trace.slots[slot].accesses));
+            // A gap that the plan lacks is either a last one, or too short to count.
+            let is_last = |(slot, accesses): (usize, u32)| {
+                plan.course.slots.get(slot).is_none_or(|known| accesses >= known.accesses)
+            };
+            let unknown = if gap.is_none_or(is_last) { usize::MAX } else { 0 };
+            (
+                gap.and_then(|gap| plan.next_uses.get(&gap).copied()).unwrap_or(unknown),
+                object.id,
+                slot,
+            )
+        };
+        let (needed, id, slot) = view.movable().map(next_use).max()?;
+        let at = needed.saturating_sub(UNPLANNED_LEAD);
+        self.unplanned.extend(slot.map(|slot| Prefetch { needed, at, slot }));
         Some(id)
     }
 
@@ -191,6 +219,9 @@ impl Pass {
                 self.keep(id);
                 self.due.insert(prefetch);
             }
+        }
+        while self.unplanned.first().is_some_and(|prefetch| prefetch.at <= now) {
+            self.due.extend(self.unplanned.pop_first());
         }
         let object = |prefetch: &Prefetch| self.recorder.objects[prefetch.slot];
         self.due.retain(|prefetch| {

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::drops::Dropped;
 use super::ending::Ending;
@@ -28,6 +28,8 @@ pub(super) struct Plan {
     pub write_backs: FxHashSet<(usize, u32)>,
     /// Likewise those in which an object is copied out but stays, to leave for free in its next.
     pub early_copies: FxHashSet<(usize, u32)>,
+    /// For each gap that a fetch ends, that access.
+    pub next_uses: FxHashMap<(usize, u32), usize>,
     /// For the write-backs that are due from the start. Empty if there are no times to go by.
     pub pace: Vec<Bytes>,
     /// In the order in which they start.
@@ -156,7 +158,12 @@ pub(super) fn plan(
         std::iter::once(gap.after_accesses).chain(wrapped).map(move |accesses| (slot, accesses))
     };
     let write_backs = chosen.iter().flat_map(keys).collect();
-    let mut plan = Plan { write_backs, fits, course, ceiling, ..Plan::default() };
+    let fetched = trace.gaps.iter().filter(|gap| gap.fetched);
+    let later =
+        |gap: &Gap| gap.wraps_from.map(|it| ((gap.slot, it.1), trace.demand.len() + gap.end));
+    let ends = fetched.clone().map(|gap| ((gap.slot, gap.after_accesses), gap.end));
+    let next_uses = fetched.filter_map(later).chain(ends).collect();
+    let mut plan = Plan { write_backs, next_uses, fits, course, ceiling, ..Plan::default() };
     ending.apply(&mut plan, &chosen, &mut left, spare);
     plan.prefetches = prefetches(&plan, chosen, left.into_values(), limit);
     plan
