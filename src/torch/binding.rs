@@ -111,7 +111,8 @@ impl Device {
         phase: Phase,
         stream: Stream,
     ) -> Result<()> {
-        while let Some((id, _)) = ledger.young.pop_front_if(|(_, old_at)| *old_at <= tick) {
+        while let Some(&(id, _)) = ledger.young.front().filter(|(_, old_at)| *old_at <= tick) {
+            ledger.young.pop_front();
             if ledger.claims.get(&id).is_some_and(|claim| claim.holds > 0) {
                 self.park_unreachable(ledger, RECENT)?;
             }

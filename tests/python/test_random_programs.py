@@ -1,4 +1,4 @@
-"""Seeded random programs of odd habits, compared with stock PyTorch while tensors are dropped.
+"""Seeded random programs of odd habits, compared with stock PyTorch while tensors move and drop.
 
 `PROGRAMS=500 pytest tests/python/test_random_programs.py` is the long run.
 """
@@ -8,9 +8,10 @@ import random
 import threading
 from contextlib import contextmanager
 
+import extension
 import pytest
 import torch.nn.functional as F
-from jobs import MIB, REBUILDING, WIDTH, digest
+from jobs import MIB, REBUILDING, VERIFYING, WIDTH, digest
 
 import torch
 from torch import nn
@@ -19,6 +20,7 @@ LAYERS = 24
 STEPS = 7
 # Habits start late, once a plan stands that did not foresee them.
 FIRST_ODD_STEP = 4
+SEEDS = [pytest.param(0, marks=pytest.mark.quick), *range(1, int(os.getenv("PROGRAMS", 8)))]
 
 
 class Counted(torch.autograd.Function):
@@ -102,6 +104,7 @@ HABITS = [
     lambda x: x.requires_grad and not x.is_leaf and x.register_hook(lambda it: it / 2),
     lambda x: x.data_ptr(),
     fail,
+    lambda x: x.data.copy_(extension.copy_after_allocating(x, 6)),
 ]
 
 
@@ -117,9 +120,7 @@ class Layer(nn.Module):
         return self.kind(self, x)
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(0, marks=pytest.mark.quick), *range(1, int(os.getenv("PROGRAMS", 8)))]
-)
+@pytest.mark.parametrize("seed", SEEDS)
 def test_odd_habits(machine, seed):
     def job():
         dice, seen = random.Random(seed), []
@@ -149,5 +150,41 @@ def test_odd_habits(machine, seed):
         logs = [layer.log for layer in model]
         return seen, model.state_dict(), logs, torch.rand(1, device=machine.device)
 
+    extension.library()
     stats = machine.like_stock(job, config=REBUILDING, budget=20 * machine.activation + 4 * MIB)
     assert stats["bytes_recomputed"] > 0
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_odd_habits_while_weights_and_state_move(heavy, seed):
+    def job():
+        dice, seen = random.Random(seed), []
+        model = heavy.model(14)
+        kind = dice.choice([torch.optim.AdamW, torch.optim.RMSprop])
+        optimizer = kind(model.parameters(), 1e-4, foreach=dice.random() < 0.5)
+        views = [block[0].weight.detach()[1:] for block in model[::3]]
+
+        def meddle(*more):
+            if dice.random() < 0.2:
+                weight = dice.choice(model)[0].weight
+                state = [it for key, it in optimizer.state[weight].items() if key == "exp_avg"]
+                gradient = [] if weight.grad is None else [weight.grad]
+                dice.choice(HABITS)(
+                    dice.choice([weight, dice.choice(views), *gradient, *state, *more])
+                )
+
+        for block in model:
+            block.register_forward_hook(lambda _block, _x, y: meddle(y))
+            block[1].weight.register_hook(lambda _: meddle())
+        for step in range(STEPS):
+            with torch.autocast(heavy.device, torch.bfloat16, enabled=seed % 3 == 2):
+                loss = heavy.loss(model, 128)
+            loss.backward()
+            meddle()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=step % 3 > 0)
+            seen.append(digest(loss))
+        return seen, views, model.state_dict(), optimizer.state_dict()["state"]
+
+    extension.library()
+    heavy.like_stock(job, config=REBUILDING if seed % 2 else VERIFYING)

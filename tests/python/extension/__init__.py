@@ -1,0 +1,31 @@
+"""A plain C++ extension, compiled once for each PyTorch."""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+from pathlib import Path
+
+import torch
+
+
+def library():
+    source, root = Path(__file__).with_name("plain.cpp"), Path(torch.__file__).parent
+    digest = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    path = source.parents[3] / "target/extension" / f"{digest}.so"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        flags = f"-std=c++20 -shared -fPIC -Wall -Wextra -Werror -isystem{root}/include".split()
+        libraries = [f"-L{root}/lib", "-ltorch_cpu", "-lc10"]
+        subprocess.run(["c++", *flags, source, "-o", partial, *libraries], check=True)
+        partial.replace(path)
+    return path
+
+
+def copy_after_allocating(tensor, count):
+    """A copy of `tensor`, read through an address that is older than `count` allocations like it."""
+    copy = torch.empty_like(tensor, requires_grad=False)
+    tensors = (ctypes.c_void_p(it._cdata) for it in (tensor, copy))
+    ctypes.PyDLL(library()).copy_after_allocating(*tensors, count)
+    return copy
