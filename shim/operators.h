@@ -12,7 +12,9 @@
 namespace halomem {
 
 inline std::atomic<bool> is_watching = true;
-inline void set_watching(bool is_on) noexcept { is_watching = is_on; }
+
+constexpr c10::DispatchKeySet BENEATH_WATCHERS(c10::DispatchKeySet::FULL_AFTER,
+                                               c10::DispatchKey::BackendSelect);
 
 // The forward of a custom `Function` runs with both kinds of gradient off.
 inline bool may_be_saved() {
@@ -45,8 +47,7 @@ public:
             keys = (schema_.takes_tensors ? keys : c10::DispatchKeySet()) |
                    backend_asked_for(arguments);
         }
-        keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER,
-                                          c10::DispatchKey::BackendSelect);
+        keys = keys & BENEATH_WATCHERS;
         if (is_unwatched) return op.redispatchBoxed(keys, stack);
         if (has_new_operators && !is_forked) watch_new_operators();
         const auto whole = [&](torch::jit::Stack* call) { run(op, keys, call); };

@@ -8,7 +8,7 @@
 
 #include <unordered_set>
 
-#include "operators.h"
+#include "bypass.h"
 
 namespace halomem {
 
@@ -19,7 +19,7 @@ constexpr std::string_view METADATA =
     "rand_like randn_like _unsafe_view _assert_tensor_metadata ";
 
 inline void add_kernel(const c10::OperatorHandle& op, c10::DispatchKey key,
-                       c10::BoxedKernel kernel) {
+                       c10::KernelFunction kernel) {
     static auto& handles = *new std::vector<c10::RegistrationHandleRAII>;
     struct Silence final : c10::WarningHandler {
         void process(const c10::Warning&) override {}
@@ -27,8 +27,7 @@ inline void add_kernel(const c10::OperatorHandle& op, c10::DispatchKey key,
     // Taking the place of a kernel is meant.
     const c10::WarningUtils::WarningHandlerGuard guard(&silence);
     handles.push_back(c10::Dispatcher::singleton().registerImpl(
-        op.operator_name(), key, c10::KernelFunction::makeFromBoxedKernel(std::move(kernel)),
-        std::nullopt, nullptr, "halomem"));
+        op.operator_name(), key, std::move(kernel), std::nullopt, nullptr, "halomem"));
 }
 
 inline void watch(const c10::OperatorHandle& op) {
@@ -53,8 +52,8 @@ inline void watch(const c10::OperatorHandle& op) {
     if (selects_backend && !(is_built_in && has("dtype") && has("layout") && has("device"))) return;
     if (!selects_backend && !takes_tensors(schema)) return;
     watched.insert(op.operator_name());
-    add_kernel(op, Key::BackendSelect,
-               c10::BoxedKernel::makeFromFunctor(std::make_unique<Watcher>(op, selects_backend)));
+    add_kernel(op, Key::BackendSelect, watcher_of(op, selects_backend));
+    if (is_built_in && !selects_backend) Skippable::add(op);
 }
 
 // It is called under the dispatcher's lock, so it only takes notes.
@@ -105,7 +104,7 @@ inline void watch_operators() {
     watch_new_operators();
     const auto check = dispatcher.findSchemaOrThrow("aten::_has_compatible_shallow_copy_type", "");
     for (const auto key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA}) {
-        add_kernel(check, key, c10::BoxedKernel::makeFromFunction<&check_new_data>());
+        add_kernel(check, key, c10::KernelFunction::makeFromBoxedFunction<&check_new_data>());
     }
 }
 

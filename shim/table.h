@@ -124,7 +124,8 @@ struct ShimCalls {
   // starts to watch its operators.
   Status (*install)();
   // Whether operators are reported that have no watched storage, so that new ones can be watched.
-  void (*set_watching)(bool is_on);
+  // If not, and there are no claims, PyTorch's own operators skip the shim.
+  void (*set_watching)(bool is_on, bool has_claims);
   Status (*current_stream)(uint32_t device, uint64_t *stream);
   Phase (*current_phase)();
   // Whether a collective has ended, on the device too. It may take the GIL.

@@ -25,8 +25,10 @@ pub(crate) fn free(context: u64) -> Result<bool> {
     }
     for device in process::open_devices() {
         let mut ledger = device.ledger.lock();
-        if let Some((id, _)) = ledger.at_address.remove(&Addr(context)) {
-            return device.free(ledger, id).map(|()| true);
+        match ledger.at_address.remove(&Addr(context)) {
+            Some((id, Some(_never_claimed))) => return device.runtime.free(id).map(|()| true),
+            Some((id, None)) => return device.free(ledger, id).map(|()| true),
+            None => {}
         }
     }
     Ok(false)
@@ -85,23 +87,14 @@ impl Device {
         self.before_write(id, stream)?;
         let ledger = &mut *self.ledger.lock();
         let Some(claim) = ledger.claims.get(&id) else { return Ok(()) };
-        let (size, was_bound, is_large) = (claim.size, claim.is_bound, claim.may_move);
-        if was_bound {
-            if must || ledger.fixed_bytes + size <= self.runtime.capacity() / 2 {
+        if claim.is_bound {
+            if must || ledger.fixed_bytes + claim.size <= self.runtime.capacity() / 2 {
                 self.runtime.borrow_bound(&[id], stream, &mut ledger.owner_for(id))?;
             }
             self.runtime.unbind(id, stream)?;
             ledger.period.forget(id);
         }
-        if is_large {
-            ledger.fixed_bytes += size;
-            ledger.stop_watching(id);
-        }
-        ledger.claims.entry(id).and_modify(|claim| {
-            (claim.may_move, claim.is_bound, claim.value) = (false, false, None);
-            claim.is_fixed |= is_large;
-            claim.storage.unclaim();
-        });
+        ledger.unclaim(id);
         Ok(())
     }
 }

@@ -45,6 +45,10 @@ pub(super) fn watch(
     let device =
         process::open_device(view.device as usize).filter(|_| view.data == view.context)?;
     let (size, ledger) = (Bytes(view.size), &mut *device.ledger.lock());
+    // Under the lock, so that no claim is made after a rest has given them all up.
+    if !process::is_watching() {
+        return None;
+    }
     let id = device.claim(ledger, storage, (Addr(view.data), size), older)?;
     if ages && size >= device.min_object {
         ledger.let_age(id);

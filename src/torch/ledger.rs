@@ -262,6 +262,29 @@ impl Ledger {
         self.young = young.into();
     }
 
+    /// Fixes every storage where it is. False, and no change, while autograd holds any.
+    pub fn give_up_claims(&mut self) -> bool {
+        if self.held > 0 || self.claims.values().any(|claim| claim.is_bound) {
+            return false;
+        }
+        let ids: Vec<ObjectId> = self.claims.keys().copied().collect();
+        ids.into_iter().for_each(|id| self.unclaim(id));
+        true
+    }
+
+    /// Leaves a reachable storage as stock PyTorch would have it. The runtime must not have it bound.
+    pub fn unclaim(&mut self, id: ObjectId) {
+        let Some(claim) = self.claims.get_mut(&id) else { return };
+        let was_watched = claim.may_move && claim.holds > 0;
+        if std::mem::take(&mut claim.may_move) {
+            claim.is_fixed = true;
+            self.fixed_bytes += claim.size;
+        }
+        (claim.is_bound, claim.value) = (false, None);
+        claim.storage.unclaim();
+        self.watch(id, was_watched);
+    }
+
     /// Marks claims as bound. The caller has the runtime bind them.
     pub fn mark_bound(&mut self, ids: &[ObjectId]) {
         for &id in ids {

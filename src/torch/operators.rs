@@ -100,7 +100,7 @@ pub(crate) fn begin(
 /// Ends this thread's innermost operator, and watches those of `results` that are new.
 pub(crate) fn end(results: &[Option<Storage>], recording: Option<([Option<Call>; 2], Recording)>) {
     let Some(running) = with_running(Vec::pop).flatten() else { return };
-    let first_block = running.first_block.filter(|_| process::is_watching());
+    let first_block = running.first_block;
     let born = |result: &Option<Storage>| {
         claims::watch((*result)?, first_block?, binding::is_of_the_job())
     };

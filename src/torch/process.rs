@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::{Mutex, ReentrantMutex};
+use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
 
 use super::ledger::{Ledger, Reach};
 use super::occupancy::Occupancy;
@@ -29,6 +29,8 @@ static WISHES: Mutex<Wishes> =
     Mutex::new(Wishes { fractions: [1.0; MOST_DEVICES], has_nccl: false, simulated: Vec::new() });
 static IS_WATCHING: AtomicBool = AtomicBool::new(true);
 static RECORDS_LINEAGE: AtomicBool = AtomicBool::new(false);
+/// It orders the changes between resting and watching, and is taken after a ledger's lock.
+static HAS_CLAIMS: Mutex<bool> = Mutex::new(true);
 static ON_WAKING: OnceLock<fn()> = OnceLock::new();
 /// It is called once, under a ledger's lock, when the job is first seen to repeat itself unasked.
 pub(crate) static ON_PERIOD: Mutex<Option<fn()>> = Mutex::new(None);
@@ -194,13 +196,24 @@ pub(crate) fn is_watching() -> bool {
     IS_WATCHING.load(Ordering::Relaxed)
 }
 
-pub(super) fn rest() {
-    shim::set_watching(false);
+/// Stops watching. Once `give_up` has left no claim on any device, operators skip the shim.
+pub(super) fn rest(give_up: impl Fn(&mut Ledger) -> bool) {
+    let mut has_claims = HAS_CLAIMS.lock();
     IS_WATCHING.store(false, Ordering::Relaxed);
+    if *has_claims {
+        let are_gone = MutexGuard::unlocked(&mut has_claims, || {
+            open_devices().all(|device| give_up(&mut device.ledger.lock()))
+        });
+        // Another thread may have ended the rest meanwhile.
+        *has_claims = !are_gone || is_watching();
+        shim::set_watching(is_watching(), *has_claims);
+    }
 }
 
 pub(super) fn wake() {
-    shim::set_watching(true);
+    let mut has_claims = HAS_CLAIMS.lock();
+    *has_claims = true;
+    shim::set_watching(true, true);
     if !IS_WATCHING.swap(true, Ordering::Relaxed) {
         ON_WAKING.get().inspect(|callback| callback());
     }

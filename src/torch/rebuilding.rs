@@ -1,6 +1,7 @@
 //! Dropping saved tensors, and replaying operators to get them back.
 
 use parking_lot::MutexGuard;
+use smallvec::SmallVec;
 
 use super::ledger::{Claim, Input, Ledger, Offer};
 use super::lineage::Standing;
@@ -74,7 +75,7 @@ impl Device {
         id: ObjectId,
         ended: &mut Vec<Offer>,
     ) -> Result<()> {
-        let mut waiting = vec![id];
+        let mut waiting = SmallVec::<[_; 4]>::from_slice(&[id]);
         while let Some(id) = waiting.pop() {
             let Some(offer) = ledger.claims.get_mut(&id).and_then(|it| it.offer.take()) else {
                 continue;

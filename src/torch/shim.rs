@@ -40,9 +40,9 @@ pub(crate) fn install() -> Result<()> {
     unsafe { (calls().install)() }.result()
 }
 
-pub(crate) fn set_watching(is_on: bool) {
-    // SAFETY: it only stores the flag.
-    unsafe { (calls().set_watching)(is_on) };
+pub(crate) fn set_watching(is_on: bool, has_claims: bool) {
+    // SAFETY: it only sets flags.
+    unsafe { (calls().set_watching)(is_on, has_claims) };
 }
 
 pub(crate) fn current_stream(device: usize) -> Result<Stream> {

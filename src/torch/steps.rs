@@ -1,12 +1,13 @@
 //! What is decided at the end of a step: whether more should move, and whether to rest.
 //!
-//! The runtime *rests* while the job is far within its budget: new storages go unwatched, and nothing
-//! is saved through our hooks. So a small job that waits for its host runs at full speed.
+//! The runtime *rests* while the job is far within its budget: no operator is watched, and nothing is
+//! saved through our hooks. So a small job that waits for its host runs at full speed. What is alive
+//! during a rest never moves, but that is at most five eighths of the budget.
 
 use parking_lot::MutexGuard;
 
 use super::collectives;
-use super::ledger::{Reach, Rest};
+use super::ledger::{Ledger, Reach, Rest};
 use super::process::{self, Device};
 use super::table::Phase;
 use crate::Result;
@@ -21,7 +22,7 @@ pub(crate) fn end() -> Result<()> {
     if !process::open_devices().all(is_calm) {
         process::wake();
     } else if process::open_devices().next().is_some() {
-        process::rest();
+        process::rest(Ledger::give_up_claims);
     }
     Ok(())
 }

@@ -309,7 +309,8 @@ pub struct ShimCalls {
     /// starts to watch its operators.
     pub install: unsafe extern "C" fn() -> Status,
     /// Whether operators are reported that have no watched storage, so that new ones can be watched.
-    pub set_watching: unsafe extern "C" fn(is_on: bool),
+    /// If not, and there are no claims, PyTorch's own operators skip the shim.
+    pub set_watching: unsafe extern "C" fn(is_on: bool, has_claims: bool),
     pub current_stream: unsafe extern "C" fn(device: u32, stream: &mut u64) -> Status,
     pub current_phase: unsafe extern "C" fn() -> Phase,
     /// Whether a collective has ended, on the device too. It may take the GIL.

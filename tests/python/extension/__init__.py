@@ -24,7 +24,7 @@ def library():
 
 
 def copy_after_allocating(tensor, count):
-    """A copy of `tensor`, read through an address that is older than `count` allocations like it."""
+    """A copy of `tensor`, read through an address older than `count` allocations like it."""
     copy = torch.empty_like(tensor, requires_grad=False)
     tensors = (ctypes.c_void_p(it._cdata) for it in (tensor, copy))
     ctypes.PyDLL(library()).copy_after_allocating(*tensors, count)
