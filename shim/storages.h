@@ -3,6 +3,7 @@
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/TensorImpl.h>
+#include <c10/util/ScopeExit.h>
 
 #include <atomic>
 
@@ -101,10 +102,13 @@ inline Status copy_storage(void* raw, void** copy) noexcept {
     });
 }
 
-inline StorageUsers storage_users(void* storage, uint64_t context) noexcept {
+inline StorageUsers storage_users(void* storage, uint64_t context, uint32_t most) noexcept {
+    // Most are plainly in use, and are asked again and again. A Python object may count as one.
+    auto weak = c10::weak_intrusive_ptr<c10::StorageImpl>::reclaim(&as_storage(storage));
+    const auto keep = c10::make_scope_exit([&] { static_cast<void>(weak.release()); });
+    if (weak.use_count() > uint64_t(most) + 1) return {most + 1, true, nullptr};
     if (view_storage(storage).context != context) return {0, true, nullptr};
     const PythonObject python = python_object_of(*as_storage(storage).pyobj_slot());
-    auto weak = c10::weak_intrusive_ptr<c10::StorageImpl>::reclaim(&as_storage(storage));
     // A user can turn a strong reference into a weak one and back, so one look could miss both.
     const uint32_t strong_before = weak.use_count();
     std::atomic_thread_fence(std::memory_order_acquire);
@@ -112,7 +116,6 @@ inline StorageUsers storage_users(void* storage, uint64_t context) noexcept {
     const bool has_weak = weak.weak_use_count() > 2;
     std::atomic_thread_fence(std::memory_order_acquire);
     const uint32_t strong = std::max(strong_before, weak.use_count());
-    static_cast<void>(weak.release());
     // An object that was made meanwhile would otherwise pass for a tensor, or the reverse.
     const PythonObject again = python_object_of(*as_storage(storage).pyobj_slot());
     const bool has_changed = again.address != python.address || again.is_held != python.is_held;

@@ -141,7 +141,8 @@ struct ShimCalls {
   void (*forget_storage)(void *storage);
   // Redirects every tensor on a storage, if it still has that context.
   void (*repoint_storage)(void *storage, uint64_t context, uint64_t data);
-  StorageUsers (*storage_users)(void *storage, uint64_t context);
+  // It may stop counting at one more than `most`.
+  StorageUsers (*storage_users)(void *storage, uint64_t context, uint32_t most);
   // Arms or disarms the barrier of a storage, if it still has that context.
   void (*set_barrier)(void *storage, uint64_t context, bool is_armed);
   // Disarms it for good. Its context is its address again.

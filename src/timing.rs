@@ -49,6 +49,8 @@ pub(crate) struct Timer {
     /// The latest marks that tell work apart, and how many others have come since.
     named: [u64; 3],
     unnamed: u32,
+    /// A hash of the operators that have run since the latest mark, if the owner tells of them.
+    pub operators: u64,
     /// Whether the latest activation was fetched. A checkpoint makes a forward's marks in backward.
     pub is_backward: bool,
     /// The work that the latest mark ended.
@@ -80,6 +82,7 @@ impl Timer {
         let (is_backward, host, began, ran_dry, wants_head_start, head_starts_left) =
             Default::default();
         Self {
+            operators: 0,
             is_backward,
             host,
             began,
@@ -116,7 +119,7 @@ impl Timer {
 
     /// Ends one piece of work and pauses before the next, which is on `stream`.
     pub fn mark(&mut self, name: Option<impl Hash>, stream: Stream) {
-        let before = (self.named, self.unnamed);
+        let before = (self.named, self.unnamed, std::mem::take(&mut self.operators));
         match name {
             Some(name) => {
                 self.named = [self.named[1], self.named[2], FxBuildHasher.hash_one(name)];

@@ -284,8 +284,7 @@ impl Runtime {
         stream: Stream,
         owner: &mut dyn Owner,
     ) -> Result<()> {
-        self.noting_switch(uses, stream)
-            .beside_graphs(stream, owner, |state, at| state.switch(uses, at))
+        self.switch_after(0, uses, stream, owner)
     }
 
     /// Switches every bound object that is being prefetched. Call it before code that may write

@@ -28,6 +28,20 @@ impl Runtime {
         self.noting(Action::Unbind, Some(id), Some(stream)).attempt(|it| it.unbind(id, stream))
     }
 
+    /// As [`switch`](Self::switch). `operators` is a hash of those since the last such call, which tells
+    /// work apart that has the same kinds of objects around it.
+    pub(crate) fn switch_after(
+        &self,
+        operators: u64,
+        uses: &[(ObjectId, bool)],
+        stream: Stream,
+        owner: &mut dyn Owner,
+    ) -> Result<()> {
+        let mut state = self.noting_switch(uses, stream);
+        state.timer.operators = operators;
+        state.beside_graphs(stream, owner, |state, at| state.switch(uses, at))
+    }
+
     /// Says that the uses of the last switch point have ended, without starting others.
     pub(crate) fn end_uses(&self, stream: Stream, owner: &mut dyn Owner) -> Result<()> {
         self.noting(Action::EndUses, None, Some(stream)).beside_graphs(

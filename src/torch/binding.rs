@@ -63,13 +63,14 @@ impl Device {
             }
         }
         let Some(oldest) = uses.iter().map(|&(id, _)| id).min() else {
+            ledger.operators = FxBuildHasher.hash_one((ledger.operators, operator));
             return match std::mem::take(&mut ledger.has_uses_to_end) {
                 true => self.runtime.end_uses(stream, &mut ledger.owner()),
                 false => Ok(()),
             };
         };
         self.follow_the_period(ledger, (operator, oldest), phase, &uses, bytes);
-        self.switch(ledger, &uses, stream)
+        self.switch(ledger, &uses, stream).map(|()| ledger.operators = operator)
     }
 
     pub(super) fn switch(
@@ -80,7 +81,8 @@ impl Device {
     ) -> Result<()> {
         self.park_unreachable(ledger, RECENT)?;
         ledger.has_uses_to_end = false;
-        self.runtime.switch(uses, stream, &mut ledger.owner())
+        let operators = std::mem::take(&mut ledger.operators);
+        self.runtime.switch_after(operators, uses, stream, &mut ledger.owner())
     }
 
     /// Ends the pass if another begins with this moment.

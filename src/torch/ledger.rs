@@ -30,6 +30,8 @@ pub(crate) struct Ledger {
     pub reach: Reach,
     /// The job's operators on large tensors so far.
     pub tick: u64,
+    /// A hash of those since the latest switch point.
+    pub operators: u64,
     /// The claims that may be bound later, each with the tick at which it is old.
     pub young: VecDeque<(ObjectId, u64)>,
     /// Whether an operator has let go of a bound object since the runtime was last told.

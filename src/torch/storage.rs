@@ -154,22 +154,22 @@ unsafe impl Send for Watched {}
 impl Watched {
     /// The number of tensors, and other C++ objects, that use it.
     pub fn users(self) -> u32 {
-        self.ask().count
+        self.ask(u32::MAX).count
     }
 
     /// Whether our own `tensors` are the only way to reach it. Once true, only we can change that.
     pub fn is_only_reached_by(self, tensors: u32) -> bool {
         let is_alone = |users: &StorageUsers| users.count == tensors && !users.has_others;
-        let users = self.ask();
+        let users = self.ask(tensors);
         // Python code could have made a tensor from the object before it let that go.
         is_alone(&users)
             && (users.python_object.is_null()
-                || (is_unused(users.python_object) && is_alone(&self.ask())))
+                || (is_unused(users.python_object) && is_alone(&self.ask(tensors))))
     }
 
-    fn ask(self) -> StorageUsers {
+    fn ask(self, most: u32) -> StorageUsers {
         // SAFETY: its `Claimed` has a weak reference.
-        unsafe { (calls().storage_users)(self.storage, self.context) }
+        unsafe { (calls().storage_users)(self.storage, self.context, most) }
     }
 }
 

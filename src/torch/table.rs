@@ -326,7 +326,9 @@ pub struct ShimCalls {
     pub forget_storage: unsafe extern "C" fn(storage: *mut c_void),
     /// Redirects every tensor on a storage, if it still has that context.
     pub repoint_storage: unsafe extern "C" fn(storage: *mut c_void, context: u64, data: u64),
-    pub storage_users: unsafe extern "C" fn(storage: *mut c_void, context: u64) -> StorageUsers,
+    /// It may stop counting at one more than `most`.
+    pub storage_users:
+        unsafe extern "C" fn(storage: *mut c_void, context: u64, most: u32) -> StorageUsers,
     /// Arms or disarms the barrier of a storage, if it still has that context.
     pub set_barrier: unsafe extern "C" fn(storage: *mut c_void, context: u64, is_armed: bool),
     /// Disarms it for good. Its context is its address again.

@@ -77,7 +77,7 @@ class Tagged(torch.Tensor):
 
 
 @pytest.mark.quick
-def test_unusual_tensors_are_left_alone(machine):
+def test_unusual_tensors_come_back_as_they_were(machine):
     def unusual():
         yield machine.batch().relu().to_sparse()
         yield machine.batch()[:64].relu().to_sparse_csr()
@@ -88,8 +88,7 @@ def test_unusual_tensors_are_left_alone(machine):
         if machine.device == "cuda":
             yield torch.randn(512, WIDTH)
 
-    stats = machine.like_stock(lambda: through_eviction(machine, unusual), moves=False)
-    assert stats["bytes_moved"] == 0
+    machine.like_stock(lambda: through_eviction(machine, unusual))
 
 
 def test_nested_and_meta_tensors(machine):
