@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "collectives.h"
+#include "hidden.h"
 #include "pieces.h"
 #include "replay.h"
 
@@ -74,7 +75,13 @@ private:
             if (schema_.is_seeded && schema_.is_built_in) generator.lock();
             if (wants_recording) call = Call::record(op, schema_, keys, arguments);
             const bool is_async = schema_.is_async(arguments);
+            const c10::ArrayRef<c10::IValue> all(arguments, schema_.accesses.size());
+            const Hiding hiding(!schema_.is_collective &&
+                                std::any_of(all.begin(), all.end(), is_opaque));
+            std::optional<References> references;
+            if (!schema_.is_built_in && !schema_.is_collective) references.emplace(all);
             op.redispatchBoxed(keys, stack);
+            if (references) fix_kept(*references, c10::ArrayRef<c10::IValue>(*stack).slice(first));
             if (schema_.is_collective) {
                 Work* work = work_among(c10::ArrayRef<c10::IValue>(*stack).slice(first));
                 check(runtime->outlast_operator(operands.data(), operands.size(), work, is_async));
@@ -94,6 +101,18 @@ private:
             return runtime->end_operator(storages.data(), storages.size(), nullptr);
         const Recording recording = call.release()->finish(results);
         runtime->end_operator(storages.data(), storages.size(), &recording);
+    }
+
+    void fix_kept(const References& references, c10::ArrayRef<c10::IValue> results) const {
+        c10::SmallVector<Operand, 2> kept;
+        references.for_each_kept(results, [&](c10::StorageImpl& storage) {
+            const std::lock_guard held(barrier_mutex);
+            kept.push_back({context_of(storage), Access::Keep, false});
+        });
+        if (kept.empty()) return;
+        bool wants_recording = false;
+        check(runtime->begin_operator(schema_.id, kept.data(), kept.size(), &wants_recording));
+        runtime->end_operator(nullptr, 0, nullptr);
     }
 
     c10::DispatchKeySet backend_asked_for(const c10::IValue* arguments) const {
@@ -119,7 +138,8 @@ private:
             if (arguments[index].isStorage())
                 add(arguments[index].toStorage().unsafeGetStorageImpl());
             for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
-                if (!tensor.unsafeGetTensorImpl()->is_wrapped_number()) add(our_storage(tensor));
+                if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+                for_each_part(tensor, [&](const at::Tensor& part) { add(our_storage(part)); });
             });
         }
         return has_claimed;

@@ -30,6 +30,23 @@ inline void add_kernel(const c10::OperatorHandle& op, c10::DispatchKey key,
         op.operator_name(), key, std::move(kernel), std::nullopt, nullptr, "halomem"));
 }
 
+// Has a composite run with nothing that the script can reach moving beneath it.
+inline void hold_still_for(const c10::OperatorHandle& op) {
+    struct Still final : c10::OperatorKernel {
+        c10::KernelFunction composite;
+        void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                        torch::jit::Stack* stack) {
+            const Hiding hiding;
+            composite.callBoxed(op, keys, stack);
+        }
+    };
+    constexpr auto key = c10::DispatchKey::CompositeImplicitAutograd;
+    auto still = std::make_unique<Still>();
+    still->composite = (op.*member_of(Definition{}))->op.kernelForDispatchKey(key);
+    auto boxed = c10::BoxedKernel::makeFromFunctor(std::move(still));
+    add_kernel(op, key, c10::KernelFunction::makeFromBoxedKernel(std::move(boxed)));
+}
+
 inline void watch(const c10::OperatorHandle& op) {
     using Key = c10::DispatchKey;
     static auto& watched = *new std::unordered_set<c10::OperatorName>;
@@ -41,6 +58,10 @@ inline void watch(const c10::OperatorHandle& op) {
     const bool is_made_of_others =
         op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
         !op.hasKernelForDispatchKey(OUR_DEVICE == c10::kCUDA ? Key::CUDA : Key::CPU);
+    if (is_built_in && is_made_of_others && OUR_DEVICE == c10::kCPU &&
+        is_among(READING_COMPOSITES, c10::toString(op.operator_name()).substr(6))) {
+        hold_still_for(op);
+    }
     if (is_view || is_made_of_others) return;
 
     // An operator that is defined again, as in a notebook, still has the watcher of its old schema.

@@ -128,6 +128,8 @@ struct ShimCalls {
   void (*set_watching)(bool is_on, bool has_claims);
   Status (*current_stream)(uint32_t device, uint64_t *stream);
   Phase (*current_phase)();
+  // Whether PyTorch's own code on this thread may hold addresses beside those of its operands.
+  bool (*hides_addresses)();
   // Whether a collective has ended, on the device too. It may take the GIL.
   bool (*has_ended)(void *work);
   // It may free blocks, and take the GIL.

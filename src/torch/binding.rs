@@ -128,7 +128,7 @@ impl Device {
         Ok(())
     }
 
-    fn enlist(&self, ledger: &mut Ledger, id: ObjectId, stream: Stream) -> Result<()> {
+    pub(super) fn enlist(&self, ledger: &mut Ledger, id: ObjectId, stream: Stream) -> Result<()> {
         ledger.mark_bound(&[id]);
         self.runtime.enlist(id, stream, &mut ledger.owner())
     }

@@ -87,8 +87,16 @@ impl Device {
         self.before_write(id, stream)?;
         let ledger = &mut *self.ledger.lock();
         let Some(claim) = ledger.claims.get(&id) else { return Ok(()) };
-        if claim.is_bound {
-            if must || ledger.fixed_bytes + claim.size <= self.runtime.capacity() / 2 {
+        let (size, is_spilled) =
+            (claim.size, || self.runtime.whereabouts(id).map(|it| it.0 == Tier::Slow));
+        if must && claim.may_move && is_spilled()? {
+            if !claim.is_bound {
+                self.enlist(ledger, id, stream)?;
+            }
+            self.runtime.pin(id, Tier::Fast)?;
+        }
+        if ledger.claims.get(&id).is_some_and(|claim| claim.is_bound) {
+            if must || ledger.fixed_bytes + size <= self.runtime.capacity() / 2 {
                 self.runtime.borrow_bound(&[id], stream, &mut ledger.owner_for(id))?;
             }
             self.runtime.unbind(id, stream)?;

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -15,9 +16,10 @@ use super::process::Device;
 use super::shim::calls;
 use crate::{ObjectId, Result};
 
-/// Some kinds of work never say that they have ended. After this long, their storages are fixed.
-const PATIENCE: Duration = Duration::from_secs(600);
-const MOST_IN_FLIGHT: usize = 4096;
+/// Some kinds of work never say that they have ended. After this long, or at the end of this many steps,
+/// their storages are fixed and the work is let go.
+const PATIENCE: Duration = Duration::from_secs(10);
+const MOST_STEPS: u32 = 3;
 
 /// A reference to a collective's `Work`. No lock may be held while it is asked or dropped.
 pub(crate) struct Work(*mut c_void);
@@ -28,7 +30,10 @@ unsafe impl Send for Work {}
 struct InFlight {
     work: Work,
     uses: Vec<(&'static Device, ObjectId)>,
+    /// The thread that waits for it before its next operator, if the collective is synchronous.
+    waiter: Option<ThreadId>,
     began: Instant,
+    steps: u32,
 }
 
 static IN_FLIGHT: Mutex<VecDeque<InFlight>> = Mutex::new(VecDeque::new());
@@ -55,31 +60,33 @@ impl Drop for Work {
 }
 
 /// Takes over these uses, and ends them with `work`.
-pub(super) fn add(work: Work, uses: Vec<(&'static Device, ObjectId)>) {
-    put_back(InFlight { work, uses, began: Instant::now() });
+pub(super) fn add(work: Work, uses: Vec<(&'static Device, ObjectId)>, is_async: bool) {
+    let waiter = (!is_async).then(|| thread::current().id());
+    put_back(InFlight { work, uses, waiter, began: Instant::now(), steps: 0 });
 }
 
 /// Asks the next few in turn, up to the first that is still running.
 #[inline]
 pub(super) fn look() -> Result<()> {
-    while HAS_ANY.load(Ordering::Relaxed) && look_at_one()? {}
+    while HAS_ANY.load(Ordering::Relaxed) && look_at_one(0)? {}
     Ok(())
 }
 
-pub(super) fn look_at_all() -> Result<()> {
+pub(super) fn end_step() -> Result<()> {
     let count = IN_FLIGHT.lock().len();
-    (0..count).try_for_each(|_| look_at_one().map(drop))
+    (0..count).try_for_each(|_| look_at_one(1).map(drop))
 }
 
 /// True if it is done with.
-fn look_at_one() -> Result<bool> {
+fn look_at_one(steps: u32) -> Result<bool> {
     let mut all = IN_FLIGHT.lock();
-    let (next, is_crowded) = (all.pop_front(), all.len() >= MOST_IN_FLIGHT);
+    let next = all.pop_front();
     HAS_ANY.store(!all.is_empty(), Ordering::Relaxed);
     drop(all);
-    let Some(next) = next else { return Ok(false) };
-    if !next.work.has_ended() {
-        if !is_crowded && next.began.elapsed() < PATIENCE {
+    let Some(mut next) = next else { return Ok(false) };
+    next.steps += steps;
+    if next.waiter != Some(thread::current().id()) && !next.work.has_ended() {
+        if next.steps < MOST_STEPS && next.began.elapsed() < PATIENCE {
             put_back(next);
             return Ok(false);
         }

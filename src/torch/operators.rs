@@ -64,9 +64,12 @@ pub(crate) fn begin(
     operands: &[Operand],
     may_record: bool,
 ) -> Result<bool> {
-    collectives::look()?;
     let outer =
         with_running(|all| all.last().map(|it| (it.manner, it.is_in_reader, it.first_block)));
+    // An operator may start a collective, and do more before it waits.
+    if outer.flatten().is_none_or(|outer| outer.0 != Manner::Operator) {
+        collectives::look()?;
+    }
     let (is_in_reader, first_block) = match outer.flatten() {
         None => (false, Some(blocks::so_far())),
         Some((Manner::Graph, is_in_reader, first_block)) => (is_in_reader, first_block),
@@ -135,7 +138,7 @@ pub(crate) fn outlast(operands: &[Operand], work: Option<Work>, is_async: bool) 
         }
     }
     if let Some(work) = work.filter(|_| !lasting.is_empty()) {
-        collectives::add(work, lasting);
+        collectives::add(work, lasting, is_async);
     }
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! The ledger as the owner of the bound objects. Repointing a storage redirects every tensor on it,
 //! so the user's objects stay what they were.
 
-use super::extensions;
 use super::ledger::{Claim, Ledger, Reach};
+use super::{extensions, shim};
 use crate::{Addr, ObjectId, Owner};
 
 pub(super) struct Storages<'a> {
@@ -10,6 +10,10 @@ pub(super) struct Storages<'a> {
     is_interrupting: Option<bool>,
     /// If so, the only object that can be switched.
     only: Option<ObjectId>,
+}
+
+fn has_unseen_addresses() -> bool {
+    shim::hides_addresses() || extensions::is_on_the_stack()
 }
 
 impl Ledger {
@@ -21,7 +25,7 @@ impl Ledger {
     /// Likewise for a call that brings in one object, whose address is being asked for. An extension
     /// that does the asking may hold the addresses of others.
     pub(super) fn owner_for(&mut self, id: ObjectId) -> Storages<'_> {
-        let only = extensions::is_on_the_stack().then_some(id);
+        let only = has_unseen_addresses().then_some(id);
         Storages { ledger: self, is_interrupting: Some(false), only }
     }
 }
@@ -56,7 +60,7 @@ impl Owner for Storages<'_> {
     }
 
     fn is_interrupting(&mut self) -> bool {
-        *self.is_interrupting.get_or_insert_with(extensions::is_on_the_stack)
+        *self.is_interrupting.get_or_insert_with(has_unseen_addresses)
     }
 
     /// The old ones first, then the young, and last what is saved but can still be reached.

@@ -58,6 +58,11 @@ pub(crate) fn current_phase() -> Phase {
     unsafe { (calls().current_phase)() }
 }
 
+pub(crate) fn hides_addresses() -> bool {
+    // SAFETY: it only reads this thread's state.
+    unsafe { (calls().hides_addresses)() }
+}
+
 impl Status {
     pub const DONE: Self = Self { outcome: Outcome::Done, message: std::ptr::null() };
 

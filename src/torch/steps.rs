@@ -16,7 +16,7 @@ use crate::Result;
 const CALM_STEPS: u32 = 3;
 
 pub(crate) fn end() -> Result<()> {
-    collectives::look_at_all()?;
+    collectives::end_step()?;
     process::open_devices().try_for_each(Device::end_step)?;
     let is_calm = |device: &Device| device.ledger.lock().rest.calm_steps >= CALM_STEPS;
     if !process::open_devices().all(is_calm) {

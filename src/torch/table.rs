@@ -313,6 +313,8 @@ pub struct ShimCalls {
     pub set_watching: unsafe extern "C" fn(is_on: bool, has_claims: bool),
     pub current_stream: unsafe extern "C" fn(device: u32, stream: &mut u64) -> Status,
     pub current_phase: unsafe extern "C" fn() -> Phase,
+    /// Whether PyTorch's own code on this thread may hold addresses beside those of its operands.
+    pub hides_addresses: unsafe extern "C" fn() -> bool,
     /// Whether a collective has ended, on the device too. It may take the GIL.
     pub has_ended: unsafe extern "C" fn(work: *mut c_void) -> bool,
     /// It may free blocks, and take the GIL.

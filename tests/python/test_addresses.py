@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 from halomem import _native
 from jobs import REBUILDING, Heavy, Machine, digest, growth
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch
 from torch import nn
@@ -179,6 +180,81 @@ def test_an_operator_that_is_defined_late_only_borrows_its_addresses(heavy):
         return result, seen
 
     heavy.like_stock(job)
+
+
+@pytest.mark.parametrize("view", [torch.from_dlpack, torch.Tensor.numpy])
+def test_a_view_that_an_operator_keeps_stays_valid(view):
+    heavy, kept = Heavy(Machine("cpu")), {}
+
+    def job():
+        @torch.library.custom_op("test::cached", mutates_args=())
+        def cached(x: torch.Tensor, key: int) -> torch.Tensor:
+            if key not in kept:
+                kept[key] = view(x)
+            return torch.tensor(kept[key][3].tolist())
+
+        model, seen = heavy.model(), []
+        frozen = [weight.requires_grad_(False) for weight in weights_of(model)[::8]]
+
+        def look(_):
+            seen.append([cached(weight, key) for key, weight in enumerate(frozen)])
+
+        return heavy.train(model, torch.optim.AdamW(model.parameters()), 4, look), seen
+
+    heavy.like_stock(job)
+
+
+def test_a_composite_operator_that_reads_its_argument_itself():
+    heavy = Heavy(Machine("cpu"))
+
+    def job():
+        model = heavy.model()
+        heavy.train(model, torch.optim.SGD(model.parameters(), 0.1), 2)
+        packed = nn.utils.rnn.pack_sequence([torch.randn(9000, 2), torch.randn(8500, 2)])
+        with torch.no_grad():
+            return nn.RNN(2, 128)(packed)[1]
+
+    heavy.like_stock(job)
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+def test_the_parts_of_sparse_tensors_move(heavy, layout):
+    def job():
+        with torch.device(heavy.device):
+            width = heavy.width
+            rows, columns = torch.arange(width + 1) * width, torch.arange(width).repeat(width)
+            places = torch.stack([torch.arange(width).repeat_interleave(width), columns])
+        make = {
+            "coo": lambda it: torch.sparse_coo_tensor(places, it, is_coalesced=True),
+            "csr": lambda it: torch.sparse_csr_tensor(rows, columns, it),
+        }
+        matrices = [make[layout](heavy.batch(width).flatten()) for _ in range(32)]
+        return [[it.mul_(0.5).to_dense()[::64].clone() for it in matrices] for _ in range(3)]
+
+    heavy.like_stock(job)
+
+
+def test_collectives_that_never_say_that_they_have_ended_keep_nothing_alive():
+    heavy = Heavy(Machine("cpu"))
+
+    def job():
+        distributed = torch.distributed
+        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        model, used = heavy.model(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(12):
+            heavy.loss(model).backward()
+            for it in weights_of(model)[::4]:
+                reduced = torch.empty_like(it)
+                work = distributed.reduce_scatter_tensor(reduced, it.grad, async_op=step % 2 == 1)
+                if work is not None:
+                    work.wait()
+            used.append(StorageWeakRef(it.grad.untyped_storage()))
+            optimizer.step()
+            optimizer.zero_grad()
+        return [it.expired() for it in used[:-3]]
+
+    assert heavy.run(job)[0] == [True] * 9
 
 
 def test_quantized_operators_write_their_results_from_parallel_loops():

@@ -124,7 +124,8 @@ def test_a_shared_tensor_stays_though_only_autograd_has_it(card):
 def test_a_tensor_in_host_memory_is_refused_and_not_lost(card):
     def job():
         content = torch.randint(256, (8 * MIB,), dtype=torch.uint8)
-        full, spilled = block(28 * MIB), content.cuda()
+        (full := block(28 * MIB)).data_ptr()
+        spilled = content.cuda()
         with pytest.raises(RuntimeError, match="can't be shared: it is in host memory"):
             reduce_tensor(spilled)
         return spilled.cpu().equal(content), in_use() - len(full)

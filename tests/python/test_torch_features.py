@@ -167,6 +167,7 @@ def test_a_lazy_clone_of_a_saved_tensor(machine):
 def test_copies_within_host_memory_are_ordered_and_do_not_block(gpu):
     def job():
         full = torch.empty(gpu.budget - 3 * MIB, dtype=torch.uint8, device="cuda")
+        full.data_ptr()
         a, b = (torch.zeros(8 * MIB + 3, dtype=torch.uint8, device="cuda") for _ in "ab")
         assert halomem.stats()["bytes_spilled"] > 16 * MIB
         b.copy_(a)

@@ -46,6 +46,17 @@ def writer(function: _Function, only_reads: bytes = b"") -> _Function:
     return writing
 
 
+def sharer(share: _Function) -> _Function:
+    """Another process can map only device memory, and the address is kept for good."""
+
+    @functools.wraps(share)
+    def sharing(storage: Any, *args: Any, **kwargs: Any) -> Any:
+        _native.fix_in_fast(storage)
+        return share(storage, *args, **kwargs)
+
+    return sharing
+
+
 def inductor_launcher(run: _Function) -> _Function:
     @functools.wraps(run)
     @passed_through

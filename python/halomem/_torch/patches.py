@@ -39,6 +39,7 @@ _TABLE: dict[_Wrap, str] = {
         accelerate.utils.other clean_state_dict_for_safetensors
         accelerate.accelerator Accelerator.save_model
     """,
+    borrowers.sharer: "torch.storage UntypedStorage._share_cuda_",
     lists.in_pieces: "torch.optim.* _multi_tensor_*",
     compat.reporting_its_address: "torch Tensor.const_data_ptr Tensor.__dlpack__",
     hook_stack.in_new_threads: "threading Thread._bootstrap_inner",

@@ -335,7 +335,7 @@ extern "C" fn share(address: u64, shared: &mut Shared) -> Status {
     status(|| {
         let (device, id) = claims::object_at(Addr(address))
             .ok_or_else(|| refuse("PyTorch did not allocate it"))?;
-        device.fix(id, true)?;
+        device.fix(id, false)?;
         let in_host = || refuse("it is in host memory, since the budget had no room for it");
         let piece = device
             .occupancy

@@ -6,9 +6,9 @@ use pyo3::types::{PyDict, PyList, PyTuple};
 use super::guards::guarded;
 use super::torch_api::api;
 use crate::torch::operators::{self, Manner};
-use crate::torch::process;
 use crate::torch::storage::Storage;
 use crate::torch::table::{Access, Operand};
+use crate::torch::{claims, process};
 
 /// The storages among some values, and in their lists.
 fn storages(values: &Bound<'_, PyAny>, found: &mut Vec<Storage>) -> PyResult<()> {
@@ -76,6 +76,13 @@ pub(super) fn call_kernel<'py>(
         |place| if only_reads.get(place) == Some(&1) { Access::Read } else { Access::Write };
     Call { function, arguments, keywords }
         .run(kernel.as_ptr() as u64, Manner::Operator, |it| Some(access(it)))
+}
+
+/// Fixes a storage, in fast memory if room can be made, whatever a rule says.
+#[pyfunction]
+pub(super) fn fix_in_fast(storage: &Bound<'_, PyAny>) -> PyResult<()> {
+    let claimed = api().any_storage(storage).and_then(claims::claimed);
+    Ok(guarded(|| claimed.map_or(Ok(()), |(device, id)| device.fix(id, true)))?)
 }
 
 /// Calls a compiled graph, whose kernels each say what they use.

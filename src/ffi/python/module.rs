@@ -144,7 +144,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         HalomemError, Settings,
-        borrowing::{call_graph, call_kernel, call_reader},
+        borrowing::{call_graph, call_kernel, call_reader, fix_in_fast},
         labels::{can_move, is_binding, label, on_first_period},
         originals::saved_tensors,
         resting::{is_resting, on_waking},
