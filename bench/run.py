@@ -11,6 +11,8 @@ from pathlib import Path
 
 # Lets libraries ask whether there is a GPU without starting CUDA, which would break the forks.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# For stock and the peers. Otherwise batches of many lengths make them empty their cache at times.
+os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 # Importing torchao starts it too, so hide that from transformers until a row asks for it.
 sys.modules["torchao"] = None  # type: ignore[assignment]
 

@@ -58,10 +58,37 @@ impl State {
     pub(super) fn forecast_step(&mut self) {
         let Some(&stream) = self.streams.first() else { return };
         self.timer.mark(Some("step"), stream);
+        // Timing holds the stream up, and no further pass may come to end it.
+        if self.counts.steps >= TIMED_STEPS && !self.forecasts.had_quotes {
+            self.timer.set(false);
+        }
         let rest = self.timer.cost(self.timer.latest).unwrap_or_default();
         let rest = Forecast::new(rest.device, 0.0, 0.0, 0.0);
         let passes = self.forecasts.passes.replace(Forecast::default());
         self.forecasts.latest_step =
             passes.filter(|passes| passes.seconds > 0.0).map(|passes| passes + rest);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::policy::Registry;
+    use crate::{Bytes, Config, Runtime, Sim, SimSpec, Stream};
+
+    #[test]
+    fn timing_ends_after_the_first_steps_though_no_further_pass_begins() {
+        let size = Bytes::mib(4);
+        let sim = Sim::new(SimSpec { fast: size, slow: size, link: size });
+        let runtime = Runtime::simulated(&Config::default(), &Registry::default(), &sim).unwrap();
+        let is_timed = [true, true, true, false, false].map(|saves| {
+            let object = runtime.allocate(Bytes::kib(64), Stream::DEFAULT).unwrap().id;
+            if saves {
+                runtime.save(object, runtime.site("site"), Stream::DEFAULT).unwrap();
+            }
+            let is_timed = runtime.state.lock().timer.is_running();
+            runtime.free(object).and_then(|()| runtime.step()).unwrap();
+            is_timed
+        });
+        assert_eq!(is_timed, [true, true, true, false, false]);
     }
 }

@@ -91,7 +91,8 @@ def test_reduce_overhead_replays_real_graphs(gpu, share):
     def job():
         torch._inductor.config.compile_threads = 1
         torch._inductor.config.triton.slow_path_cudagraph_asserts = True
-        parts = [gpu.mlp(6), GraphBreak(), gpu.mlp(6), gpu.mlp(2)]
+        # Stock 2.11 gives wrong gradients once it records the first part's backward on a second branch.
+        parts = [gpu.mlp(6).requires_grad_(False), GraphBreak(), gpu.mlp(6), gpu.mlp(2)]
 
         @torch.compile(mode="reduce-overhead")
         def forward(x, takes_detour):
@@ -108,7 +109,8 @@ def test_reduce_overhead_replays_real_graphs(gpu, share):
         assert trees.debug_checkpointing_counter > 0 and not counters["inductor"]["cudagraph_skips"]
         return result, trees.new_graph_id().id
 
-    stats = gpu.like_stock(job, moves=False)
+    # Tuning a kernel takes a buffer as large as the card's cache, in the graphs' pool.
+    stats = gpu.like_stock(job, moves=False, budget=gpu.budget if share == 1 else 1024 * MIB)
     assert (stats["bytes_spilled"] > 0) == (share == 1)
 
 
