@@ -68,7 +68,10 @@ pub(super) fn add(work: Work, uses: Vec<(&'static Device, ObjectId)>, is_async: 
 /// Asks the next few in turn, up to the first that is still running.
 #[inline]
 pub(super) fn look() -> Result<()> {
-    while HAS_ANY.load(Ordering::Relaxed) && look_at_one(0)? {}
+    let mut goes_on = HAS_ANY.load(Ordering::Relaxed);
+    while goes_on {
+        goes_on = look_at_one(0)?;
+    }
     Ok(())
 }
 

@@ -91,7 +91,7 @@ def test_reduce_overhead_replays_real_graphs(gpu, share):
     def job():
         torch._inductor.config.compile_threads = 1
         torch._inductor.config.triton.slow_path_cudagraph_asserts = True
-        # Stock 2.11 gives wrong gradients once it records the first part's backward on a second branch.
+        # Stock 2.11 gives wrong gradients if it records this part's backward on a second branch.
         parts = [gpu.mlp(6).requires_grad_(False), GraphBreak(), gpu.mlp(6), gpu.mlp(2)]
 
         @torch.compile(mode="reduce-overhead")

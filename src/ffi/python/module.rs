@@ -236,8 +236,8 @@ mod _native {
         for question in questions {
             let gaps = pythonize::pythonize(policy.py(), &question.candidates)?;
             for (index, candidate) in question.candidates.iter().enumerate() {
-                gaps.get_item(index)?
-                    .set_item("site", candidate.site.map(|site| device.runtime.site_name(site)))?;
+                let site = candidate.site.map(|site| device.runtime.site_name(site));
+                gaps.get_item(index)?.set_item("site", site.unwrap_or_default())?;
             }
             let scores = policy.call1((gaps,))?.try_iter()?.map(|score| score?.extract());
             let (scores, count): (Vec<f64>, _) =
