@@ -44,7 +44,7 @@ def enable(**arguments: Any) -> None:
         _torch.load_shim(backend)
         _ranks.install(backend)
         _ranks.on_joining(live.follow_rank)
-        _torch.install()
+        _torch.install(backend)
         atexit.register(_finish)
     elif backend != _session.backend or not settings.apply(backend, policy is not None):
         message = "halomem is already running, so this call of enable() changes nothing"

@@ -26,32 +26,32 @@ pub struct Resident {
 impl View<'_> {
     /// The number of levels, or 0 if objects move by being copied, as on a GPU.
     pub fn levels(&self) -> usize {
-        self.in_place.map_or(0, |in_place| in_place.extents.depth())
+        self.levels.map_or(0, |levels| levels.extents.depth())
     }
 
     /// What could still move to a level.
     pub fn room_on(&self, level: usize) -> Bytes {
-        let Some(in_place) = self.in_place.filter(|_| level < self.levels()) else {
+        let Some(levels) = self.levels.filter(|_| level < self.levels()) else {
             return Bytes::ZERO;
         };
-        let on_nodes = in_place.extents.room(level);
+        let on_nodes = levels.extents.room(level);
         if level > 0 {
             return on_nodes;
         }
-        let padding = in_place.extents.padding();
+        let padding = levels.extents.padding();
         on_nodes.min(self.capacity.saturating_sub(self.used + padding))
     }
 
     /// The objects that can move between levels.
     pub fn residents(&self) -> impl Iterator<Item = Resident> {
-        self.in_place.into_iter().flat_map(|in_place| {
-            in_place.extents.iter().filter_map(|extent| {
+        self.levels.into_iter().flat_map(|levels| {
+            levels.extents.iter().filter_map(|extent| {
                 Some(Resident {
                     id: extent.owner?,
                     size: extent.span.len,
                     level: extent.level,
                     score: extent.score,
-                    is_settled: !extent.is_moving && extent.rests_until <= in_place.round,
+                    is_settled: !extent.is_moving && extent.rests_until <= levels.round,
                 })
             })
         })
@@ -59,7 +59,7 @@ impl View<'_> {
 
     /// The memory that an object of this size takes.
     pub(crate) fn footprint(&self, size: Bytes) -> Bytes {
-        let pages = self.in_place.filter(|in_place| size >= in_place.least);
-        pages.map_or(size, |in_place| size.round_up(in_place.extents.unit()))
+        let pages = self.levels.filter(|levels| size >= levels.least);
+        pages.map_or(size, |levels| size.round_up(levels.extents.unit()))
     }
 }

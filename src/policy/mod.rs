@@ -6,6 +6,7 @@
 mod baselines;
 mod chain;
 pub(crate) mod halo;
+mod numa;
 pub(crate) mod recompute;
 mod registry;
 mod view;
@@ -63,11 +64,20 @@ pub trait Policy: Send {
         None
     }
 
+    /// Work to do outside the runtime's lock, after an access. [`Event::TaskDone`] follows it.
+    #[doc(hidden)]
+    fn task(&mut self) -> Option<Task> {
+        None
+    }
+
     #[doc(hidden)]
     fn recomputer(&mut self) -> Option<&mut dyn recompute::Recomputer> {
         None
     }
 }
+
+#[doc(hidden)]
+pub type Task = Box<dyn FnOnce() + Send>;
 
 /// A need for memory that kernels can use.
 #[derive(Clone, Copy, Debug)]
@@ -101,6 +111,8 @@ pub enum Event {
     SwitchPoint,
     /// A step ended or, if no object is bound, all that the pass saved has been let go.
     PassEnded,
+    #[doc(hidden)]
+    TaskDone,
 }
 
 /// What to do now with an object that is out of use.

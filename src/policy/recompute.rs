@@ -1,18 +1,9 @@
 //! The side of a policy that trades memory for compute. Only the PyTorch adapter can rebuild an
 //! object, so this is no part of the public API.
 
+use super::View;
 use crate::timing::Cost;
 use crate::{Bytes, ObjectId};
-
-/// What the policy wants for an object that has just been saved.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wish {
-    Nothing,
-    /// To know what it would take to rebuild it.
-    Quote,
-    /// A recipe, so that it can be dropped.
-    Recipe,
-}
 
 /// What it takes to rebuild an object.
 #[derive(Clone, Debug)]
@@ -25,10 +16,19 @@ pub struct Quote {
     pub peak: Bytes,
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Answer {
+    /// Whether the object may be dropped, so that its recipe has to be kept.
+    pub is_accepted: bool,
+    /// Whether that recipe was not known.
+    pub is_news: bool,
+}
+
 pub trait Recomputer {
-    fn wish(&mut self, id: ObjectId) -> Wish;
-    /// A recipe has been made. True if the object may be dropped for it.
-    fn offered(&mut self, id: ObjectId, signature: u64) -> bool;
+    /// Whether it wants to know what it takes to rebuild an object that has just been saved.
+    fn wants_quote(&mut self, id: ObjectId, view: &View<'_>) -> bool;
     /// `None` if the object can't be rebuilt.
-    fn quoted(&mut self, id: ObjectId, quote: Option<Quote>);
+    fn quoted(&mut self, id: ObjectId, quote: Option<&Quote>, view: &View<'_>) -> Answer;
+    /// Room is needed now: an object to drop, if that is cheaper than its policy's victim.
+    fn victim_to_drop(&mut self, view: &View<'_>) -> Option<ObjectId>;
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::baselines::{Interleave, Lru, PreferFast, SlowOnly};
 use super::halo::Halo;
-use super::halo::ranking::Ranking;
+use super::halo::plan::Ranking;
 use super::{Params, Policy};
 use crate::config::unknown;
 use crate::{Config, Error, Result};

@@ -33,6 +33,8 @@ pub struct Object {
     pub pin: Option<Tier>,
     /// Whether its latest use, as a bound object, writes it.
     pub(crate) is_written: bool,
+    /// Whether its owner could rebuild it.
+    pub(crate) may_drop: bool,
 }
 
 impl Object {
@@ -52,6 +54,7 @@ impl Object {
             parked: false,
             pin: None,
             is_written: false,
+            may_drop: false,
         }
     }
 
@@ -71,6 +74,7 @@ impl Object {
             parked: object.is_idle(),
             pin: object.pin,
             is_written: binding.is_some_and(|binding| binding.is_written),
+            may_drop: object.may_drop,
         }
     }
 }
@@ -104,7 +108,7 @@ pub struct View<'a> {
     pub(crate) timer: &'a Timer,
     pub(crate) need: Need,
     pub(crate) at_switch_point: bool,
-    pub(crate) in_place: Option<&'a crate::runtime::InPlace>,
+    pub(crate) levels: Option<&'a crate::runtime::Levels>,
 }
 
 impl View<'_> {

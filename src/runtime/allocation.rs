@@ -26,14 +26,12 @@ impl State {
             self.mind_the_card(stream)?;
         }
         let birth = self.predict(origin, requested);
-        let is_usual = !self.graphs.is_capturing() && self.in_place.is_none();
-        let wants_fast = is_usual && self.wants_fast(size, None);
-        let ready = if wants_fast { self.fast.reuse(size, stream) } else { None };
-        let placed = match ready {
-            Some(block) => (block, Tier::Fast),
-            None => self.place_slowly(size, &mut self.at(stream, owner), wants_fast, birth)?,
+        let placed = match self.graphs.is_capturing() {
+            true => self.place_captured(size, stream),
+            false => self.residency.place(self, size, &mut self.at(stream, owner)),
         };
         self.fast.serves_permanent = false;
+        let placed = placed.inspect_err(|_| self.watch.freed(None, birth))?;
         Ok(self.admit(placed, requested, stream, origin, birth))
     }
 
@@ -79,25 +77,6 @@ impl State {
     }
 
     #[cold]
-    fn place_slowly(
-        &mut self,
-        size: Bytes,
-        at: &mut At<'_>,
-        wants_fast: bool,
-        birth: Birth,
-    ) -> Result<(Block, Tier)> {
-        let stream = at.stream;
-        let placed = if self.graphs.is_capturing() {
-            self.place_captured(size, stream)
-        } else if self.in_place.is_some() {
-            self.place_in_place(size, stream)
-        } else {
-            self.place_new(size, at, wants_fast)
-        };
-        self.fast.serves_permanent = false;
-        placed.inspect_err(|_| self.watch.freed(None, birth))
-    }
-
     fn place_captured(&mut self, size: Bytes, stream: Stream) -> Result<(Block, Tier)> {
         let Some(pool) = self.implied_pool(stream)? else { return self.place_in_capture(size) };
         let block = self.place_in_pool(pool, size, stream)?;
@@ -113,27 +92,6 @@ impl State {
         let block = self.slow.allocate_idle(size, idle)?.ok_or_else(|| self.out_of_memory(size))?;
         self.spill(size);
         Ok((block, Tier::Slow))
-    }
-
-    /// The block for a new object that no hole was ready for.
-    fn place_new(
-        &mut self,
-        size: Bytes,
-        at: &mut At<'_>,
-        wants_fast: bool,
-    ) -> Result<(Block, Tier)> {
-        let stream = at.stream;
-        if wants_fast && let Some(block) = self.make_room(size, Need::Use, at)? {
-            return Ok((block, Tier::Fast));
-        }
-        // A rebuilt object takes over its scratch block, and goes on moving.
-        if wants_fast
-            && !self.rebuilding.is_running()
-            && let Some(block) = self.last_resort(size, stream)?
-        {
-            return Ok((block, Tier::Fast));
-        }
-        self.place_slow(size, stream, wants_fast)
     }
 
     /// A block in the slow tier or, if that is full, in fast memory after all.
@@ -183,7 +141,7 @@ impl State {
         if object.binding.is_some() {
             self.switching.forget(id);
         }
-        self.free_in_place(&mut object);
+        self.residency.free(self, &mut object);
         let mut fence = object.busy_until();
         if object.parked.is_none() && !(fence.is_empty() && object.other_streams.is_empty()) {
             for &stream in object.other_streams.iter().chain([&home]) {

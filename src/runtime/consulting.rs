@@ -1,9 +1,25 @@
-//! Asking the policy, telling it what happened, and starting the moves that it answers with.
+//! Asking the policy, telling it what happened, and running its tasks.
+
+use parking_lot::MutexGuard;
 
 use super::State;
-use super::owner::At;
-use crate::policy::{self, Event, Move, Need, Policy, Request, View};
+use crate::policy::{self, Event, Need, Policy, Request, Task, View};
 use crate::{Bytes, ObjectId, Result, Stream, Tier};
+
+/// Runs the policy's task, if it has one, while other threads can use the runtime.
+#[inline]
+pub(super) fn run_task(state: &mut MutexGuard<'_, State>, stream: Stream) {
+    if let Some(task) = state.policy.task() {
+        run(task, state, stream);
+    }
+}
+
+#[cold]
+pub(super) fn run(task: Task, state: &mut MutexGuard<'_, State>, stream: Stream) {
+    state.timer.pause();
+    MutexGuard::unlocked(state, task);
+    state.afterwards(|state| state.notify(Event::TaskDone, stream));
+}
 
 impl State {
     #[inline]
@@ -35,61 +51,16 @@ impl State {
             spilled: self.counts.spilled,
             timer: &self.timer,
             need,
-            at_switch_point: at_switch_point || self.in_place.is_some(),
-            in_place: self.in_place.as_ref(),
+            at_switch_point: at_switch_point || self.levels.is_some(),
+            levels: self.levels.as_ref(),
         };
         question(&mut *self.policy, &view)
     }
 
-    /// Tells the policy, and starts the copies that it asks for. Prefetches take `stream`'s memory.
+    /// Tells the policy, and starts the moves that it asks for. Prefetches take `stream`'s memory.
     #[inline(always)]
     pub(super) fn notify(&mut self, event: Event, stream: Stream) -> Result<()> {
-        if self.in_place.is_some() {
-            self.notify_in_place(event);
-            return Ok(());
-        }
-        let mut moves = std::mem::take(&mut self.moves);
-        self.ask(Need::Use, |policy, view| policy.observe(event, view, &mut moves));
-        if moves.is_empty() && !self.slow.has_managed() {
-            self.moves = moves;
-            return Ok(());
-        }
-        self.carry_out(event, moves, stream)
-    }
-
-    #[inline(never)]
-    fn carry_out(&mut self, event: Event, mut moves: Vec<Move>, stream: Stream) -> Result<()> {
-        if self.graphs.is_capturing() || self.postponed.is_some() {
-            moves.clear();
-        } else {
-            self.advise(event, &moves, stream)?;
-        }
-        // With bound objects, only a switch point knows how much room a prefetch has to leave.
-        let mut may_prefetch = self.objects.bound.ids.is_empty();
-        for wanted in moves.drain(..) {
-            match wanted {
-                Move::Drop(id) if self.objects.movable.ids.contains(&id) => {
-                    self.drop_or_write_back(id, stream)?
-                }
-                Move::WriteBack(id) if self.objects.movable.ids.contains(&id) => {
-                    _ = self.write_back(id)?
-                }
-                Move::WriteBack(id) | Move::Release(id)
-                    if self.objects.switchable.ids.contains(&id) =>
-                {
-                    self.switching.deferred.push(wanted);
-                }
-                Move::Prefetch(_) if matches!(event, Event::SwitchPoint) => {
-                    self.switching.deferred.push(wanted)
-                }
-                Move::Prefetch(id) if may_prefetch => {
-                    may_prefetch = self.prefetch(id, Bytes::ZERO, &mut At::on(stream))?;
-                }
-                _ => {}
-            }
-        }
-        self.moves = moves;
-        Ok(())
+        self.residency.notify(self, event, stream)
     }
 
     #[inline]

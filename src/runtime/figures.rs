@@ -23,7 +23,7 @@ impl Runtime {
             policy: self.policy_name.clone(),
             fast: tier(spec.fast_name, fast.budget(), fast.capacity(), fast.usage),
             slow: tier("host", slow.budget(), slow.budget(), slow.usage),
-            numa: state.in_place.as_ref().map(|in_place| in_place.stats.clone()),
+            numa: state.levels.as_ref().map(|levels| levels.stats.clone()),
             steps: counts.steps,
             passes: counts.passes,
             others: slow.others(),

@@ -12,8 +12,8 @@ const MOST_TIMED_PASSES: u64 = 64;
 
 #[derive(Default)]
 pub(super) struct Forecasts {
-    /// Whether this pass has asked what recipes cost, so that its kind is new and the next is timed.
-    pub had_quotes: bool,
+    /// Whether this pass has found new recipes, so that its kind is new and the next is timed.
+    pub had_new_recipes: bool,
     /// Of the passes of this step so far, unless one of them had none.
     passes: Option<Forecast>,
     pub latest_step: Option<Forecast>,
@@ -29,8 +29,8 @@ impl State {
             return;
         }
         let is_early = self.counts.steps < TIMED_STEPS && self.pass.number < MOST_TIMED_PASSES;
-        let is_new = std::mem::take(&mut self.forecasts.had_quotes) || is_early;
-        self.timer.set(is_new && self.in_place.is_none() && self.policy.wants_times());
+        let is_new = std::mem::take(&mut self.forecasts.had_new_recipes) || is_early;
+        self.timer.set(is_new && self.residency.copies() && self.policy.wants_times());
         self.timer.read();
         // A pass reuses the stitches of the one before, unless bound objects have shifted the layout.
         let so_far = self.fast.remapping_time();
@@ -59,7 +59,7 @@ impl State {
         let Some(&stream) = self.streams.first() else { return };
         self.timer.mark(Some("step"), stream);
         // Timing holds the stream up, and no further pass may come to end it.
-        if self.counts.steps >= TIMED_STEPS && !self.forecasts.had_quotes {
+        if self.counts.steps >= TIMED_STEPS && !self.forecasts.had_new_recipes {
             self.timer.set(false);
         }
         let rest = self.timer.cost(self.timer.latest).unwrap_or_default();

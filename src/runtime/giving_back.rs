@@ -39,7 +39,10 @@ impl State {
     /// Before an allocation on a card that is nearly full.
     #[cold]
     pub(super) fn mind_the_card(&mut self, stream: Stream) -> Result<()> {
-        if self.graphs.is_capturing() || self.in_place.is_some() || !self.fast.look_at_the_card()? {
+        if self.graphs.is_capturing()
+            || !self.residency.copies()
+            || !self.fast.look_at_the_card()?
+        {
             return Ok(());
         }
         self.repay_unless_lending(&mut At::on(stream))
@@ -53,7 +56,7 @@ impl State {
     /// Evicts and unmaps until the heap is within its capacity, as far as that can be done now.
     /// It waits for the stream.
     pub(super) fn repay(&mut self, at: &mut At<'_>) -> Result<()> {
-        let may_evict = !self.graphs.is_capturing() && self.in_place.is_none();
+        let may_evict = !self.graphs.is_capturing() && self.residency.copies();
         if self.fast.overdraft() == Bytes::ZERO || !may_evict {
             return Ok(());
         }

@@ -129,14 +129,14 @@ impl State {
     }
 
     /// Runs a switch point, at which the objects that graphs hold stay where they are.
-    pub(super) fn beside_graphs(
+    pub(super) fn beside_graphs<T: Default>(
         &mut self,
         stream: Stream,
         owner: &mut dyn Owner,
-        work: impl FnOnce(&mut Self, &mut At<'_>) -> Result<()>,
-    ) -> Result<()> {
+        work: impl FnOnce(&mut Self, &mut At<'_>) -> Result<T>,
+    ) -> Result<T> {
         if self.graphs.is_capturing() {
-            return Ok(());
+            return Ok(T::default());
         }
         let at = &mut self.at(stream, Some(owner));
         self.attempt(|state| work(state, at))

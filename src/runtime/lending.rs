@@ -132,13 +132,13 @@ impl Runtime {
     #[inline]
     pub(super) fn insist<T>(
         &self,
-        mut state: MutexGuard<'_, State>,
+        state: &mut MutexGuard<'_, State>,
         mut call: impl FnMut(&mut State) -> Result<T>,
     ) -> Result<T> {
         match state.attempt(&mut call) {
             Err(Error::OutOfMemory { .. }) if !state.slow.may_wait => {
                 state.counts.out_of_memory -= 1;
-                MutexGuard::unlocked(&mut state, || self.let_kernels_end(|_| true))?;
+                MutexGuard::unlocked(state, || self.let_kernels_end(|_| true))?;
                 state.slow.may_wait = true;
                 let outcome = state.attempt(&mut call);
                 state.slow.may_wait = false;

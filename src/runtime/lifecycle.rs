@@ -70,7 +70,7 @@ impl State {
             return Ok(());
         }
         self.watch.note(Action::Park, Some(id), None);
-        if pin == Some(Tier::Slow) && self.in_place.is_none() && self.postponed.is_none() {
+        if pin == Some(Tier::Slow) && self.residency.copies() && self.postponed.is_none() {
             self.afterwards(|state| state.evict(id, home).map(drop));
         }
         self.afterwards(|state| state.announce(Event::Parked, id, home));

@@ -1,14 +1,12 @@
 //! The runtime: the allocator that ties heaps, engine, hotness and policy together.
 
-mod advice;
 mod allocation;
-mod bound;
+mod binding;
 mod consulting;
 mod figures;
 mod forecasts;
 mod giving_back;
 mod graphs;
-mod in_place;
 mod lending;
 mod lifecycle;
 mod operators;
@@ -39,17 +37,16 @@ use crate::service::Service;
 use crate::timing::Timer;
 use crate::trace::Action;
 use crate::{Addr, Bytes, Config, Error, Kind, ObjectId, Result, Sim, SiteId, Stream, Tier};
-use bound::Switching;
 use forecasts::Forecasts;
 use graphs::Graphs;
-pub(crate) use in_place::InPlace;
-use in_place::Keeper;
 pub(crate) use lending::Borrower;
 pub(crate) use operators::Pressure;
 pub use owner::Owner;
 #[cfg(feature = "python")]
 pub(crate) use private_pools::PoolOption;
 use recompute::Rebuilding;
+pub(crate) use residency::Levels;
+use residency::{Copying, InPlace, Keeper, Residency, Switching};
 
 #[cfg(feature = "python")]
 pub(crate) use sizing::check_budget;
@@ -104,8 +101,10 @@ struct State {
     clock: u64,
     pass: Pass,
     counts: Counts,
+    residency: &'static dyn Residency,
+    /// What `Copying` keeps, and what `InPlace` does.
     switching: Switching,
-    in_place: Option<InPlace>,
+    levels: Option<Levels>,
     rebuilding: Rebuilding,
     timer: Timer,
     forecasts: Forecasts,
@@ -173,6 +172,7 @@ impl Runtime {
         if sizes.budget < sizes.largest_budget {
             fast.set_budget(sizes.budget)?;
         }
+        let levels = Levels::new(config, &*backend, &sizes)?;
         let state = State {
             backend: backend.clone(),
             order: Order::new(backend.clone()),
@@ -195,7 +195,8 @@ impl Runtime {
             watch,
             lending: None,
             postponed: None,
-            in_place: InPlace::new(config, &*backend, &sizes)?,
+            residency: if levels.is_some() { &InPlace } else { &Copying },
+            levels,
         };
         let state = Arc::new(Mutex::new(state));
         let keeper = Keeper::start(config, &state)?;
@@ -245,7 +246,8 @@ impl Runtime {
 
     /// Says that the object is being used on `stream` and will be needed again.
     pub fn save(&self, id: ObjectId, site: SiteId, stream: Stream) -> Result<()> {
-        self.noting(Action::Save(site), Some(id), Some(stream)).save(id, site, stream)
+        let mut state = self.noting(Action::Save(site), Some(id), Some(stream));
+        state.save(id, site, stream).inspect(|()| consulting::run_task(&mut state, stream))
     }
 
     /// Says that a saved object, though it lives on, will not be fetched again. A free implies it.
@@ -337,10 +339,10 @@ impl Runtime {
     /// Gives a tier's unused memory back to the system. It waits for the work that used it.
     pub fn trim(&self, tier: Tier) -> Result<()> {
         self.let_kernels_end(|_| true)?;
-        self.state.lock().recall();
-        self.state.lock().trim_in_place(tier);
-        let State { fast, slow, order, streams, graphs, .. } =
-            &mut *self.noting(Action::Trim(tier), None, None);
+        let state = &mut *self.noting(Action::Trim(tier), None, None);
+        state.recall();
+        state.residency.trim(state, tier);
+        let State { fast, slow, order, streams, graphs, .. } = state;
         let Some(&stream) = streams.first().filter(|_| !graphs.is_capturing()) else {
             return Ok(());
         };

@@ -1,7 +1,8 @@
 //! What an owner needs that sees each of the job's operators.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
-use super::{Allocation, Owner, Runtime, State};
+use super::owner::At;
+use super::{Allocation, Owner, Runtime, State, consulting};
 use crate::trace::Action;
 use crate::{Bytes, ObjectId, Result, Stream};
 
@@ -25,7 +26,8 @@ impl Runtime {
 
     /// Leaves a bound object for good where its owner points.
     pub(crate) fn unbind(&self, id: ObjectId, stream: Stream) -> Result<()> {
-        self.noting(Action::Unbind, Some(id), Some(stream)).attempt(|it| it.unbind(id, stream))
+        self.noting(Action::Unbind, Some(id), Some(stream))
+            .attempt(|it| it.residency.unbind(it, id, stream))
     }
 
     /// As [`switch`](Self::switch). `operators` is a hash of those since the last such call, which tells
@@ -39,7 +41,10 @@ impl Runtime {
     ) -> Result<()> {
         let mut state = self.noting_switch(uses, stream);
         state.timer.operators = operators;
-        state.beside_graphs(stream, owner, |state, at| state.switch(uses, at))
+        let switch = |state: &mut State, at: &mut At<'_>| state.residency.switch(state, uses, at);
+        let Some(task) = state.beside_graphs(stream, owner, switch)? else { return Ok(()) };
+        consulting::run(task, &mut state, stream);
+        state.beside_graphs(stream, owner, State::end_switch)
     }
 
     /// Says that the uses of the last switch point have ended, without starting others.
@@ -47,7 +52,7 @@ impl Runtime {
         self.noting(Action::EndUses, None, Some(stream)).beside_graphs(
             stream,
             owner,
-            State::end_uses,
+            |state, at| state.residency.end_uses(state, at),
         )
     }
 
@@ -58,9 +63,10 @@ impl Runtime {
         stream: Stream,
         owner: Option<&mut dyn Owner>,
     ) -> Result<Allocation> {
-        let state = self.noting(Action::Fetch, Some(id), Some(stream));
+        let mut state = self.noting(Action::Fetch, Some(id), Some(stream));
         let at = &mut state.at(stream, owner);
-        self.insist(state, |state| state.fetch(id, at))
+        let fetched = self.insist(&mut state, |state| state.fetch(id, at));
+        fetched.inspect(|_| consulting::run_task(&mut state, stream))
     }
 
     /// As [`end_idle_pass`](Self::end_idle_pass). False if the pass goes on.
@@ -116,9 +122,9 @@ impl Runtime {
 
     /// The job's peak, if it has always been far from its budget and nobody needs to hear of its uses.
     pub(crate) fn calm_peak(&self) -> Option<Bytes> {
-        let State { fast, slow, objects, in_place, watch, .. } = &*self.state.lock();
+        let State { fast, slow, objects, residency, watch, .. } = &*self.state.lock();
         let peak = Bytes(fast.usage.used.high_water);
-        let is_plain = objects.bound.ids.is_empty() && in_place.is_none() && !watch.is_recording();
+        let is_plain = objects.bound.ids.is_empty() && residency.copies() && !watch.is_recording();
         (is_plain && slow.usage.used.high_water == 0 && peak * 2 <= fast.capacity()).then_some(peak)
     }
 }

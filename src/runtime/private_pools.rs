@@ -69,7 +69,7 @@ impl Runtime {
         stream: Stream,
         origin: Origin,
     ) -> Result<Option<Allocation>> {
-        self.insist(self.state.lock(), |state| {
+        self.insist(&mut self.state.lock(), |state| {
             // What a rebuild makes takes the place of an object that is in no pool.
             if state.rebuilding.is_on_this_thread() && !state.graphs.is_capturing() {
                 return state.allocate(requested, stream, origin, None).map(Some);

@@ -6,10 +6,12 @@
 
 use std::thread::ThreadId;
 
+use super::owner::At;
 use super::{Allocation, Owner, Runtime, State};
 use crate::heap::Change;
 use crate::object::Role;
-use crate::policy::recompute::{Quote, Wish};
+use crate::policy::recompute::{Answer, Quote, Recomputer};
+use crate::policy::{Need, View};
 use crate::{Error, ObjectId, Result, Stream};
 
 #[derive(Default)]
@@ -43,34 +45,28 @@ impl Runtime {
         pass.has_overflowed && policy.recomputer().is_some()
     }
 
-    pub(crate) fn wish(&self, id: ObjectId) -> Wish {
-        let State { policy, graphs, .. } = &mut *self.state.lock();
-        policy
-            .recomputer()
-            .filter(|_| !graphs.is_capturing())
-            .map_or(Wish::Nothing, |policy| policy.wish(id))
+    /// Whether the policy wants to know what it takes to rebuild an object that has just been saved.
+    pub(crate) fn wants_quote(&self, id: ObjectId) -> bool {
+        self.state.lock().ask_recomputer(|policy, view| policy.wants_quote(id, view))
     }
 
-    /// Says that the owner can rebuild the object, until it is fetched or the offer is withdrawn.
-    /// False if the policy has no use for that.
-    pub(crate) fn offer(&self, id: ObjectId, signature: u64) -> Result<bool> {
-        let mut state = self.state.lock();
-        let accepted =
-            state.policy.recomputer().is_some_and(|policy| policy.offered(id, signature));
-        state.objects.get_mut(id)?.may_drop = accepted;
-        Ok(accepted)
+    /// With a quote, says that the owner can rebuild the object, until it is fetched or the offer is
+    /// withdrawn. False if the policy has no use for that.
+    pub(crate) fn offer(&self, id: ObjectId, quote: Option<&Quote>) -> Result<bool> {
+        let state = &mut *self.state.lock();
+        let Answer { is_accepted, is_news } =
+            state.ask_recomputer(|policy, view| policy.quoted(id, quote, view));
+        state.forecasts.had_new_recipes |= is_news;
+        state.objects.get_mut(id)?.may_drop = is_accepted;
+        Ok(is_accepted)
     }
 
-    pub(crate) fn withdraw(&self, id: ObjectId) -> Result<()> {
-        self.state.lock().objects.get_mut(id).map(|object| object.may_drop = false)
-    }
-
-    pub(crate) fn quote(&self, id: ObjectId, quote: Option<Quote>) {
-        let State { policy, forecasts, .. } = &mut *self.state.lock();
-        forecasts.had_quotes = true;
-        if let Some(policy) = policy.recomputer() {
-            policy.quoted(id, quote);
-        }
+    /// Keeps an object from being dropped. False if it has been.
+    pub(crate) fn withdraw(&self, id: ObjectId) -> Result<bool> {
+        let state = &mut *self.state.lock();
+        let object = state.objects.get_mut(id)?;
+        object.may_drop = false;
+        Ok(object.live().is_some())
     }
 
     pub(crate) fn is_dropped(&self, id: ObjectId) -> bool {
@@ -145,6 +141,30 @@ impl Runtime {
 }
 
 impl State {
+    fn ask_recomputer<T: Default>(
+        &mut self,
+        question: impl FnOnce(&mut dyn Recomputer, &View<'_>) -> T,
+    ) -> T {
+        if self.graphs.is_capturing() || !self.residency.copies() {
+            return T::default();
+        }
+        self.ask(Need::Use, |policy, view| policy.recomputer().map(|it| question(it, view)))
+            .unwrap_or_default()
+    }
+
+    /// Drops an object for room that is needed now. False if the policy would rather evict one.
+    /// Offers are withdrawn under the owner's lock, so only a call that it attends may rely on one.
+    pub(super) fn drop_one(&mut self, at: &mut At<'_>) -> Result<bool> {
+        let victim =
+            at.owner.as_ref().and_then(|_| self.ask_recomputer(|it, view| it.victim_to_drop(view)));
+        let may_drop = |id: &ObjectId| {
+            self.objects.movable.ids.contains(id)
+                && self.objects.get(*id).is_ok_and(|it| it.may_drop)
+        };
+        let Some(id) = victim.filter(may_drop) else { return Ok(false) };
+        self.release_fast(id, at.stream).map(|()| true)
+    }
+
     /// Carries out [`Move::Drop`](crate::policy::Move::Drop).
     pub(super) fn drop_or_write_back(&mut self, id: ObjectId, stream: Stream) -> Result<()> {
         let object = self.objects.get(id)?;

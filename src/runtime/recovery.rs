@@ -37,7 +37,7 @@ impl State {
         if self.graphs.is_capturing() {
             return;
         }
-        let outcome = self.quiesce().and(self.forget_switches());
+        let outcome = self.quiesce().and(self.residency.recover(self));
         self.postponed = self.postponed.take().or(outcome.err().map(Box::new));
     }
 }

@@ -177,7 +177,7 @@ impl Runtime {
         stream: Stream,
         mut owner: Option<&mut dyn Owner>,
     ) -> Result<Allocation> {
-        let state = self.state.lock();
+        let state = &mut self.state.lock();
         self.insist(state, |state| state.allocate(size, stream, origin, owner.as_deref_mut()))
     }
 

@@ -154,6 +154,14 @@ pub(crate) fn expose(context: u64) -> Result<()> {
     outcome
 }
 
+/// As [`expose`], for a storage that may be disarmed, by this thread or another.
+pub(crate) fn expose_unless_borrowed(context: u64) -> Result<()> {
+    let Some((device, id)) = claims::decode(context) else { return Ok(()) };
+    let is_it = |used: &Use| used.0.index == device.index && used.1 == id;
+    let is_borrowed = with_running(|all| all.iter().rev().any(|it| it.uses.iter().any(is_it)));
+    if is_borrowed == Some(true) { Ok(()) } else { expose(context) }
+}
+
 impl Running {
     /// False if some input has no value that a replay could start from.
     fn note_inputs(&mut self, operands: &[Operand]) -> bool {

@@ -2,7 +2,7 @@
 //! this global.
 
 use std::num::NonZeroU64;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
@@ -13,7 +13,7 @@ use super::shim;
 use crate::backend::limits::LOCAL_RANKS;
 use crate::policy::Registry;
 use crate::policy::halo::Halo;
-use crate::policy::halo::ranking::{Question, Ranking};
+use crate::policy::halo::plan::{Question, Ranking};
 use crate::{Bytes, Config, Error, Result, Runtime, Sim, Size};
 
 pub(crate) const MOST_DEVICES: usize = 64;
@@ -28,7 +28,8 @@ static DEVICE_LIMIT: AtomicUsize = AtomicUsize::new(0);
 static WISHES: Mutex<Wishes> =
     Mutex::new(Wishes { fractions: [1.0; MOST_DEVICES], has_nccl: false, simulated: Vec::new() });
 static IS_WATCHING: AtomicBool = AtomicBool::new(true);
-static RECORDS_LINEAGE: AtomicBool = AtomicBool::new(false);
+/// A bit for each device.
+static RECORDS_LINEAGE: AtomicU64 = AtomicU64::new(0);
 /// It orders the changes between resting and watching, and is taken after a ledger's lock.
 static HAS_CLAIMS: Mutex<bool> = Mutex::new(true);
 static ON_WAKING: OnceLock<fn()> = OnceLock::new();
@@ -224,13 +225,16 @@ pub(crate) fn on_waking(callback: fn()) {
     ON_WAKING.get_or_init(|| callback);
 }
 
-/// Lineage is recorded once a device has been short of memory.
+/// Lineage is recorded while any device has been short of memory, or may be about to be.
 pub(crate) fn records_lineage() -> bool {
-    RECORDS_LINEAGE.load(Ordering::Relaxed)
+    RECORDS_LINEAGE.load(Ordering::Relaxed) != 0
 }
 
-pub(crate) fn record_lineage() {
-    RECORDS_LINEAGE.store(true, Ordering::Relaxed);
+pub(crate) fn record_lineage(device: usize, is_wanted: bool) {
+    match is_wanted {
+        true => RECORDS_LINEAGE.fetch_or(1 << device, Ordering::Relaxed),
+        false => RECORDS_LINEAGE.fetch_and(!(1 << device), Ordering::Relaxed),
+    };
 }
 
 pub(crate) fn open_device(index: usize) -> Option<&'static Device> {

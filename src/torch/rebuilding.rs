@@ -9,7 +9,7 @@ use super::process::{self, Device};
 use super::program::Program;
 use super::storage::Retained;
 use super::{claims, shim};
-use crate::policy::recompute::{Quote, Wish};
+use crate::policy::recompute::Quote;
 use crate::timing::Cost;
 use crate::{Addr, Bytes, Error, ObjectId, Result, Runtime, Stream};
 
@@ -17,24 +17,17 @@ use crate::{Addr, Bytes, Error, ObjectId, Result, Runtime, Stream};
 const SECONDS_TO_QUEUE: f64 = 15e-6;
 
 impl Device {
-    /// Grants the policy's wish for an object that has just been saved.
-    pub(super) fn grant(
-        &self,
-        ledger: &mut Ledger,
-        id: ObjectId,
-        wish: Wish,
-    ) -> Result<Vec<Retained>> {
+    /// Offers to rebuild an object that has just been saved. What it gives has to be dropped outside
+    /// the lock.
+    pub(super) fn offer(&self, ledger: &mut Ledger, id: ObjectId) -> Result<Vec<Retained>> {
         let program = self.program(ledger, id);
-        if wish == Wish::Quote {
-            self.runtime.quote(id, program.map(|program| self.price(program)));
-            return Ok(Vec::new());
-        }
-        let Some(program) = program else { return Ok(Vec::new()) };
         let retain = |input| ledger.claims.get(input)?.storage.retain();
-        let storages: Vec<Retained> = program.inputs.iter().filter_map(retain).collect();
-        if storages.len() < program.inputs.len() || !self.runtime.offer(id, program.signature)? {
-            return Ok(storages);
-        }
+        let inputs = program.iter().flat_map(|program| &program.inputs);
+        let storages: Vec<Retained> = inputs.filter_map(retain).collect();
+        let program = program.filter(|program| program.inputs.len() == storages.len());
+        let quote = program.as_ref().map(|program| self.price(program));
+        let is_accepted = self.runtime.offer(id, quote.as_ref())?;
+        let Some(program) = program.filter(|_| is_accepted) else { return Ok(storages) };
         for &input in &program.inputs {
             ledger.hold(input);
             ledger.claims.entry(input).and_modify(|claim| claim.readers.push(id));
@@ -58,14 +51,15 @@ impl Device {
         ledger.lineage.program(claim.value?, standing)
     }
 
-    fn price(&self, program: Program) -> Quote {
+    fn price(&self, program: &Program) -> Quote {
         let backend = self.runtime.backend();
         let calls = program.steps.len().max(1) as f64;
         let cost = Cost {
             device: program.work as f64 / backend.memory_speed(),
             host: backend.host_clock().map_or(0.0, |_| calls * SECONDS_TO_QUEUE),
         };
-        Quote { signature: program.signature, cost, peak: program.peak(), inputs: program.inputs }
+        let inputs = program.inputs.clone();
+        Quote { signature: program.signature, cost, peak: program.peak(), inputs }
     }
 
     /// Ends an object's offer, and those that only it kept. They have to be dropped outside the lock.
@@ -144,10 +138,11 @@ impl Device {
         Ok(())
     }
 
-    /// Rebuilds an object if it has been dropped, after those of its inputs that have been.
+    /// Keeps an object from being dropped or, if it has been, rebuilds it after its dropped inputs.
     pub(super) fn restore(&'static self, id: ObjectId) -> Result<()> {
-        let is_missing = |id: &ObjectId| self.runtime.is_dropped(*id);
-        if !is_missing(&id) {
+        // Any allocation may drop an object, on any thread, but only under the ledger's lock.
+        let is_missing = |_: &Ledger, id| self.runtime.withdraw(id).is_ok_and(|is_there| !is_there);
+        if !is_missing(&self.ledger.lock(), id) {
             return Ok(());
         }
         self.runtime.refuse_in_capture(id)?;
@@ -156,7 +151,7 @@ impl Device {
         while let Some(&id) = chain.last() {
             let ledger = self.ledger.lock();
             let offer = ledger.claims.get(&id).and_then(|claim| claim.offer.as_ref());
-            let missing = offer.and_then(|offer| offer.held().find(is_missing));
+            let missing = offer.and_then(|offer| offer.held().find(|&it| is_missing(&ledger, it)));
             drop(ledger);
             match missing {
                 Some(input) => chain.push(input),
@@ -237,8 +232,6 @@ impl Device {
         ledger.kept_bytes = Default::default();
         let kept = std::mem::take(&mut ledger.kept);
         drop((ledger, kept));
-        if self.runtime.may_rebuild() {
-            process::record_lineage();
-        }
+        process::record_lineage(self.index, self.runtime.may_rebuild());
     }
 }

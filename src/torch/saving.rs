@@ -5,7 +5,6 @@ use super::ledger::Reach;
 use super::process::{self, Device};
 use super::shim;
 use super::table::Phase;
-use crate::policy::recompute::Wish;
 use crate::{Bytes, ObjectId, Result, Runtime, SiteId, Stream};
 
 impl Device {
@@ -22,9 +21,15 @@ impl Device {
             self.follow_the_period(ledger, site, Phase::Forward, &[], Bytes::ZERO);
         }
         self.runtime.save(id, site, stream)?;
-        let wish = if process::records_lineage() { self.runtime.wish(id) } else { Wish::Nothing };
-        if wish != Wish::Nothing {
-            _unused = self.grant(ledger, id, wish)?;
+        if !self.runtime.wants_quote(id) {
+            return Ok(());
+        }
+        if process::records_lineage() {
+            _unused = self.offer(ledger, id)?;
+        } else {
+            // What exists now counts as lasting, so that recipes can start from it.
+            self.end_epoch(guard);
+            process::record_lineage(self.index, true);
         }
         Ok(())
     }

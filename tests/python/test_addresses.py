@@ -116,6 +116,57 @@ def test_a_thread_that_reads_frozen_weights_sees_one_value_of_each(heavy):
     heavy.like_stock(job)
 
 
+TAKERS = {
+    **ADDRESSES,
+    "dlpack": lambda it: torch.from_dlpack(it.detach()),
+    "capsule": lambda it: torch.from_dlpack(torch.utils.dlpack.to_dlpack(it)),
+    "numpy": lambda it: it.detach().numpy(),
+}
+
+
+@pytest.mark.quick
+def test_an_address_stays_valid_though_another_thread_had_it_in_an_operator(heavy):
+    def job():
+        turns = threading.Barrier(2, timeout=60)
+
+        @torch.library.custom_op("test::lingering", mutates_args=())
+        def lingering(weights: list[torch.Tensor]) -> torch.Tensor:
+            turns.wait(), turns.wait()
+            return torch.zeros(())
+
+        model, seen = heavy.model(), []
+        takers = [TAKERS[it] for it in TAKERS if it != "numpy" or heavy.device == "cpu"]
+        weights = [it.requires_grad_(False) for it in weights_of(model)[: len(takers)]]
+        thread = threading.Thread(target=lingering, args=[weights])
+        thread.start()
+        turns.wait()
+        kept = [take(weight) for take, weight in zip(takers, weights, strict=True)]
+        turns.wait()
+        thread.join()
+
+        def look(_):
+            values = [read(it, heavy.device) if isinstance(it, int) else it[0, 0] for it in kept]
+            seen.append([float(value) for value in values])
+
+        return heavy.train(model, torch.optim.AdamW(model.parameters()), 4, look), seen
+
+    heavy.like_stock(job)
+
+
+def test_a_list_of_a_weights_values_fixes_nothing(heavy):
+    def job():
+        model, seen = heavy.model(), []
+
+        def look(_):
+            seen.append([weight[0].tolist() for weight in weights_of(model)])
+
+        heavy.train(model, torch.optim.AdamW(model.parameters()), 3, look)
+        assert can_move(model)
+        return seen
+
+    heavy.like_stock(job)
+
+
 def test_an_average_of_the_weights_on_a_slow_side_stream(gpu):
     heavy = Heavy(gpu)
 

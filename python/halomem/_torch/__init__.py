@@ -39,11 +39,11 @@ def load_shim(backend: str) -> None:
     self_test.run()
 
 
-def install() -> None:
+def install(backend: str) -> None:
     _native.install_allocator()
     _native.name_sites_with(sites)
     hook_stack.install()
-    patches.install()
+    patches.install(backend)
     _native.on_first_period(labels.label_all_models)
     register_optimizer_step_pre_hook(_before_optimizer_step)
     register_optimizer_step_post_hook(_after_optimizer_step)

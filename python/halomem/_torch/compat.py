@@ -1,6 +1,5 @@
 """All that differs between PyTorch's releases and builds, in Python. For C++, see `releases.h`."""
 
-import functools
 from glob import glob
 from pathlib import Path
 from typing import Any
@@ -44,21 +43,3 @@ def only_reads(kernel: Any) -> list[bool]:
     except AttributeError:
         return []
     return [name.startswith("in_ptr") and name not in written for name in names]
-
-
-def reporting_its_address(method: Any) -> Any:
-    """From 2.16, Python can take a tensor's address in two ways that the barrier does not see."""
-    if not hasattr(torch.Tensor, "const_data_ptr"):
-        return method
-    private: Any = torch._C
-
-    @functools.wraps(method)
-    def wrapper(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            with torch._C.DisableTorchFunction():
-                # A lazy clone is never watched, and must not be copied for this.
-                if tensor.layout == torch.strided and not private._is_cow_tensor(tensor):
-                    tensor.data_ptr()
-        return method(tensor, *args, **kwargs)
-
-    return wrapper

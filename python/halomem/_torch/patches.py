@@ -7,9 +7,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from halomem import _gloo, _ranks
+import torch
+from halomem import _gloo, _native, _ranks
 from halomem._imports import after_import
-from halomem._torch import borrowers, compat, hook_stack, lists
+from halomem._torch import borrowers, hook_stack, lists
 
 _Wrap = Callable[[Any], Any]
 
@@ -41,7 +42,6 @@ _TABLE: dict[_Wrap, str] = {
     """,
     borrowers.sharer: "torch.storage UntypedStorage._share_cuda_",
     lists.in_pieces: "torch.optim.* _multi_tensor_*",
-    compat.reporting_its_address: "torch Tensor.const_data_ptr Tensor.__dlpack__",
     hook_stack.in_new_threads: "threading Thread._bootstrap_inner",
     hook_stack.off_for_torch_func: "torch _C._autograd._saved_tensors_hooks_disable",
     hook_stack.on_after_torch_func: "torch _C._autograd._saved_tensors_hooks_enable",
@@ -57,13 +57,27 @@ _TABLE: dict[_Wrap, str] = {
     """,
 }
 
+# The built-ins that give out an address, and those that do so, or read, only in a job on the CPU.
+_BUILTINS = {
+    torch._C.TensorBase: "data_ptr const_data_ptr",
+    torch._C.StorageBase: "data_ptr",
+    torch._C: "_to_dlpack _to_dlpack_versioned",
+}
+_ONLY_READS_ON_THE_CPU = {"numpy": False, "tolist": True}
+
 # What puts each patch back, oldest first. None while no patch should be made.
 _undoing: list[Callable[[], None]] | None = None
 
 
-def install() -> None:
+def install(backend: str) -> None:
     global _undoing
-    _undoing = []
+    _undoing = [_native.unwrap_builtins]
+    for owner, builtins in _BUILTINS.items():
+        for name in builtins.split():
+            _native.wrap_builtin(owner, name, False)
+    if backend == "cpu":
+        for name, only_reads in _ONLY_READS_ON_THE_CPU.items():
+            _native.wrap_builtin(torch._C.TensorBase, name, only_reads)
     for wrap, lines in _TABLE.items():
         for module, *names in map(str.split, lines.strip().splitlines()):
             patch = functools.partial(_patch, names=names, wrap=wrap)

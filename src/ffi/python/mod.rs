@@ -2,6 +2,7 @@
 
 mod allocator;
 mod borrowing;
+mod builtins;
 mod frames;
 mod guards;
 mod kernel_heap;

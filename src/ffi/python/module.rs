@@ -8,7 +8,9 @@ use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
 use super::guards::{guarded, message_for};
-use super::{allocator, borrowing, labels, originals, resting, saved, sites, torch_api, traces};
+use super::{
+    allocator, borrowing, builtins, labels, originals, resting, saved, sites, torch_api, traces,
+};
 use crate::backend::{self, numa};
 use crate::policy::Registry;
 use crate::runtime::check_budget;
@@ -145,6 +147,7 @@ mod _native {
     use super::{
         HalomemError, Settings,
         borrowing::{call_graph, call_kernel, call_reader, fix_in_fast},
+        builtins::{unwrap_builtins, wrap_builtin},
         labels::{can_move, is_binding, label, on_first_period},
         originals::saved_tensors,
         resting::{is_resting, on_waking},

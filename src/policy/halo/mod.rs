@@ -1,34 +1,19 @@
 //! The default policy. It records each pass, and follows a plan once a pass repeats.
 //!
-//! Off the plan it goes by hotness: it evicts what has been idle longest for its uses, and
-//! prefetches activations in the reverse order of their saving.
+//! `record` writes down what the job does, `plan` chooses moves for a recorded pass, and `execute`
+//! makes them in the running one. On a chain of NUMA nodes, `policy::numa` takes over.
 
-mod backlog;
-mod book;
-mod drops;
-mod ending;
-mod forecast;
-mod levels;
-mod library;
-mod link;
-mod pass;
-mod placement;
-mod planner;
-pub(crate) mod ranking;
-mod scaling;
-mod tactics;
-mod trace;
+mod execute;
+pub(crate) mod plan;
+pub(crate) mod record;
 
-use super::recompute::{Quote, Recomputer, Wish};
+use super::numa::Placer;
+use super::recompute::{Answer, Quote, Recomputer};
 use super::{Event, Move, Params, Policy, Request, View};
 use crate::{Bytes, Forecast, Kind, ObjectId, Result, Size, Tier};
-use book::Book;
-use library::{Library, Terms, tolerance};
-use pass::{Pass, coldest};
-use placement::Placer;
-use ranking::Ranking;
-use tactics::MOST_SPILLS;
-use trace::Slot;
+use execute::{Pass, coldest};
+use plan::{Library, MOST_SPILLS, Ranking, Task, Terms, tolerance};
+use record::{Book, Slot};
 
 /// A job that never ends a pass must not grow its record for ever.
 const LONGEST_PASS: usize = 1 << 19;
@@ -46,6 +31,7 @@ pub(crate) struct Halo {
     book: Book,
     library: Library,
     pass: Option<Pass>,
+    task: Option<Task>,
     /// Takes over where slow memory is usable in place.
     placer: Placer,
 }
@@ -71,31 +57,38 @@ impl Halo {
             book: Book::default(),
             library: Library::new(ranking),
             pass: None,
+            task: None,
         })
+    }
+
+    /// In bytes a second.
+    fn link(&self, view: &View<'_>) -> f64 {
+        self.link.or(view.link).unwrap_or(ASSUMED_LINK)
     }
 
     /// After each access: checks that the plan still holds, and looks for another if not.
     fn advance(&mut self, may_prefetch: bool, view: &View<'_>, moves: &mut Vec<Move>) {
+        let (link, capacity) = (self.link(view), view.capacity());
         let Some(pass) = &mut self.pass else { return };
-        let (so_far, headroom) = (&pass.recorder.trace, self.headroom.of(view.capacity()));
-        let must_look = match pass.following {
-            Some((known, _)) => !self.library.continues(known, so_far),
+        let (so_far, headroom) = (&pass.recorder.trace, self.headroom.of(capacity));
+        let must_look = match pass.awaited.or(pass.course.as_ref().map(|course| course.known)) {
+            Some(known) => !self.library.continues(known, so_far),
             None => so_far.accesses.len() == 1,
         };
         if must_look {
-            let known = self.library.find(so_far, tolerance(headroom));
-            let link = self.link.or(view.link).unwrap_or(ASSUMED_LINK);
-            let (capacity, book, timer) = (view.capacity(), &self.book, view.timer);
+            let (book, timer) = (&self.book, view.timer);
             let terms = Terms { capacity, headroom, book, link, timer, spills: self.spills };
-            let following = known.map(|known| (known, self.library.plan(known, so_far, terms)));
-            pass.is_tight |= following.as_ref().map_or_else(
-                || self.library.last_overflowed(view.capacity()),
-                |(_, plan)| plan.overflows,
-            );
-            pass.follow(following, view, moves);
+            pass.awaited = self.library.find(so_far, tolerance(headroom));
+            self.task = pass.awaited.and_then(|known| self.library.task(known, so_far.base, terms));
+            pass.is_tight |= pass.awaited.is_none() && self.library.last_overflowed(capacity);
+            pass.follow(None, view, moves);
         }
-        if self.prefetch && may_prefetch {
-            pass.prefetch(headroom, view, moves);
+        if let Some(course) = pass.awaited.and_then(|known| self.library.course(known)) {
+            pass.awaited = None;
+            pass.follow(Some(course), view, moves);
+        }
+        if self.prefetch && may_prefetch && pass.awaited.is_none() {
+            pass.prefetch(view, moves);
         }
         if pass.recorder.position() >= LONGEST_PASS {
             self.pass = None;
@@ -104,37 +97,33 @@ impl Halo {
 }
 
 impl Recomputer for Halo {
-    fn wish(&mut self, id: ObjectId) -> Wish {
-        let Some(pass) = self.pass.as_mut().filter(|pass| pass.is_tight) else {
-            return Wish::Nothing;
-        };
-        let Some(slot) = pass.recorder.slot(id) else { return Wish::Nothing };
-        let Slot { name, accesses, .. } = pass.recorder.trace.slots[slot];
-        let plan = pass.following.as_ref().map(|(_, plan)| plan);
-        match accesses {
-            1 if self.book.lacks(name) => Wish::Quote,
-            1 if plan.is_some_and(|plan| plan.dropped_slots.contains(&slot)) => Wish::Recipe,
-            _ => Wish::Nothing,
-        }
-    }
-
-    fn offered(&mut self, id: ObjectId, signature: u64) -> bool {
+    fn wants_quote(&mut self, id: ObjectId, view: &View<'_>) -> bool {
         let Some(pass) = &self.pass else { return false };
         let Some(slot) = pass.recorder.slot(id) else { return false };
-        let name = pass.recorder.trace.slots[slot].name;
-        let is_as_quoted = self.book.signature(name) == Some(signature);
-        if !is_as_quoted {
-            self.book.forget(name);
-        }
-        is_as_quoted
+        let Slot { name, accesses, .. } = pass.recorder.trace.slots[slot];
+        let is_unknown = pass.is_tight && self.book.wants(name);
+        accesses == 1 && (is_unknown || pass.wants_recipe(slot, self.library.peak(), view))
     }
 
-    fn quoted(&mut self, id: ObjectId, quote: Option<Quote>) {
-        let Some(Pass { recorder, .. }) = &self.pass else { return };
-        let Some(slot) = recorder.slot(id) else { return };
-        let inputs =
-            quote.iter().flat_map(|quote| &quote.inputs).filter_map(|&id| recorder.slot(id));
-        self.book.record(&recorder.trace, slot, &inputs.collect::<Vec<_>>(), quote.as_ref());
+    fn quoted(&mut self, id: ObjectId, quote: Option<&Quote>, view: &View<'_>) -> Answer {
+        let link = self.link(view);
+        let Some(pass) = &mut self.pass else { return Answer::default() };
+        let Some(slot) = pass.recorder.slot(id) else { return Answer::default() };
+        let Pass { recorder, course, .. } = &*pass;
+        let name = recorder.trace.slots[slot].name;
+        let is_planned = course.as_ref().is_some_and(|it| it.plan.dropped_slots.contains(&slot));
+        let is_as_known = self.book.signature(name) == quote.map(|quote| quote.signature);
+        let inputs = quote.iter().flat_map(|it| &it.inputs).filter_map(|&id| recorder.slot(id));
+        let is_news = (self.book.wants(name) || (is_planned && !is_as_known))
+            && self.book.record(&recorder.trace, slot, inputs, quote);
+        // A plan counts on each of its drops, and on no other.
+        let is_spare =
+            quote.is_some_and(|it| !pass.is_exact() && pass.add_recipe(id, it, link, view));
+        Answer { is_accepted: is_spare || (is_planned && is_as_known && quote.is_some()), is_news }
+    }
+
+    fn victim_to_drop(&mut self, view: &View<'_>) -> Option<ObjectId> {
+        self.pass.as_mut()?.victim_to_drop(view)
     }
 }
 
@@ -148,7 +137,11 @@ impl Policy for Halo {
     }
 
     fn forecast(&self) -> Option<Forecast> {
-        self.library.forecast(self.pass.as_ref()?.following.as_ref()?.0)
+        self.library.forecast(self.pass.as_ref()?.course.as_ref()?.known)
+    }
+
+    fn task(&mut self) -> Option<super::Task> {
+        self.task.take().map(|task| Box::new(|| task.run()) as _)
     }
 
     fn place(&mut self, request: Request, view: &View<'_>) -> Tier {
@@ -168,11 +161,11 @@ impl Policy for Halo {
 
     fn room(&mut self, view: &View<'_>) -> Bytes {
         let pass = self.pass.as_ref().filter(|_| !view.is_attended);
-        let Some(pass @ Pass { following: Some((known, plan)), .. }) = pass else {
+        let Some(pass @ Pass { course: Some(course), .. }) = pass else {
             return view.cautious_room;
         };
-        let room = pass.room(self.library.trace(*known), plan, view);
-        match (known.exact, plan.write_backs.is_empty() && plan.drops.is_empty()) {
+        let (room, plan) = (pass.room(course, view), &course.plan);
+        match (course.known.exact, plan.write_backs.is_empty() && plan.drops.is_empty()) {
             // A pass that fits is never pushed.
             (true, true) => Bytes::ZERO,
             (true, false) => room + tolerance(self.headroom.of(view.capacity())),
@@ -186,7 +179,7 @@ impl Policy for Halo {
             return self.placer.observe(event, view, moves);
         }
         if matches!(event, Event::PassBegan) {
-            self.pass = Some(Pass::new(view));
+            self.pass = Some(Pass::new(self.headroom.of(view.capacity()), view));
         }
         let Some(pass) = &mut self.pass else { return };
         // Once there are switch points, prefetches start only there.
@@ -199,24 +192,19 @@ impl Policy for Halo {
             }
             Event::Freed(object) => pass.recorder.freed(object, view.now()),
             Event::Saved(object) => {
-                pass.recorder.accessed(object, false, view);
-                pass.last_fetched = 0;
+                pass.saved(object, view);
                 self.advance(anywhere, view, moves);
             }
             // An activation of an earlier pass is no part of this one.
             Event::Fetched(object) | Event::Parked(object)
                 if object.kind == Kind::Activation && pass.recorder.slot(object.id).is_none() => {}
             Event::Fetched(object) => {
-                pass.recorder.accessed(object, true, view);
-                pass.keep(object.id);
-                if object.kind == Kind::Activation {
-                    pass.last_fetched = pass.recorder.slot(object.id).unwrap_or(0);
-                }
+                pass.fetched(object, view);
                 self.advance(anywhere, view, moves);
             }
             Event::Parked(object) => {
                 let slot = pass.recorder.parked(object, view.now());
-                pass.write_back_if_planned(slot, object, moves);
+                pass.send_away_if_planned(slot, object, view, moves);
             }
             Event::SwitchPoint => {
                 pass.recorder.switch_point(view);
@@ -224,6 +212,8 @@ impl Policy for Halo {
                 pass.work_off_backlog(view, moves);
                 self.advance(true, view, moves);
             }
+            Event::TaskDone if pass.awaited.is_some() => self.advance(true, view, moves),
+            Event::TaskDone => {}
             Event::PassEnded => {
                 if let Some(pass) = self.pass.take() {
                     let headroom = self.headroom.of(view.capacity());

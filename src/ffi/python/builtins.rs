@@ -1,0 +1,163 @@
+//! PyTorch's built-in functions that give Python an address, or read through one.
+//!
+//! The barrier misses some of them, and misses all while an operator on another thread, or a
+//! collective, has the storage disarmed. They are wrapped in their C definitions, so Python and Dynamo
+//! see the objects that they have always seen.
+
+use std::ffi::CStr;
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+use pyo3::ffi::{self, PyMethodDef, PyMethodDefPointer, PyObject};
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
+use super::guards::guarded;
+use super::torch_api::api;
+use crate::Error;
+use crate::torch::operators::{self, Manner};
+use crate::torch::process;
+use crate::torch::table::{Access, Operand};
+
+struct Wrapped {
+    /// As it was, and where it is.
+    original: PyMethodDef,
+    place: *mut PyMethodDef,
+    is_method: bool,
+    only_reads: bool,
+}
+
+// SAFETY: definitions last as long as the process, and are used only under the GIL.
+unsafe impl Send for Wrapped {}
+// SAFETY: as above.
+unsafe impl Sync for Wrapped {}
+
+/// A C function has no closure, so each that is wrapped gets an instance of the wrappers to itself.
+const WRAPPERS: [(ffi::PyCFunction, ffi::PyCFunctionWithKeywords); 8] = [
+    wrappers::<0>(),
+    wrappers::<1>(),
+    wrappers::<2>(),
+    wrappers::<3>(),
+    wrappers::<4>(),
+    wrappers::<5>(),
+    wrappers::<6>(),
+    wrappers::<7>(),
+];
+static WRAPPED: [OnceLock<Wrapped>; WRAPPERS.len()] = [const { OnceLock::new() }; WRAPPERS.len()];
+
+const fn wrappers<const INDEX: usize>() -> (ffi::PyCFunction, ffi::PyCFunctionWithKeywords) {
+    unsafe extern "C" fn plain<const INDEX: usize>(
+        owner: *mut PyObject,
+        arguments: *mut PyObject,
+    ) -> *mut PyObject {
+        // SAFETY: Python has made this call.
+        unsafe { with_keywords::<INDEX>(owner, arguments, null_mut()) }
+    }
+    unsafe extern "C" fn with_keywords<const INDEX: usize>(
+        owner: *mut PyObject,
+        arguments: *mut PyObject,
+        keywords: *mut PyObject,
+    ) -> *mut PyObject {
+        let Some(wrapped) = WRAPPED[INDEX].get() else { return null_mut() };
+        // SAFETY: Python has made this call.
+        unsafe { wrapped.call(owner, arguments, keywords) }
+    }
+    (plain::<INDEX>, with_keywords::<INDEX>)
+}
+
+impl Wrapped {
+    /// # Safety
+    /// The GIL is held, and the arguments are those for the original.
+    unsafe fn call(
+        &self,
+        owner: *mut PyObject,
+        arguments: *mut PyObject,
+        keywords: *mut PyObject,
+    ) -> *mut PyObject {
+        let PyMethodDef { ml_meth: function, ml_flags: flags, .. } = self.original;
+        // SAFETY: the flags say which kind of function it is.
+        let original = || unsafe {
+            match flags & ffi::METH_KEYWORDS {
+                0 => (function.PyCFunction)(owner, arguments),
+                _ => (function.PyCFunctionWithKeywords)(owner, arguments, keywords),
+            }
+        };
+        if process::is_forked() {
+            return original();
+        }
+        let context = Python::try_attach(|py| {
+            let given = if self.is_method { owner } else { arguments };
+            // SAFETY: the caller keeps it alive.
+            let mut subject = unsafe { Bound::from_borrowed_ptr_or_opt(py, given) }?;
+            if !self.is_method && flags & ffi::METH_VARARGS != 0 {
+                subject = subject.get_item(0).ok()?;
+            }
+            Some(api().any_storage(&subject)?.view().context)
+        });
+        let Some(context) = context.flatten() else { return original() };
+        let outcome = guarded(|| {
+            if !self.only_reads {
+                return operators::expose_unless_borrowed(context).map(|()| original());
+            }
+            let operand = Operand { context, access: Access::Read, is_input: true };
+            operators::begin(0, Manner::Reader, &[operand], false)?;
+            let result = original();
+            operators::end(&[], None);
+            Ok(result)
+        });
+        outcome.unwrap_or_else(|error| {
+            Python::attach(|py| PyErr::from(error).restore(py));
+            null_mut()
+        })
+    }
+}
+
+/// The C definition of a class's method or a module's function.
+fn definition(owner: &Bound<'_, PyAny>, name: &str) -> Option<*mut PyMethodDef> {
+    // SAFETY: the owner is alive, and its table ends in an entry with no name.
+    unsafe {
+        let mut entry: *mut PyMethodDef = match owner.is_instance_of::<PyType>() {
+            true => ffi::PyType_GetSlot(owner.as_ptr().cast(), ffi::Py_tp_methods).cast(),
+            false => ffi::PyModule_GetDef(owner.as_ptr()).as_ref()?.m_methods,
+        };
+        while !entry.as_ref()?.ml_name.is_null() {
+            if CStr::from_ptr((*entry).ml_name).to_bytes() == name.as_bytes() {
+                return Some(entry);
+            }
+            entry = entry.add(1);
+        }
+    }
+    None
+}
+
+/// Has a built-in of a class or module fix the storage that it is given or, if it `only_reads`, borrow
+/// that. A name that this release lacks is skipped.
+#[pyfunction]
+pub(super) fn wrap_builtin(owner: &Bound<'_, PyAny>, name: &str, only_reads: bool) -> PyResult<()> {
+    let Some(place) = definition(owner, name) else { return Ok(()) };
+    // SAFETY: it is a definition, which nothing else changes.
+    let (original, is_method) = (unsafe { *place }, owner.is_instance_of::<PyType>());
+    let is_ours = |slot: &OnceLock<Wrapped>| slot.get().is_none_or(|it| it.place == place);
+    let is_known = original.ml_flags & ffi::METH_FASTCALL == 0;
+    let Some(index) = WRAPPED.iter().position(is_ours).filter(|_| is_known) else {
+        return Err(
+            Error::Config(format!("PyTorch's {name} can't be watched in this release")).into()
+        );
+    };
+    WRAPPED[index].get_or_init(|| Wrapped { original, place, is_method, only_reads });
+    let wrapper = match original.ml_flags & ffi::METH_KEYWORDS {
+        0 => PyMethodDefPointer { PyCFunction: WRAPPERS[index].0 },
+        _ => PyMethodDefPointer { PyCFunctionWithKeywords: WRAPPERS[index].1 },
+    };
+    // SAFETY: PyTorch's tables are writable, and Python reads them only under the GIL, which we hold.
+    unsafe { (*place).ml_meth = wrapper };
+    Ok(())
+}
+
+#[pyfunction]
+pub(super) fn unwrap_builtins() {
+    for wrapped in WRAPPED.iter().filter_map(OnceLock::get) {
+        // SAFETY: as in `wrap_builtin`.
+        unsafe { (*wrapped.place).ml_meth = wrapped.original.ml_meth };
+    }
+}

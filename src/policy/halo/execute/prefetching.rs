@@ -1,0 +1,100 @@
+//! Asking for objects back ahead of their use.
+
+use std::collections::BTreeSet;
+
+use crate::policy::halo::plan::Prefetch;
+use crate::policy::{Move, Object, View};
+use crate::{Bytes, ObjectId};
+
+/// How many accesses before its use an object is asked back that the plan did not send away.
+const UNPLANNED_LEAD: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Prefetches {
+    /// The index of the next among the plan's.
+    next: usize,
+    /// Those that are due and have not found room yet.
+    due: BTreeSet<Prefetch>,
+    /// Those of objects that were evicted beyond the plan, and are not due yet.
+    unplanned: BTreeSet<Prefetch>,
+    /// The slots of the activations that were evicted.
+    pub evicted: BTreeSet<usize>,
+    /// The slot of the activation that was fetched last.
+    pub last_fetched: usize,
+}
+
+impl Prefetches {
+    pub fn change_plan(&mut self) {
+        self.next = 0;
+        self.due.clear();
+        self.unplanned.clear();
+    }
+
+    /// For an object that has left beyond the plan, and is `needed` at that access.
+    pub fn add(&mut self, slot: usize, needed: usize) {
+        self.unplanned.insert(Prefetch { needed, at: needed.saturating_sub(UNPLANNED_LEAD), slot });
+    }
+
+    /// The slot of one more among `planned` that is due by interval `now`.
+    pub fn take_planned(
+        &mut self,
+        planned: &[Prefetch],
+        now: usize,
+        slots: usize,
+    ) -> Option<usize> {
+        while let Some(&prefetch) = planned.get(self.next).filter(|prefetch| prefetch.at <= now) {
+            self.next += 1;
+            if prefetch.needed > now && prefetch.slot < slots {
+                self.due.insert(prefetch);
+                return Some(prefetch.slot);
+            }
+        }
+        None
+    }
+
+    /// Whether nothing of `planned` is left to ask for.
+    pub fn is_through(&self, planned: &[Prefetch]) -> bool {
+        self.due.is_empty() && self.next == planned.len()
+    }
+
+    /// Asks for what is due. `objects` has the one in each slot.
+    pub fn ask(
+        &mut self,
+        now: usize,
+        objects: &[ObjectId],
+        view: &View<'_>,
+        moves: &mut Vec<Move>,
+    ) {
+        while self.unplanned.first().is_some_and(|prefetch| prefetch.at <= now) {
+            self.due.extend(self.unplanned.pop_first());
+        }
+        self.due.retain(|it| it.needed > now && view.object(objects[it.slot]).is_some_and(is_away));
+        moves.extend(self.due.iter().map(|prefetch| Move::Prefetch(objects[prefetch.slot])));
+    }
+
+    /// Backward uses activations in about the reverse order of their saving. Asks for as many as fit
+    /// in `room`.
+    pub fn guess(
+        &mut self,
+        mut room: Bytes,
+        objects: &[ObjectId],
+        view: &View<'_>,
+        moves: &mut Vec<Move>,
+    ) {
+        while let Some(&slot) = self.evicted.range(..self.last_fetched).next_back() {
+            let is_wanted = |&object: &Object| is_away(object) && view.reuse(object.site) > 0.5;
+            if let Some(object) = view.object(objects[slot]).filter(is_wanted) {
+                if object.size > room {
+                    return;
+                }
+                room -= object.size;
+                moves.push(Move::Prefetch(object.id));
+            }
+            self.evicted.remove(&slot);
+        }
+    }
+}
+
+fn is_away(object: Object) -> bool {
+    object.parked && !object.in_fast && object.in_slow
+}

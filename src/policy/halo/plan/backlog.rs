@@ -1,0 +1,89 @@
+//! The write-backs that are due when a plan is taken up, started at the pace of the link.
+//!
+//! Queued all at once they would hold the host up just when the device has nothing else to do: a
+//! stream takes only so many commands, and most jobs have just waited for their loss.
+
+use std::collections::VecDeque;
+
+use crate::Bytes;
+use crate::timing::Cost;
+
+/// The seconds of copying that are kept queued.
+const LEAD: f64 = 0.02;
+
+/// For each interval, the bytes that should have been started by then. `link` is in bytes a second.
+pub(crate) fn pace(costs: &[Cost], link: f64) -> Vec<Bytes> {
+    let ends = costs.iter().scan(LEAD, |seconds, cost| {
+        *seconds += cost.device;
+        Some(Bytes((*seconds * link) as u64))
+    });
+    ends.collect()
+}
+
+pub(crate) struct Backlog<T> {
+    waiting: VecDeque<(T, Bytes)>,
+    started: Bytes,
+}
+
+impl<T> Default for Backlog<T> {
+    fn default() -> Self {
+        Self { waiting: VecDeque::new(), started: Bytes::ZERO }
+    }
+}
+
+impl<T> Backlog<T> {
+    /// One that begins in `interval`.
+    pub fn new(pace: &[Bytes], interval: usize) -> Self {
+        let passed = pace.get(interval).zip(pace.first()).map(|(&now, &first)| now - first);
+        Self { started: passed.unwrap_or_default(), ..Self::default() }
+    }
+
+    pub fn push(&mut self, item: T, size: Bytes) {
+        self.waiting.push_back((item, size));
+    }
+
+    /// The next, if the link is ready for it. With no pace to go by, it always is.
+    pub fn pop_due(&mut self, pace: &[Bytes], interval: usize) -> Option<T> {
+        if pace.get(interval).is_some_and(|&bytes| self.started >= bytes) {
+            return None;
+        }
+        let (item, size) = self.waiting.pop_front()?;
+        self.started += size;
+        Some(item)
+    }
+
+    /// The next, out of turn, because its room is needed. The job will wait for it, so it is no
+    /// reason to start the others later.
+    pub fn pop_needed(&mut self, is_usable: impl Fn(&T) -> bool) -> Option<T> {
+        let index = self.waiting.iter().position(|(item, _)| is_usable(item))?;
+        Some(self.waiting.remove(index)?.0)
+    }
+
+    pub fn has(&self, is_usable: impl Fn(&T) -> bool) -> bool {
+        self.waiting.iter().any(|(item, _)| is_usable(item))
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&T) -> bool) {
+        self.waiting.retain(|(item, _)| keep(item));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_start_as_the_link_gets_to_them() {
+        let pace = pace(&[Cost { device: 1.0, host: 0.0 }; 4], 100.0);
+        let mut backlog = Backlog::new(&pace, 0);
+        (0..9).for_each(|item| backlog.push(item, Bytes(60)));
+        let due = |backlog: &mut Backlog<i32>, interval| {
+            std::iter::from_fn(|| backlog.pop_due(&pace, interval)).collect::<Vec<_>>()
+        };
+        assert_eq!(due(&mut backlog, 0), [0, 1]);
+        assert_eq!(backlog.pop_needed(|&item| item != 2), Some(3));
+        assert_eq!(due(&mut backlog, 1), [2, 4]);
+        assert_eq!(due(&mut backlog, 1), [0; 0]);
+        assert_eq!(due(&mut backlog, 4), [5, 6, 7, 8]);
+    }
+}

@@ -1,0 +1,199 @@
+//! Turns a trace into a plan: which gaps are spent in the slow tier, and when each object returns.
+//!
+//! It needs no timings. Each write-back starts as soon as its object is parked, and each prefetch
+//! as soon as there is room until its use, so no schedule of the same copies could start earlier.
+//! Only optimizer state may be held back, by `ending` and `backlog`.
+
+use std::ops::Range;
+
+use super::ending::Ending;
+use super::levels::Levels;
+use super::moves::{Plan, Prefetch};
+use crate::Bytes;
+use crate::policy::halo::record::{Gap, Habit, Trace};
+
+/// How many of its largest pieces a stream of bound objects needs room for, to keep both
+/// directions of the link busy while one piece is in use.
+const PIECES_IN_FLIGHT: u64 = 3;
+
+/// Weights are used at an even pace, so a lead of one part in this many of the limit hides their copies. A
+/// longer one would only take the free room that keeps the heap's holes large.
+const WEIGHT_LEAD: u64 = 8;
+
+/// For each interval, the bytes left under the limit.
+struct Room<'a> {
+    trace: &'a Trace,
+    left: Levels,
+}
+
+impl Room<'_> {
+    fn size(&self, gap: &Gap) -> i64 {
+        self.trace.slots[gap.slot].size.0 as i64
+    }
+
+    fn intervals(&self, gap: &Gap) -> impl Iterator<Item = Range<usize>> + use<> {
+        let wrapped = gap.wraps_from.map(|(start, _)| start..self.left.len());
+        std::iter::once(gap.start..gap.end).chain(wrapped)
+    }
+
+    fn is_under(&self, gap: &Gap, bytes: i64) -> bool {
+        self.intervals(gap).any(|range| self.left.min(range) < bytes)
+    }
+
+    fn add(&mut self, gap: &Gap, bytes: i64) {
+        for range in self.intervals(gap) {
+            self.left.add(range, bytes);
+        }
+    }
+
+    /// Takes, in `order`, each gap that covers an excess, until there is none.
+    fn choose(&mut self, order: &[usize]) -> Vec<Gap> {
+        let mut chosen = Vec::new();
+        for gap in order.iter().map(|&index| self.trace.gaps[index]) {
+            if self.is_under(&gap, 0) {
+                self.add(&gap, self.size(&gap));
+                chosen.push(gap);
+            }
+        }
+        // A large object chosen late may have made a smaller one needless.
+        chosen.reverse();
+        chosen.retain(|gap| {
+            let needed = self.is_under(gap, self.size(gap));
+            if !needed {
+                self.add(gap, -self.size(gap));
+            }
+            needed
+        });
+        chosen
+    }
+}
+
+/// Plans for a pass that starts with a demand of `base` and must stay within `limit`. `order` has
+/// the indices of the gaps, the first to leave first.
+pub(crate) fn plan(
+    course: Trace,
+    order: &[usize],
+    base: Bytes,
+    limit: Bytes,
+    ending: Ending,
+) -> Plan {
+    let (trace, ceiling) = (&course, (limit + course.base).0 as i64 - base.0 as i64);
+    let choose = |spare: Bytes| {
+        let offset = ceiling - spare.0 as i64;
+        let left = trace.demand.iter().map(|demand| offset - demand.0 as i64).collect();
+        let mut room = Room { trace, left: Levels::new(left) };
+        let chosen = room.choose(order);
+        room.left.add(0..trace.demand.len(), spare.0 as i64);
+        (room.left, chosen)
+    };
+    let (mut left, mut chosen) = choose(Bytes::ZERO);
+    // Backward frees room for the activations that it needs next. Nothing does so for bound objects.
+    let slots = chosen.iter().map(|gap| trace.slots[gap.slot]);
+    let piece = slots.filter(|slot| slot.habit != Habit::Saved).map(|slot| slot.size).max();
+    let spare = (piece.unwrap_or_default() * PIECES_IN_FLIGHT).min(limit / 8);
+    if spare > Bytes::ZERO {
+        (left, chosen) = choose(spare);
+    }
+    let fits = left.min(0..left.len()) >= 0;
+
+    let keys = |gap: &Gap| {
+        let (slot, wrapped) = (gap.slot, gap.wraps_from.map(|(_, accesses)| accesses));
+        std::iter::once(gap.after_accesses).chain(wrapped).map(move |accesses| (slot, accesses))
+    };
+    let write_backs = chosen.iter().flat_map(keys).collect();
+    let fetched = trace.gaps.iter().filter(|gap| gap.fetched);
+    let later =
+        |gap: &Gap| gap.wraps_from.map(|it| ((gap.slot, it.1), trace.demand.len() + gap.end));
+    let ends = fetched.clone().map(|gap| ((gap.slot, gap.after_accesses), gap.end));
+    let next_uses = fetched.filter_map(later).chain(ends).collect();
+    let mut plan = Plan { write_backs, next_uses, fits, course, ceiling, ..Plan::default() };
+    ending.apply(&mut plan, &chosen, &mut left, spare);
+    plan.prefetches = prefetches(&plan, chosen, left.into_values(), limit);
+    plan
+}
+
+/// Brings each of the `chosen` back as soon as what is `left` in each interval allows.
+fn prefetches(
+    plan: &Plan,
+    mut chosen: Vec<Gap>,
+    mut left: Vec<i64>,
+    limit: Bytes,
+) -> Vec<Prefetch> {
+    let Plan { course: trace, write_backs, .. } = plan;
+    // An earlier pass may have left out an object that this one counts on having.
+    let assumed =
+        trace.gaps.iter().filter(|gap| gap.start == 0 && !write_backs.contains(&(gap.slot, 0)));
+    let prefetch = |gap: &Gap, at| Prefetch { needed: gap.end, at, slot: gap.slot };
+    let mut prefetches: Vec<_> =
+        assumed.filter(|gap| gap.fetched).map(|gap| prefetch(gap, 0)).collect();
+
+    chosen.sort_by_key(|gap| gap.end);
+    let (mut at, mut lead_left) = (0, vec![(limit / WEIGHT_LEAD).0 as i64; left.len()]);
+    for gap in chosen.iter().filter(|gap| gap.fetched) {
+        // The link is first in, first out, so nothing may overtake what is needed sooner.
+        let (earliest, size) = (at.max(gap.start), trace.slots[gap.slot].size.0 as i64);
+        let is_weight = trace.slots[gap.slot].habit == Habit::Read;
+        at = gap.end;
+        while at > earliest && left[at - 1] >= size && (!is_weight || lead_left[at - 1] > 0) {
+            at -= 1;
+            left[at] -= size;
+            lead_left[at] -= if is_weight { size } else { 0 };
+        }
+        prefetches.push(prefetch(gap, at));
+    }
+    prefetches
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::super::moves::Dropped;
+    use super::super::ranking::order;
+    use super::*;
+
+    fn plan(trace: &Trace, base: Bytes, limit: Bytes) -> Plan {
+        super::plan(trace.clone(), &order(trace, None), base, limit, Ending::PLAIN)
+    }
+
+    #[test]
+    fn the_earliest_layers_leave_and_return_as_soon_as_there_is_room() {
+        let plan = plan(&Trace::stack(&[10; 8]), Bytes(100), Bytes(160));
+        assert_eq!(plan.write_backs, [(0, 1), (1, 1)].into_iter().collect());
+        assert!(plan.prefetches.iter().map(|p| (p.at, p.slot)).eq([(9, 1), (10, 0)]));
+    }
+
+    #[test]
+    fn a_large_object_makes_a_small_one_needless() {
+        let plan = plan(&Trace::stack(&[1, 50, 10, 10]), Bytes::ZERO, Bytes(60));
+        assert_eq!(plan.write_backs.len(), 1);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), ..ProptestConfig::default() })]
+
+        #[test]
+        fn following_a_plan_keeps_the_limit(sizes in prop::collection::vec(1..50u64, 2..40), limit in 50..900u64) {
+            let trace = Trace::stack(&sizes);
+            let plan = plan(&trace, Bytes::ZERO, Bytes(limit));
+            prop_assert!(plan.fits);
+            for (interval, demand) in trace.demand.iter().enumerate() {
+                let absent = plan.prefetches.iter().filter(|p| (p.slot + 1..p.at).contains(&interval));
+                prop_assert!(demand.0 - absent.map(|p| sizes[p.slot]).sum::<u64>() <= limit);
+            }
+            let moved: u64 = plan.write_backs.iter().map(|&(slot, _)| sizes[slot]).sum();
+            prop_assert!(moved < sizes.iter().sum::<u64>().saturating_sub(limit) + 50);
+        }
+    }
+
+    #[test]
+    fn room_is_due_even_for_an_activation_that_the_plan_keeps() {
+        let mut plan = plan(&Trace::stack(&[10; 5]), Bytes::ZERO, Bytes(50));
+        assert!(plan.prefetches.is_empty());
+        assert_eq!(plan.fetched_between(5, 8), [3, 2].into_iter().collect());
+        let (size, scratch, cost) = (Bytes(10), Bytes::ZERO, Default::default());
+        plan.drops.push(Dropped { parked: 2, needed: 7, slot: 2, size, scratch, cost });
+        assert_eq!(plan.fetched_between(5, 8), [3].into_iter().collect());
+    }
+}

@@ -1,0 +1,73 @@
+//! Keeps the link free for what comes in during an optimizer's step.
+//!
+//! The step waits only for what comes in, and that is slower while something goes out. So state
+//! that the pass has room for until its end leaves in the next one. Gradients can add to that room:
+//! written back during backward, each leaves with no transfer once the optimizer has read it.
+
+use std::cmp::Reverse;
+
+use super::levels::Levels;
+use super::moves::Plan;
+use crate::Bytes;
+use crate::policy::halo::record::{Gap, Habit, Trace};
+
+/// How a plan ends its pass.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Ending {
+    /// State leaves as soon as it is updated.
+    Eager,
+    /// It stays where there is room, and this share of the gradients makes more.
+    Deferred { gradients: f64 },
+}
+
+impl Ending {
+    pub const PLAIN: Self = Self::Deferred { gradients: 0.0 };
+
+    /// Amends a plan that has `left` bytes of room in each interval and leaves `chosen` gaps. It comes
+    /// before the prefetches, which would take all room however far ahead of the link that put them.
+    pub fn apply(self, plan: &mut Plan, chosen: &[Gap], left: &mut Levels, spare: Bytes) {
+        let Self::Deferred { gradients } = self else { return };
+        let trace = &plan.course;
+        let size = |gap: &Gap| trace.slots[gap.slot].size.0 as i64;
+
+        let mut spent = if gradients > 0.0 { spent_gradients(trace) } else { Vec::new() };
+        let mut wanted = (spent.iter().map(size).sum::<i64>() as f64 * gradients) as i64;
+        spent.retain(|gap| !plan.write_backs.contains(&(gap.slot, gap.after_accesses)));
+        // One that was away has its copy already. Otherwise the earliest gives room for longest.
+        let before = |gap: &Gap| (gap.slot, gap.after_accesses - 1);
+        spent.sort_by_key(|gap| (!plan.write_backs.contains(&before(gap)), gap.start));
+        for gap in spent {
+            if wanted <= 0 {
+                break;
+            }
+            wanted -= size(&gap);
+            left.add(gap.start..gap.end, size(&gap));
+            plan.early_copies.insert(before(&gap));
+            plan.write_backs.insert((gap.slot, gap.after_accesses));
+        }
+
+        let mut lasting: Vec<_> =
+            chosen.iter().filter_map(|it| Some((it.wraps_from?, it))).collect();
+        lasting.sort_by_key(|it| Reverse(it.0));
+        for ((start, accesses), gap) in lasting {
+            let rest = start..left.len();
+            if accesses > 0
+                && trace.slots[gap.slot].habit == Habit::Updated
+                && left.min(rest.clone()) >= size(gap) + spare.0 as i64
+            {
+                left.add(rest, -size(gap));
+                plan.write_backs.remove(&(gap.slot, accesses));
+            }
+        }
+    }
+}
+
+/// The last gaps of what the pass made and only read in the end, as an optimizer reads gradients.
+pub(crate) fn spent_gradients(trace: &Trace) -> Vec<Gap> {
+    let is_spent = |gap: &&Gap| {
+        let slot = &trace.slots[gap.slot];
+        let is_left_over = slot.habit == Habit::Made && slot.lifetime.is_none();
+        is_left_over && !slot.was_last_written && !gap.fetched && gap.after_accesses > 0
+    };
+    trace.gaps.iter().filter(is_spent).copied().collect()
+}

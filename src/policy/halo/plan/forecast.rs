@@ -1,0 +1,217 @@
+//! How long a pass will take under a plan: the host, the job's stream and the link's two
+//! directions, played through interval by interval.
+
+use std::collections::VecDeque;
+
+use super::backlog::Backlog;
+use super::drops::HIDDEN_COPY;
+use super::link::{Direction, Link, Ticket};
+use super::moves::{Dropped, Plan};
+use crate::policy::halo::record::{Habit, Trace};
+use crate::timing::Cost;
+use crate::{Bytes, Forecast};
+
+struct Player<'a> {
+    trace: &'a Trace,
+    link: Link,
+    /// In bytes a second.
+    speed: f64,
+    /// How much of the demand the fast tier can hold.
+    ceiling: i64,
+    now: f64,
+    /// When the host has queued the work so far, and what each copy takes it.
+    host: f64,
+    host_per_copy: f64,
+    queueing: f64,
+    /// The slots that are written back, with the ends of their copies. Some have been recalled.
+    leaving: VecDeque<(usize, Ticket)>,
+    backlog: Backlog<usize>,
+    absent_bytes: i64,
+    slots: Vec<Whereabouts>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Whereabouts {
+    /// Whether it is written back and still has its memory.
+    is_leaving: bool,
+    is_absent: bool,
+    /// Whether the slow tier has its content, once its latest copy out has ended.
+    is_clean: bool,
+    copied_out: Ticket,
+    arrives: Ticket,
+}
+
+impl Player<'_> {
+    fn size(&self, slot: usize) -> i64 {
+        self.trace.slots[slot].size.0 as i64
+    }
+
+    fn spend(&mut self, seconds: f64) {
+        self.now += seconds;
+        self.link.run_for(seconds);
+    }
+
+    fn wait_for(&mut self, direction: Direction, copy: Ticket) {
+        self.spend(self.link.until(direction, copy));
+    }
+
+    fn copy(&mut self, slot: usize, direction: Direction) -> Ticket {
+        self.host += self.host_per_copy;
+        self.link.queue(direction, self.size(slot) as f64 / self.speed)
+    }
+
+    /// False if there was no need.
+    fn copy_out(&mut self, slot: usize) -> bool {
+        let was_clean = std::mem::replace(&mut self.slots[slot].is_clean, true);
+        if !was_clean {
+            self.slots[slot].copied_out = self.copy(slot, Direction::Out);
+        }
+        !was_clean
+    }
+
+    fn write_back(&mut self, slot: usize) {
+        if self.slots[slot].is_absent || self.slots[slot].is_leaving {
+            return;
+        }
+        self.slots[slot].is_leaving = true;
+        if self.copy_out(slot) {
+            self.leaving.push_back((slot, self.slots[slot].copied_out));
+        } else {
+            self.leaving.push_front((slot, self.slots[slot].copied_out));
+        }
+    }
+
+    /// Waits for write-backs until `demand` fits.
+    fn make_room(&mut self, demand: Bytes) {
+        while demand.0 as i64 - self.absent_bytes > self.ceiling {
+            let Some((slot, end)) = self.leaving.pop_front() else {
+                let Some(slot) = self.backlog.pop_needed(|_| true) else { return };
+                self.write_back(slot);
+                continue;
+            };
+            let it = &mut self.slots[slot];
+            if it.is_leaving && it.copied_out == end {
+                (it.is_leaving, it.is_absent) = (false, true);
+                self.absent_bytes += self.size(slot);
+                self.wait_for(Direction::Out, end);
+            }
+        }
+    }
+
+    /// Counts an object as present again. True if it had lost its memory.
+    fn recall(&mut self, slot: usize) -> bool {
+        self.slots[slot].is_leaving = false;
+        self.backlog.retain(|&waiting| waiting != slot);
+        let was_absent = std::mem::take(&mut self.slots[slot].is_absent);
+        self.absent_bytes -= if was_absent { self.size(slot) } else { 0 };
+        was_absent
+    }
+
+    fn fetch(&mut self, slot: usize, demand: Bytes) {
+        if self.recall(slot) {
+            self.make_room(demand);
+            self.slots[slot].arrives = self.copy(slot, Direction::In);
+        }
+    }
+
+    fn play(&mut self, plan: &Plan, costs: &[Cost]) {
+        (self.host, self.backlog) = (self.now, Backlog::default());
+        let trace = self.trace;
+        let gaps = || trace.gaps.iter().filter(|gap| gap.start < gap.end);
+        let wrapped = gaps().filter_map(|gap| Some((gap.wraps_from?, gap.slot)));
+        let mut starts: Vec<_> =
+            gaps().map(|gap| ((gap.start, gap.after_accesses), gap.slot)).chain(wrapped).collect();
+        let mut ends: Vec<_> = gaps().collect();
+        starts.sort();
+        ends.sort_by_key(|gap| gap.end);
+        let (mut starts, mut ends) = (starts.into_iter().peekable(), ends.into_iter().peekable());
+        let mut prefetches = plan.prefetches.iter().peekable();
+        let mut writes = trace.writes.iter().peekable();
+
+        for (interval, &demand) in trace.demand.iter().enumerate() {
+            // An object is parked in the interval before its gap.
+            while let Some(((_, accesses), slot)) = starts.next_if(|it| it.0.0 <= interval + 1) {
+                let (is_planned, it) =
+                    (plan.write_backs.contains(&(slot, accesses)), trace.slots[slot]);
+                if is_planned
+                    && accesses == 0
+                    && it.habit == Habit::Updated
+                    && !self.slots[slot].is_clean
+                {
+                    self.backlog.push(slot, it.size);
+                } else if is_planned {
+                    self.write_back(slot);
+                } else if plan.early_copies.contains(&(slot, accesses)) {
+                    self.copy_out(slot);
+                }
+            }
+            while let Some(slot) = self.backlog.pop_due(&plan.pace, interval) {
+                self.write_back(slot);
+            }
+            while let Some(prefetch) = prefetches.next_if(|prefetch| prefetch.at <= interval) {
+                self.fetch(prefetch.slot, demand);
+            }
+            self.make_room(demand);
+            self.spend(costs[interval].device);
+            self.host += costs[interval].host;
+            let behind = (self.host - self.now).max(0.0);
+            self.queueing += behind;
+            self.spend(behind);
+            while let Some(gap) = ends.next_if(|gap| gap.end <= interval + 1) {
+                if gap.fetched {
+                    self.fetch(gap.slot, demand);
+                    self.wait_for(Direction::In, self.slots[gap.slot].arrives);
+                } else {
+                    self.recall(gap.slot);
+                }
+                self.slots[gap.slot].is_clean &=
+                    gap.fetched && trace.slots[gap.slot].habit != Habit::Saved;
+            }
+            while let Some(&(_, slot)) = writes.next_if(|write| write.0 <= interval + 1) {
+                self.slots[slot].is_clean = false;
+            }
+        }
+    }
+}
+
+/// `costs` has the job's work in each interval, and `link` is in bytes a second. The host takes
+/// `host_factor` times as long as it was timed at.
+pub(crate) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64) -> Forecast {
+    let (trace, ceiling) = (&plan.course, plan.ceiling);
+    let mut busy = costs.to_vec();
+    for &Dropped { parked, needed, cost, .. } in &plan.drops {
+        // Making a recipe takes the host about as long as running it.
+        busy[parked].host += cost.host / 2.0;
+        busy[needed - 1].host += cost.host / 2.0;
+        busy[needed - 1].device += cost.device;
+    }
+    busy.iter_mut().for_each(|cost| cost.host *= host_factor);
+    let mut player = Player {
+        trace,
+        link: Link::default(),
+        speed: link,
+        ceiling,
+        now: 0.0,
+        host: 0.0,
+        host_per_copy: usual_host_time(costs) * host_factor,
+        queueing: 0.0,
+        leaving: VecDeque::new(),
+        backlog: Backlog::default(),
+        absent_bytes: 0,
+        slots: vec![Whereabouts::default(); trace.slots.len()],
+    };
+    // What outlives a pass starts the next where the plan left it.
+    player.play(plan, &busy);
+    let began = (player.now, player.link.total(), player.queueing);
+    player.play(plan, &busy);
+    let [compute, busy] = [costs, &busy].map(|all| all.iter().map(|it| it.device).sum::<f64>());
+    let queueing = player.queueing - began.2;
+    let stalls = (player.now - began.0 - busy - queueing).max(0.0);
+    let copying = stalls + (player.link.total() - began.1) / 2.0 * HIDDEN_COPY;
+    Forecast::new(compute, busy - compute, copying, queueing)
+}
+
+/// The mean between two accesses. Queueing a copy, with its events, takes about as long.
+fn usual_host_time(costs: &[Cost]) -> f64 {
+    costs.iter().skip(1).map(|cost| cost.host).sum::<f64>() / costs.len().max(1) as f64
+}

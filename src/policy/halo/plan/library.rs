@@ -1,0 +1,234 @@
+//! The passes that have been seen, each with its plan.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::moves::Plan;
+use super::ranking::{Ranking, Scores};
+use super::task::{Kept, Premise, Task};
+use crate::policy::halo::record::{Book, Trace};
+use crate::timing::Timer;
+use crate::{Bytes, Forecast};
+
+/// Enough for a job that buckets its lengths, with evaluation passes beside them.
+const KEPT_PASSES: usize = 32;
+/// How many more headrooms a plan may get after fragmentation got in its way.
+const MOST_WIDENINGS: u64 = 4;
+/// A pass of new sizes follows the largest of so many like it, so that an outlier is forgotten.
+const RECENT_PASSES: usize = 16;
+/// It may start from a demand that is one part in this many of the budget off its plan's.
+const BASE_SLACK: u64 = 16;
+
+struct Known {
+    trace: Arc<Trace>,
+    scores: Scores,
+    /// A task puts it here.
+    plan: Arc<Mutex<Option<Kept>>>,
+    widenings: u64,
+    has_repeated: bool,
+}
+
+/// What a plan depends on, beside its pass.
+#[derive(Clone, Copy)]
+pub(crate) struct Terms<'a> {
+    pub capacity: Bytes,
+    pub headroom: Bytes,
+    pub book: &'a Book,
+    /// In bytes a second.
+    pub link: f64,
+    pub timer: &'a Timer,
+    /// How many passes rebuilding has made spill.
+    pub spills: u32,
+}
+
+impl Terms<'_> {
+    /// What to plan for, or `None` if a pass that starts with `base` fits as it is.
+    fn limit(&self, trace: &Trace, base: Bytes, headrooms: u64) -> Option<Bytes> {
+        let peak = (trace.peak() + base).saturating_sub(trace.base);
+        let overflows = peak > self.capacity
+            || (trace.overflowed && base + tolerance(self.headroom) >= trace.base);
+        overflows.then(|| {
+            // Rebuilding makes the order of allocations less regular, and room cheap.
+            let headrooms = headrooms + u64::from(self.book.edition > 0);
+            self.capacity.saturating_sub(self.headroom * headrooms)
+        })
+    }
+}
+
+/// A known pass that the current one has matched so far. It holds until the next `learn`.
+#[derive(Clone, Copy)]
+pub(crate) struct Match {
+    index: usize,
+    /// If not, the sizes differ.
+    pub exact: bool,
+}
+
+/// What a pass follows.
+#[derive(Clone)]
+pub(crate) struct Course {
+    pub known: Match,
+    pub trace: Arc<Trace>,
+    pub plan: Arc<Plan>,
+}
+
+pub(crate) struct Library {
+    ranking: Ranking,
+    /// Oldest first.
+    passes: Vec<Known>,
+    peak: Bytes,
+}
+
+impl Library {
+    pub fn new(ranking: Ranking) -> Self {
+        Self { ranking, passes: Vec::new(), peak: Bytes::ZERO }
+    }
+
+    fn trace(&self, known: Match) -> &Trace {
+        &self.passes[known.index].trace
+    }
+
+    pub fn continues(&self, known: Match, so_far: &Trace) -> bool {
+        let theirs = self.trace(known).accesses.get(so_far.accesses.len() - 1);
+        let both = theirs.zip(so_far.accesses.last());
+        both.is_some_and(
+            |(theirs, ours)| if known.exact { theirs == ours } else { theirs.shape == ours.shape },
+        )
+    }
+
+    /// The known pass that began like this one. With gradient accumulation there are several, and
+    /// the memory held at the start tells them apart.
+    pub fn find(&self, so_far: &Trace, tolerance: Bytes) -> Option<Match> {
+        let alike = |exact| {
+            let all = (0..self.passes.len()).rev().map(move |index| Match { index, exact });
+            all.filter(|&known| self.continues(known, so_far))
+        };
+        let growth = |known| self.trace(known).peak().saturating_sub(self.trace(known).base);
+        let largest =
+            || alike(false).take(RECENT_PASSES).min_by_key(|&known| Reverse(growth(known)));
+        let nearest = alike(true)
+            .min_by_key(|&known| self.trace(known).base.abs_diff(so_far.base).max(tolerance));
+        // A pass that begins with a weight matches any. Where sizes vary, that will not last.
+        let end = |known| self.trace(known).accesses.last().copied().unwrap_or_default();
+        let is_chance = |known: Match| {
+            let varies = |it| end(it).shape == end(known).shape && end(it) != end(known);
+            !self.passes[known.index].has_repeated && alike(true).any(varies)
+        };
+        nearest.filter(|&known| !is_chance(known)).or_else(largest)
+    }
+
+    /// Whether the latest pass did not fit as it was.
+    pub fn last_overflowed(&self, capacity: Bytes) -> bool {
+        self.passes
+            .last()
+            .is_some_and(|known| known.trace.overflowed || known.trace.peak() > capacity)
+    }
+
+    /// The highest demand of any pass so far.
+    pub fn peak(&self) -> Bytes {
+        self.peak
+    }
+
+    /// What it takes to plan a pass that starts with a demand of `base`, unless its plan nearly holds.
+    pub fn task(&self, known: Match, base: Bytes, terms: Terms<'_>) -> Option<Task> {
+        let Known { trace, scores, plan, widenings, .. } = &self.passes[known.index];
+        let Terms { capacity, headroom, book, link, timer, spills } = terms;
+        let (limit, scored) = (terms.limit(trace, base, 1 + *widenings), scores.get().is_some());
+        let slack = if known.exact { tolerance(headroom) } else { capacity / BASE_SLACK };
+        let holds = |old: &Premise| {
+            (old.limit, old.scored, old.edition, old.spills)
+                == (limit, scored, book.edition, spills)
+                && old.base.abs_diff(base) <= slack
+        };
+        let mut kept = plan.lock();
+        kept.take_if(|old| !holds(&old.premise));
+        kept.as_ref().is_none_or(|kept| kept.times != timer.edition).then(|| Task {
+            trace: trace.clone(),
+            scores: scores.clone(),
+            premise: Premise { base, limit, scored, edition: book.edition, spills },
+            capacity,
+            rebuilds: limit.map_or_else(Vec::new, |_| book.rebuilds(trace)),
+            costs: trace.costs(timer),
+            times: timer.edition,
+            link,
+            old: kept.take(),
+            result: plan.clone(),
+        })
+    }
+
+    /// A known pass and its plan, unless a task has yet to make that.
+    pub fn course(&self, known: Match) -> Option<Course> {
+        let Known { trace, plan, .. } = &self.passes[known.index];
+        Some(Course { known, trace: trace.clone(), plan: plan.lock().as_ref()?.plan.clone() })
+    }
+
+    /// What a known pass should take under its plan.
+    pub fn forecast(&self, known: Match) -> Option<Forecast> {
+        self.passes[known.index].plan.lock().as_ref().filter(|_| known.exact)?.forecast
+    }
+
+    /// Keeps a finished pass. If its own plan made too little room, that lacked over `shortfall`.
+    pub fn learn(&mut self, trace: Trace, shortfall: Option<Bytes>, headroom: Bytes) {
+        self.peak = self.peak.max(trace.peak());
+        // At once, since each new plan shifts the heap's layout.
+        let widenings = shortfall.map_or(0, |bytes| 1 + bytes.0 / headroom.0.max(1));
+        let near = |a: Bytes, b: Bytes| a.abs_diff(b) <= tolerance(headroom);
+        let is_repeat = |known: &Known| {
+            known.trace.accesses.last() == trace.accesses.last()
+                && near(known.trace.base, trace.base)
+        };
+        let is_same = |known: &Known| {
+            known.trace.gaps.len() == trace.gaps.len()
+                && known.trace.demand.iter().zip(&trace.demand).all(|(&a, &b)| near(a, b))
+        };
+        let known =
+            match self.passes.iter().position(is_repeat).map(|index| self.passes.remove(index)) {
+                Some(mut known) if is_same(&known) => {
+                    Arc::make_mut(&mut known.trace).overflowed |= trace.overflowed;
+                    known.widenings = MOST_WIDENINGS.min(known.widenings + widenings);
+                    Known { has_repeated: true, ..known }
+                }
+                old => {
+                    let (scores, trace) = (self.ranking.ask(&trace), Arc::new(trace));
+                    Known {
+                        trace,
+                        scores,
+                        plan: Arc::default(),
+                        widenings: 0,
+                        has_repeated: old.is_some(),
+                    }
+                }
+            };
+        if self.passes.len() == KEPT_PASSES {
+            // A run of passes that never repeat must not push out the one that does.
+            let once = self.passes[..KEPT_PASSES / 2].iter().position(|known| !known.has_repeated);
+            self.passes.remove(once.unwrap_or(0));
+        }
+        self.passes.push(known);
+    }
+}
+
+/// Differences that the headroom absorbs.
+pub(crate) fn tolerance(headroom: Bytes) -> Bytes {
+    headroom / 4
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn headroom_grows_at_once_past_what_proved_too_little() {
+        let widenings = |shortfalls: &[Option<u64>]| {
+            let mut library = Library::new(Ranking::Halo);
+            for shortfall in [&[None], shortfalls].concat() {
+                library.learn(Trace::stack(&[10; 4]), shortfall.map(Bytes), Bytes(8));
+            }
+            library.passes[0].widenings
+        };
+        assert_eq!([None, Some(0), Some(7), Some(8)].map(|it| widenings(&[it])), [0, 1, 1, 2]);
+        assert_eq!(widenings(&[Some(8), None, Some(0)]), 3);
+        assert_eq!(widenings(&[Some(1000)]), MOST_WIDENINGS);
+    }
+}

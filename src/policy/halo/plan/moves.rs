@@ -1,0 +1,90 @@
+//! A plan: the moves that keep one pass within the budget.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::Bytes;
+use crate::policy::halo::record::Trace;
+use crate::timing::Cost;
+
+#[derive(Default)]
+pub(crate) struct Plan {
+    /// The gaps to write back in, by slot and accesses so far.
+    pub write_backs: FxHashSet<(usize, u32)>,
+    /// Likewise those in which an object is copied out but stays, to leave for free in its next.
+    pub early_copies: FxHashSet<(usize, u32)>,
+    /// For each gap that a fetch ends, that access.
+    pub next_uses: FxHashMap<(usize, u32), usize>,
+    /// For the write-backs that are due from the start. Empty if there are no times to go by.
+    pub pace: Vec<Bytes>,
+    /// In the order in which they start.
+    pub prefetches: Vec<Prefetch>,
+    /// In the order in which they are rebuilt, and their slots.
+    pub drops: Vec<Dropped>,
+    pub dropped_slots: FxHashSet<usize>,
+    /// Whether the pass would not fit as it is.
+    pub overflows: bool,
+    /// Whether these moves bring every interval within the limit.
+    pub fits: bool,
+    /// The pass as it is with the drops, and the most of its demand that fits.
+    pub course: Trace,
+    pub ceiling: i64,
+    /// The bytes of activations whose copies are expected to be hidden.
+    pub hidden: Bytes,
+    /// For a pass with other sizes, by gap.
+    pub rungs: FxHashMap<(usize, u32), Rung>,
+}
+
+impl Plan {
+    /// The drops that are needed after access `now`, and before `until`.
+    pub fn rebuilt_between(
+        &self,
+        now: usize,
+        until: usize,
+    ) -> impl Iterator<Item = &Dropped> + Clone {
+        let later = &self.drops[self.drops.partition_point(|dropped| dropped.needed <= now)..];
+        later.iter().take_while(move |dropped| dropped.needed < until)
+    }
+
+    /// The slots of the other activations that are needed then. Not only those that the plan sends
+    /// away, since any may have been evicted.
+    pub fn fetched_between(&self, now: usize, until: usize) -> FxHashSet<usize> {
+        let fetches = &self.course.fetches;
+        let later = fetches[fetches.partition_point(|fetch| fetch.0 <= now)..].iter();
+        let mut slots: FxHashSet<_> =
+            later.take_while(|fetch| fetch.0 < until).map(|fetch| fetch.1).collect();
+        self.rebuilt_between(now, until).for_each(|dropped| _ = slots.remove(&dropped.slot));
+        slots
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Prefetch {
+    /// The access that needs it, and the one after which it starts.
+    pub needed: usize,
+    pub at: usize,
+    pub slot: usize,
+}
+
+/// An object to drop when it is parked.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Dropped {
+    /// The interval in which it is parked, and the access that has it rebuilt.
+    pub parked: usize,
+    pub needed: usize,
+    pub slot: usize,
+    pub size: Bytes,
+    /// What that takes for a moment, beyond the object.
+    pub scratch: Bytes,
+    pub cost: Cost,
+}
+
+/// Where an activation's gap stands in the order in which activations should leave.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Rung {
+    /// The highest demand in the gap.
+    pub peak: Bytes,
+    /// How much of that is away because bound objects leave.
+    pub covered: Bytes,
+    /// The activations that should leave first for the same peak.
+    pub below: Bytes,
+}

@@ -1,0 +1,91 @@
+//! Which gaps a plan prefers to spend in the slow tier.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use crate::policy::halo::record::{Gap, Trace};
+use crate::{Bytes, Kind, SiteId};
+
+#[derive(Clone)]
+pub(crate) enum Ranking {
+    /// The longest gaps, which hotness, next use and lifetime all bear on.
+    Halo,
+    /// The objects with the fewest accesses.
+    HotnessOnly,
+    /// The objects that live longest.
+    LifetimeOnly,
+    /// Scores that somebody else gives, between passes. Until then, as `Halo`.
+    Delegated(Arc<Mutex<Vec<Question>>>),
+}
+
+/// One gap, as somebody who scores it sees it. Times are in passes.
+#[derive(Serialize)]
+pub(crate) struct Candidate {
+    #[serde(skip)]
+    #[cfg_attr(not(feature = "python"), expect(dead_code))]
+    pub site: Option<SiteId>,
+    kind: Kind,
+    size: Bytes,
+    accesses: u32,
+    idle: f64,
+    lifetime: f64,
+}
+
+/// A new pass's gaps, and the place for their scores.
+#[cfg_attr(not(feature = "python"), expect(dead_code))]
+pub(crate) struct Question {
+    pub candidates: Vec<Candidate>,
+    pub scores: Scores,
+}
+
+/// One for each gap, highest first to leave.
+pub(crate) type Scores = Arc<OnceLock<Vec<f64>>>;
+
+impl Ranking {
+    /// The scores for a trace, which may come later.
+    pub(crate) fn ask(&self, trace: &Trace) -> Scores {
+        let (scores, length) = (Scores::default(), trace.length.max(1) as f64);
+        let candidate = |gap: &Gap| {
+            let slot = trace.slots[gap.slot];
+            let lifetime = slot.lifetime.map_or(f64::INFINITY, |lifetime| lifetime as f64 / length);
+            let idle = gap.idle as f64 / length;
+            Candidate {
+                site: slot.site,
+                kind: slot.kind,
+                size: slot.size,
+                accesses: slot.accesses,
+                idle,
+                lifetime,
+            }
+        };
+        let candidates = trace.gaps.iter().map(candidate);
+        match self {
+            Self::Halo => {}
+            Self::HotnessOnly => {
+                _ = scores.set(candidates.map(|c| -f64::from(c.accesses)).collect())
+            }
+            Self::LifetimeOnly => _ = scores.set(candidates.map(|c| c.lifetime).collect()),
+            Self::Delegated(questions) => {
+                let mut questions = questions.lock();
+                // Nobody may be answering, and a pass that has been forgotten needs no answer.
+                questions.retain(|question| Arc::strong_count(&question.scores) > 1);
+                questions
+                    .push(Question { candidates: candidates.collect(), scores: scores.clone() });
+            }
+        }
+        scores
+    }
+}
+
+/// The indices of the gaps, the first to leave first.
+pub(crate) fn order(trace: &Trace, scores: Option<&Vec<f64>>) -> Vec<usize> {
+    // What is never fetched costs one copy, not two.
+    let by_idle = |gap: &Gap| gap.idle as f64 * if gap.fetched { 1.0 } else { 2.0 };
+    let score =
+        |&index: &usize| scores.map_or_else(|| by_idle(&trace.gaps[index]), |scores| scores[index]);
+    let mut order: Vec<usize> = (0..trace.gaps.len()).collect();
+    order.sort_by(|a, b| score(b).total_cmp(&score(a)));
+    order
+}

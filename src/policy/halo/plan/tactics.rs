@@ -1,0 +1,259 @@
+//! One choice between rebuilding and copying: plans several mixes, and takes the fastest forecast.
+
+use super::drops::{self, Aims};
+use super::ending::{Ending, spent_gradients};
+use super::forecast::forecast;
+use super::moves::Plan;
+use super::{backlog, copies};
+use crate::policy::halo::record::{Rebuild, Trace};
+use crate::timing::Cost;
+use crate::{Bytes, Forecast};
+
+#[derive(Clone, Copy, Debug)]
+struct Mix {
+    /// The excess that is left to copies, as a share of what the link moves until the peak.
+    copied: f64,
+    /// A recipe needs its inputs back early, and they theirs. That may take this share of the limit.
+    early: f64,
+    largest_first: bool,
+    /// Where the device waits for the host, a few large rebuilds beat many small ones.
+    host_weight: f64,
+    ending: Ending,
+}
+
+/// It serves alone when there are no times to go by.
+const USUAL: Mix = Mix {
+    copied: 0.6,
+    early: 0.125,
+    largest_first: false,
+    host_weight: 0.0,
+    ending: Ending::PLAIN,
+};
+const OTHER_COPIED: [f64; 3] = [0.0, 0.3, 1.0];
+const SPENT_GRADIENTS: [f64; 3] = [0.7, 0.35, 1.0];
+const LONG_EARLY: f64 = 0.25;
+const OTHER_HOST_WEIGHTS: [f64; 2] = [0.5, 4.0];
+/// A host's pace varies far more than a device's, so plans are compared at a bad one.
+const SLOW_HOST: f64 = 1.25;
+/// A plan displaces another only if it takes at most this share of the time. The times are rough,
+/// and a copy that turns out not to be hidden costs ten times what it was to save.
+pub(crate) const CLEARLY_FASTER: f64 = 0.99;
+
+/// Spills that go on beyond this many have another cause, and small recipes are worth keeping.
+pub(crate) const MOST_SPILLS: u32 = 4;
+
+struct Judged {
+    mix: Mix,
+    plan: Plan,
+    forecast: Forecast,
+}
+
+/// A pass that starts with a demand of `base` and must stay within `limit`.
+pub(crate) struct Problem<'a> {
+    pub trace: &'a Trace,
+    /// The indices of the gaps, the first to leave first.
+    pub order: &'a [usize],
+    /// For each slot, how to rebuild it.
+    pub rebuilds: Vec<Option<Rebuild>>,
+    /// The job's work in each interval.
+    pub costs: Option<Vec<Cost>>,
+    pub base: Bytes,
+    pub limit: Bytes,
+    /// In bytes a second.
+    pub link: f64,
+    /// How many passes rebuilding has made spill. Until one has, a plan that seems not to fit may:
+    /// what recipes take is counted generously. Each further one halves what they may take.
+    pub spills: u32,
+}
+
+impl Problem<'_> {
+    pub fn solve(mut self) -> Plan {
+        if self.spills > 1 {
+            let most = Bytes(self.limit.0 >> self.spills);
+            for rebuild in &mut self.rebuilds {
+                rebuild.take_if(|it| it.peak > most);
+            }
+        }
+        let plan = self.fastest();
+        let only_copies = (self.may_spill(&plan) && !plan.drops.is_empty())
+            .then(|| self.copies(self.trace.clone(), USUAL.ending));
+        only_copies.filter(|plan| !self.may_spill(plan)).unwrap_or(plan)
+    }
+
+    fn fastest(&self) -> Plan {
+        let peak = self.trace.peak_interval();
+        let Some(costs) = &self.costs else {
+            return self.plan(USUAL, self.recipe_seconds(peak));
+        };
+        let until_peak = costs[..peak].iter().map(|cost| cost.device).sum();
+        let judged = |mix| {
+            let plan = self.plan(mix, until_peak);
+            Judged { forecast: forecast(&plan, costs, self.link, SLOW_HOST), mix, plan }
+        };
+        self.search(judged).plan
+    }
+
+    /// Varies one thing at a time, and keeps each change that helps.
+    fn search(&self, judged: impl Fn(Mix) -> Judged) -> Judged {
+        let mut best = judged(USUAL);
+        let Forecast { seconds, queueing, .. } = best.forecast;
+        let waits_for_host = seconds - queueing < seconds * CLEARLY_FASTER;
+        let mut vary = |change: &dyn Fn(Mix) -> Mix| {
+            let other = judged(change(best.mix));
+            if self.beats(&other, &best) {
+                best = other;
+            }
+        };
+        if !self.trace.switch_points.is_empty() {
+            let has_spent = !spent_gradients(self.trace).is_empty();
+            for gradients in SPENT_GRADIENTS.into_iter().filter(|_| has_spent) {
+                vary(&|mix| Mix { ending: Ending::Deferred { gradients }, ..mix });
+            }
+            vary(&|mix| Mix { ending: Ending::Eager, ..mix });
+        }
+        if self.rebuilds.iter().any(Option::is_some) {
+            for host_weight in OTHER_HOST_WEIGHTS.into_iter().filter(|_| waits_for_host) {
+                vary(&|mix| Mix { host_weight, ..mix });
+            }
+            vary(&|mix| Mix { largest_first: true, ..mix });
+            vary(&|mix| Mix { early: LONG_EARLY, ..mix });
+            OTHER_COPIED.into_iter().for_each(|copied| vary(&|mix| Mix { copied, ..mix }));
+        }
+        best
+    }
+
+    fn beats(&self, one: &Judged, other: &Judged) -> bool {
+        // No forecast can tell what a spill costs, and it may be many times the step.
+        match (self.may_spill(&one.plan), self.may_spill(&other.plan)) {
+            (true, false) => false,
+            (false, true) => true,
+            _ => one.forecast.seconds < other.forecast.seconds * CLEARLY_FASTER,
+        }
+    }
+
+    fn may_spill(&self, plan: &Plan) -> bool {
+        self.spills > 0 && !plan.fits
+    }
+
+    /// What it takes to rebuild all that is idle in an interval, which stands for computing it.
+    fn recipe_seconds(&self, interval: usize) -> f64 {
+        let idle = self.trace.gaps.iter().filter(|gap| (gap.start..gap.end).contains(&interval));
+        idle.filter_map(|gap| self.rebuilds[gap.slot].as_ref()).map(|it| it.cost.device).sum()
+    }
+
+    fn plan(&self, mix: Mix, until_peak: f64) -> Plan {
+        let &Self { trace, base, limit, link, .. } = self;
+        let aims = Aims {
+            room: limit.0 as i64 - base.0 as i64,
+            early: (limit.0 as f64 * mix.early) as i64 >> self.spills.saturating_sub(1),
+            copied: (until_peak * link * mix.copied) as i64,
+            largest_first: mix.largest_first,
+            host_weight: mix.host_weight,
+        };
+        let (drops, rest) = drops::choose(trace, &self.rebuilds, aims, link);
+        let dropped_slots = drops.iter().map(|dropped| dropped.slot).collect();
+        Plan {
+            drops,
+            dropped_slots,
+            hidden: Bytes(aims.copied as u64),
+            ..self.copies(rest, mix.ending)
+        }
+    }
+
+    /// The copies for the pass as it is with its drops.
+    fn copies(&self, course: Trace, ending: Ending) -> Plan {
+        let plan = copies::plan(course, self.order, self.base, self.limit, ending);
+        let pace = self.costs.as_ref().map(|costs| backlog::pace(costs, self.link));
+        Plan { pace: pace.unwrap_or_default(), overflows: true, ..plan }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::ranking::order;
+    use super::*;
+
+    /// The drops and the write-backs for 40 objects, of which 30 fit. A copy takes a second.
+    fn choice(work: f64, rebuilding: f64) -> (usize, usize) {
+        choice_with_peak(work, rebuilding, Bytes(10), 0)
+    }
+
+    fn choice_with_peak(work: f64, rebuilding: f64, peak: Bytes, spills: u32) -> (usize, usize) {
+        let trace = &Trace::stack(&[10; 40]);
+        let rebuild = |_| {
+            Some(Rebuild { cost: Cost { device: rebuilding, host: 0.0 }, peak, inputs: vec![] })
+        };
+        let plan = Problem {
+            trace,
+            order: &order(trace, None),
+            rebuilds: (0..40).map(rebuild).collect(),
+            costs: Some(vec![Cost { device: work, host: 0.0 }; 80]),
+            base: Bytes::ZERO,
+            limit: Bytes(300),
+            link: 10.0,
+            spills,
+        }
+        .solve();
+        assert!(plan.fits);
+        (plan.drops.len(), plan.write_backs.len())
+    }
+
+    /// The sizes dropped from 20 small and 20 large objects, with no help from the link, and the
+    /// seconds spent waiting for the host. The small ones are the cheaper for the device.
+    fn with_host(work: f64, recipe: f64) -> (Vec<u64>, f64) {
+        let sizes = [10, 40].repeat(20);
+        let (trace, costs) = (&Trace::stack(&sizes), vec![Cost { device: 1.0, host: work }; 80]);
+        let rebuild = |&size: &u64| {
+            let cost = Cost { device: if size == 10 { 0.05 } else { 0.25 }, host: recipe };
+            Some(Rebuild { cost, peak: Bytes(size), inputs: vec![] })
+        };
+        let (order, rebuilds) = (&order(trace, None), sizes.iter().map(rebuild).collect());
+        let (base, limit, link) = (Bytes::ZERO, Bytes(840), 0.01);
+        let plan = Problem {
+            trace,
+            order,
+            rebuilds,
+            costs: Some(costs.clone()),
+            base,
+            limit,
+            link,
+            spills: 0,
+        }
+        .solve();
+        let dropped = plan.drops.iter().map(|dropped| dropped.size.0).collect();
+        (dropped, forecast(&plan, &costs, link, 1.0).queueing)
+    }
+
+    #[test]
+    fn a_slow_host_gets_few_large_rebuilds_and_a_fast_one_the_cheapest() {
+        assert_eq!(with_host(0.1, 0.2), (vec![10; 16], 0.0));
+        let (dropped, queueing) = with_host(1.5, 2.0);
+        assert_eq!(dropped, [40; 4]);
+        // The host's 80 * 1.5 + 4 * 2 seconds, less the device's 80 + 4 * 0.25.
+        assert!((queueing - 47.0).abs() < 1e-6, "{queueing}");
+    }
+
+    #[test]
+    fn a_cheap_recipe_that_would_spill_loses_to_copies() {
+        assert_eq!(choice_with_peak(1.0, 0.01, Bytes(400), 1), (0, 10));
+    }
+
+    #[test]
+    fn spills_that_go_on_rule_out_ever_smaller_recipes() {
+        let rebuilds = |peak| {
+            [0, 1, 2, 3, MOST_SPILLS].map(|it| choice_with_peak(1.0, 0.01, Bytes(peak), it).0 > 0)
+        };
+        assert_eq!(rebuilds(80), [true, true, false, false, false]);
+        assert_eq!(rebuilds(40), [true, true, true, false, false]);
+        assert_eq!(rebuilds(10), [true; 5]);
+    }
+
+    #[test]
+    fn copies_take_what_the_work_hides_unless_rebuilding_is_cheaper() {
+        assert_eq!(choice(1.0, 0.5), (0, 10));
+        assert_eq!(choice(1.0, 0.01), (10, 0));
+        assert_eq!(choice(0.0, 0.5), (10, 0));
+        let (drops, write_backs) = choice(0.2, 0.5);
+        assert!(drops > 0 && write_backs > 0 && drops + write_backs == 10);
+    }
+}

@@ -1,0 +1,101 @@
+//! The making of one plan. It owns all that it reads, so it runs outside the runtime's lock.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::ending::Ending;
+use super::forecast::forecast;
+use super::moves::Plan;
+use super::ranking::{Scores, order};
+use super::tactics::{CLEARLY_FASTER, Problem};
+use super::{copies, ladder};
+use crate::policy::halo::record::{Rebuild, Trace};
+use crate::timing::Cost;
+use crate::{Bytes, Forecast};
+
+/// What a plan was made for.
+#[derive(Clone, Copy)]
+pub(super) struct Premise {
+    pub base: Bytes,
+    /// `None` if the pass fits as it is.
+    pub limit: Option<Bytes>,
+    pub scored: bool,
+    pub edition: u64,
+    pub spills: u32,
+}
+
+pub(super) struct Kept {
+    pub premise: Premise,
+    pub plan: Arc<Plan>,
+    pub forecast: Option<Forecast>,
+    /// The edition of the times that the forecast was made from.
+    pub times: u64,
+}
+
+pub(crate) struct Task {
+    pub(super) trace: Arc<Trace>,
+    pub(super) scores: Scores,
+    pub(super) premise: Premise,
+    pub(super) capacity: Bytes,
+    /// For each slot, how to rebuild it.
+    pub(super) rebuilds: Vec<Option<Rebuild>>,
+    /// The job's work in each interval, and the edition of those times.
+    pub(super) costs: Option<Vec<Cost>>,
+    pub(super) times: u64,
+    /// In bytes a second.
+    pub(super) link: f64,
+    /// A plan that still holds, but was made from other times.
+    pub(super) old: Option<Kept>,
+    pub(super) result: Arc<Mutex<Option<Kept>>>,
+}
+
+impl Task {
+    pub fn run(mut self) {
+        let old = self.old.take();
+        let best = self.best(old);
+        *self.result.lock() = Some(best);
+    }
+
+    /// The old plan stays unless a new one is clearly faster, since each shifts the heap's layout.
+    fn best(&mut self, old: Option<Kept>) -> Kept {
+        let before = old.as_ref().and_then(|old| old.forecast);
+        let mut old = old.map(|old| self.judged(old.premise, old.plan));
+        // The device waits while the host plans. Without new times, no plan can prove faster.
+        let is_no_news = |old: &mut Kept| match (before, old.forecast) {
+            (Some(before), Some(now)) => !beats(before, now) && !beats(now, before),
+            (_, now) => now.is_none(),
+        };
+        if let Some(old) = old.take_if(is_no_news) {
+            return old;
+        }
+        let plan = Arc::new(self.plan());
+        let new = self.judged(self.premise, plan);
+        let stands =
+            |old: &Kept| old.forecast.zip(new.forecast).is_none_or(|(old, new)| !beats(new, old));
+        old.filter(stands).unwrap_or(new)
+    }
+
+    fn judged(&self, premise: Premise, plan: Arc<Plan>) -> Kept {
+        let forecast = self.costs.as_ref().map(|costs| forecast(&plan, costs, self.link, 1.0));
+        Kept { premise, plan, forecast, times: self.times }
+    }
+
+    fn plan(&mut self) -> Plan {
+        let (trace, link, Premise { base, limit, spills, .. }) =
+            (&*self.trace, self.link, self.premise);
+        let order = &order(trace, self.scores.get());
+        let (rebuilds, costs) = (std::mem::take(&mut self.rebuilds), self.costs.clone());
+        let plan = match limit {
+            None => copies::plan(trace.clone(), &[], base, self.capacity, Ending::PLAIN),
+            Some(limit) => {
+                Problem { trace, order, rebuilds, costs, base, limit, link, spills }.solve()
+            }
+        };
+        Plan { rungs: ladder::rungs(trace, &plan, order, link), ..plan }
+    }
+}
+
+fn beats(one: Forecast, other: Forecast) -> bool {
+    one.seconds < other.seconds * CLEARLY_FASTER
+}

@@ -1,0 +1,93 @@
+//! What it takes to rebuild each saved object.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::trace::{Habit, Name, Slot, Trace};
+use crate::Bytes;
+use crate::policy::recompute::Quote;
+use crate::timing::Cost;
+
+/// How to rebuild the object in one slot.
+#[derive(Clone)]
+pub(crate) struct Rebuild {
+    pub cost: Cost,
+    /// The most that it allocates, the result included.
+    pub peak: Bytes,
+    /// Earlier slots.
+    pub inputs: Vec<usize>,
+}
+
+struct Entry {
+    signature: u64,
+    inputs: Vec<Name>,
+    /// The object's size when it was quoted, for which the rest holds.
+    size: Bytes,
+    cost: Cost,
+    peak: Bytes,
+}
+
+#[derive(Default)]
+pub(crate) struct Book {
+    /// `None` for an object that can't be rebuilt.
+    entries: FxHashMap<Name, Option<Entry>>,
+    /// Those that have been quoted twice. A first pass may lack the lineage of its beginning.
+    confirmed: FxHashSet<Name>,
+    /// It changes when a plan might.
+    pub edition: u64,
+    is_amended: bool,
+}
+
+impl Book {
+    pub fn wants(&self, name: Name) -> bool {
+        !self.confirmed.contains(&name)
+    }
+
+    pub fn signature(&self, name: Name) -> Option<u64> {
+        Some(self.entries.get(&name)?.as_ref()?.signature)
+    }
+
+    /// Notes the quote for a slot, whose recipe reads the slots `inputs`. True if it is another recipe.
+    pub fn record(
+        &mut self,
+        trace: &Trace,
+        slot: usize,
+        inputs: impl Iterator<Item = usize>,
+        quote: Option<&Quote>,
+    ) -> bool {
+        let Slot { name, size, .. } = trace.slots[slot];
+        let entry = quote.map(|&Quote { signature, cost, peak, .. }| {
+            let inputs = inputs.map(|input| trace.slots[input].name).collect();
+            Entry { signature, inputs, size, cost, peak }
+        });
+        let is_news = self.signature(name) != entry.as_ref().map(|entry| entry.signature);
+        if self.entries.insert(name, entry).is_some() {
+            self.confirmed.insert(name);
+        }
+        self.is_amended |= is_news;
+        is_news
+    }
+
+    pub fn end_pass(&mut self) {
+        self.edition += u64::from(std::mem::take(&mut self.is_amended));
+    }
+
+    /// For each slot of a pass, how to rebuild it, scaled to that pass's sizes.
+    pub fn rebuilds(&self, trace: &Trace) -> Vec<Option<Rebuild>> {
+        let slots: FxHashMap<Name, usize> =
+            trace.slots.iter().enumerate().map(|(index, slot)| (slot.name, index)).collect();
+        let rebuild = |index: usize| {
+            let slot = &trace.slots[index];
+            let entry =
+                self.entries.get(&slot.name).filter(|_| slot.habit == Habit::Saved)?.as_ref()?;
+            let scale = slot.size.0 as f64 / entry.size.0 as f64;
+            let inputs = entry.inputs.iter().filter_map(|name| slots.get(name).copied());
+            Some(Rebuild {
+                cost: Cost { device: entry.cost.device * scale, ..entry.cost },
+                peak: Bytes((entry.peak.0 as f64 * scale) as u64).max(slot.size),
+                // Names shift when a pass skips a layer, and must not close a cycle then.
+                inputs: inputs.filter(|&input| input < index).collect(),
+            })
+        };
+        (0..trace.slots.len()).map(rebuild).collect()
+    }
+}

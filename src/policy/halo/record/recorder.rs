@@ -1,0 +1,185 @@
+//! Writes the trace of the pass that is running.
+
+use std::hash::{BuildHasher, Hash};
+
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+
+use super::trace::{Gap, Habit, Name, Signature, Slot, Trace};
+use crate::policy::{Object, View};
+use crate::{Bytes, Kind, ObjectId, SiteId};
+
+#[derive(Default)]
+pub(crate) struct Recorder {
+    pub trace: Trace,
+    began: u64,
+    /// The object in each slot.
+    pub objects: Vec<ObjectId>,
+    slots: FxHashMap<ObjectId, usize>,
+    /// For each slot that is out of use, where and when that began.
+    idle_since: Vec<Option<(usize, u64)>>,
+    pub demand: Bytes,
+    saved_at: FxHashMap<Option<SiteId>, u32>,
+    /// How many slots are of objects that were bound when the pass began.
+    older: usize,
+}
+
+impl Recorder {
+    pub fn new(view: &View<'_>) -> Self {
+        let mut recorder = Self { began: view.now(), demand: view.used(), ..Self::default() };
+        for object in view.bound().filter(|object| object.pin.is_none()) {
+            let slot = recorder.enrol(object);
+            recorder.idle_since[slot] = object.parked.then_some((0, view.now()));
+            recorder.demand += if object.in_fast { Bytes::ZERO } else { object.size };
+        }
+        (recorder.trace.base, recorder.older) = (recorder.demand, recorder.objects.len());
+        recorder
+    }
+
+    pub fn slot(&self, id: ObjectId) -> Option<usize> {
+        self.slots.get(&id).copied()
+    }
+
+    /// The interval that the pass is in.
+    pub fn position(&self) -> usize {
+        self.trace.accesses.len().saturating_sub(1)
+    }
+
+    pub fn allocated(&mut self, object: Object) {
+        self.demand += object.size;
+        if let Some(peak) = self.trace.demand.last_mut() {
+            *peak = (*peak).max(self.demand);
+        }
+    }
+
+    #[inline]
+    pub fn freed(&mut self, object: Object, now: u64) {
+        let is_saved_or_bound = object.site.is_some() || object.kind != Kind::Activation;
+        let slot = is_saved_or_bound.then(|| self.slot(object.id)).flatten();
+        // An older object in the slow tier was never part of the base.
+        if object.in_fast || object.born > self.began || slot.is_some() {
+            self.demand = self.demand.saturating_sub(object.size);
+        }
+        if let Some(slot) = slot {
+            self.trace.slots[slot].lifetime = Some(now - object.born);
+            self.close_gap(slot, self.position(), false, now);
+        }
+    }
+
+    pub fn accessed(&mut self, object: Object, is_fetch: bool, view: &View<'_>) {
+        let slot = self.enrol(object);
+        // A bound object may get its site at any time.
+        let site = object.site.filter(|_| object.kind == Kind::Activation);
+        self.note_access((is_fetch, slot, site), object.size, view);
+        self.close_gap(slot, self.position(), is_fetch, view.now());
+        if object.is_written {
+            self.trace.writes.push((self.position(), slot));
+        }
+        if is_fetch && object.kind == Kind::Activation {
+            self.trace.fetches.push((self.position(), slot));
+        }
+        self.trace.slots[slot].accesses += 1;
+        self.trace.slots[slot].was_fetched |= is_fetch;
+        self.trace.slots[slot].was_last_written = object.is_written;
+    }
+
+    pub fn switch_point(&mut self, view: &View<'_>) {
+        self.note_access("switch point", Bytes::ZERO, view);
+        self.trace.switch_points.push(self.position());
+    }
+
+    pub fn parked(&mut self, object: Object, now: u64) -> usize {
+        let slot = self.enrol(object);
+        if object.pin.is_none() {
+            self.idle_since[slot] = Some((self.trace.accesses.len(), now));
+        }
+        slot
+    }
+
+    pub fn finish(mut self, view: &View<'_>) -> Trace {
+        let now = view.now();
+        self.trace.works.push(view.timer.latest);
+        let (end, gaps) = (self.trace.accesses.len(), self.trace.gaps.iter_mut());
+        for gap in gaps.filter(|gap| gap.start == 0 && gap.after_accesses == 0) {
+            if let Some((start, since)) = self.idle_since[gap.slot].take() {
+                gap.wraps_from = Some((start, self.trace.slots[gap.slot].accesses));
+                gap.idle += now - since;
+            }
+        }
+        (0..self.objects.len()).for_each(|slot| self.close_gap(slot, end, false, now));
+        self.trace.gaps.sort_by_key(|gap| (gap.start, gap.slot));
+        self.trace.length = now - self.began;
+        self.note_habits();
+        self.trace
+    }
+
+    fn note_habits(&mut self) {
+        let Trace { slots, gaps, writes, length, .. } = &mut self.trace;
+        for (index, slot) in slots.iter_mut().enumerate() {
+            if slot.kind != Kind::Activation {
+                slot.habit = if index < self.older { Habit::Read } else { Habit::Made };
+            }
+        }
+        let written: FxHashSet<usize> = writes.iter().map(|write| write.1).collect();
+        for gap in gaps.iter().filter(|gap| gap.wraps_from.is_some() && gap.slot < self.older) {
+            if gap.idle >= *length / 8 * 7 && written.contains(&gap.slot) {
+                slots[gap.slot].habit = Habit::Updated;
+            }
+        }
+    }
+
+    fn enrol(&mut self, object: Object) -> usize {
+        let slot = *self.slots.entry(object.id).or_insert_with(|| {
+            let Object { size, kind, site, .. } = object;
+            let name = if kind == Kind::Activation {
+                let count = self.saved_at.entry(site).or_default();
+                *count += 1;
+                Name::Saved(site, *count - 1)
+            } else {
+                Name::Bound(object.id)
+            };
+            self.trace.slots.push(Slot {
+                name,
+                size,
+                kind,
+                habit: Habit::Saved,
+                site,
+                accesses: 0,
+                was_fetched: false,
+                was_last_written: false,
+                lifetime: None,
+            });
+            self.objects.push(object.id);
+            self.idle_since.push(None);
+            self.objects.len() - 1
+        });
+        let known = &mut self.trace.slots[slot];
+        (known.kind, known.site) = (object.kind, object.site);
+        slot
+    }
+
+    fn note_access(&mut self, what: impl Hash, size: Bytes, view: &View<'_>) {
+        self.trace.works.push(view.timer.latest);
+        let before = self.trace.accesses.last().copied().unwrap_or_default();
+        let shape = FxBuildHasher.hash_one((before.shape, self.objects.len(), what));
+        let exact = FxBuildHasher.hash_one((before.exact, shape, size));
+        self.trace.accesses.push(Signature { exact, shape });
+        self.trace.demand.push(self.demand);
+    }
+
+    fn close_gap(&mut self, slot: usize, end: usize, fetched: bool, now: u64) {
+        if let Some((start, since)) = self.idle_since[slot].take()
+            && start < end
+        {
+            let (after_accesses, idle) = (self.trace.slots[slot].accesses, now - since);
+            self.trace.gaps.push(Gap {
+                slot,
+                after_accesses,
+                start,
+                end,
+                fetched,
+                idle,
+                wraps_from: None,
+            });
+        }
+    }
+}

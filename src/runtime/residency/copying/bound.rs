@@ -1,0 +1,430 @@
+//! Bound objects, which their owner can reach at any time. They move by copy, then switch: the old
+//! block stays valid until the owner has been pointed at the new one, in a call that it attends.
+//!
+//! A write can come between the copy and the switch, and the owner is asked about that. Where it may
+//! miss one, a fingerprint finds it on the way out. So an unchanged object leaves with no transfer.
+
+use smallvec::SmallVec;
+
+use crate::heap::{Block, Release};
+use crate::order::Fence;
+use crate::policy::{Event, Move, Need, Task};
+use crate::runtime::State;
+use crate::runtime::owner::At;
+use crate::trace::Action;
+use crate::units::Span;
+use crate::{Addr, Bytes, ObjectId, Result, Stream, Tier};
+
+/// The bound objects that are between two states.
+#[derive(Default)]
+pub struct Switching {
+    /// Those in use, or new, or held by something that can't be rebound.
+    pub busy: Vec<ObjectId>,
+    /// Those that were prefetched and are not switched yet.
+    arriving: Vec<ObjectId>,
+    /// The policy's moves that have to wait for a switch point.
+    pub deferred: Vec<Move>,
+    /// The most fast memory that nothing could have moved, in this pass and the one before.
+    unmovable: Bytes,
+    unmovable_before: Option<Bytes>,
+    /// Whether the pass began with a switch point, so that its figure is whole.
+    seen_from_start: bool,
+    /// Whether the owner attends allocations, so that they can evict bound objects.
+    pub is_attended: bool,
+    /// What has found no room because the owner could switch nothing just then.
+    pub interrupted: Bytes,
+}
+
+impl Switching {
+    /// Forgets an object that is no longer bound.
+    pub fn forget(&mut self, id: ObjectId) {
+        self.busy.retain(|&other| other != id);
+        self.arriving.retain(|&other| other != id);
+    }
+
+    pub fn end_pass(&mut self) {
+        let peak = std::mem::take(&mut self.unmovable);
+        if std::mem::take(&mut self.seen_from_start) {
+            // A light pass, such as an evaluation, is no reason to forget a heavy one at once.
+            self.unmovable_before = Some(peak.max(self.unmovable_before.unwrap_or(peak) * 31 / 32));
+        }
+    }
+}
+
+impl State {
+    pub fn unbind(&mut self, id: ObjectId, stream: Stream) -> Result<()> {
+        // A capture allows no event, so the copy stays until the object is freed.
+        if self.graphs.is_capturing() {
+            return self.occupy(id);
+        }
+        self.drop_spare_copy(id)?;
+        if self.switching.arriving.contains(&id) {
+            self.drop_fast(id, stream)?;
+        }
+        self.forget_binding(id)
+    }
+
+    pub fn switch(&mut self, uses: &[(ObjectId, bool)], at: &mut At<'_>) -> Result<Option<Task>> {
+        self.note_stream(at.stream);
+        self.timer.pause();
+        if !self.pass.is_open {
+            self.switching.seen_from_start = true;
+            self.begin_pass(at.stream)?;
+        }
+        for &(id, _) in uses {
+            self.occupy(id)?;
+        }
+        self.release_all_but(uses, at)?;
+        self.carry_out_deferred(None, at)?;
+        for &(id, writes) in uses {
+            let binding = self.objects.binding(id)?;
+            (binding.changed, binding.is_written) = (binding.changed | writes, writes);
+            self.bring_in(id, at)?;
+            let binding = self.objects.binding(id)?;
+            binding.changed &= binding.live == Tier::Fast;
+            self.clock += self.objects.get(id)?.size.0;
+        }
+        for &(id, _) in uses {
+            self.note_fetch(id, at.stream)?;
+        }
+        self.timer.mark(None::<()>, at.stream);
+        self.notify(Event::SwitchPoint, at.stream)?;
+        match self.policy.task() {
+            None => self.end_switch(at).map(|()| None),
+            task => Ok(task),
+        }
+    }
+
+    pub fn end_switch(&mut self, at: &mut At<'_>) -> Result<()> {
+        self.timer.pause();
+        self.repay_unless_lending(at)?;
+        // Unless the owner attends it, an allocation can't push a bound object out.
+        let room = self.ask(Need::Room, |policy, view| policy.room(view));
+        self.keep_free(room, Need::Room, at)?;
+        self.carry_out_deferred(Some(room), at)
+    }
+
+    pub fn end_uses(&mut self, at: &mut At<'_>) -> Result<()> {
+        self.note_stream(at.stream);
+        self.release_all_but(&[], at)?;
+        self.carry_out_deferred(None, at)
+    }
+
+    pub fn settle(&mut self, at: &mut At<'_>) -> Result<()> {
+        self.timer.pause();
+        self.residency.end_uses(self, at)?;
+        while let Some(&id) = self.switching.arriving.first() {
+            self.arrive(id, at)?;
+        }
+        Ok(())
+    }
+
+    /// Brings objects in for a use that is no part of the pass.
+    pub fn bring_in_unannounced(&mut self, ids: &[ObjectId], at: &mut At<'_>) -> Result<()> {
+        let is_idle = |id: &ObjectId| self.objects.get(*id).is_ok_and(|object| object.is_idle());
+        let idle: Vec<ObjectId> = ids.iter().copied().filter(is_idle).collect();
+        idle.iter().try_for_each(|&id| self.occupy(id))?;
+        let (used, free) = (self.fast.used(), self.fast.assured_room());
+        ids.iter().try_for_each(|&id| self.bring_in(id, at))?;
+        if self.fast.used() > used {
+            // They must not take the room that the last switch point made for allocations.
+            let room = self.ask(Need::Room, |policy, view| policy.room(view));
+            self.keep_free(room.min(free), Need::Room, at)?;
+        }
+        self.switching.busy.retain(|id| !idle.contains(id));
+        for id in idle {
+            self.objects.binding(id)?.idle = true;
+            self.objects.reindex(id);
+        }
+        Ok(())
+    }
+
+    /// After a failure, trusts no copy beside the block that an owner points at.
+    pub fn forget_switches(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        for id in self.objects.bound.ids.clone() {
+            let binding = self.objects.binding(id)?;
+            binding.changed = binding.live == Tier::Fast;
+            let (is_in_slow, object) = (!binding.changed, self.objects.get(id)?);
+            if is_in_slow && object.fast.is_some() {
+                outcome = outcome.and(self.drop_fast(id, object.home));
+            }
+        }
+        outcome
+    }
+
+    /// Notes the need of this moment, with `spilled` bytes that found no room.
+    pub fn note_unmovable(&mut self, spilled: Bytes) {
+        self.switching.unmovable = self.switching.unmovable.max(self.unmovable() + spilled);
+    }
+
+    /// The free room to keep at a switch point, without a plan.
+    pub fn cautious_room(&self) -> Bytes {
+        if self.switching.is_attended {
+            return self.switching.interrupted;
+        }
+        let (capacity, now) = (self.fast.capacity(), self.unmovable());
+        let room = match self.switching.unmovable_before {
+            _ if !self.pass.has_overflowed => Bytes::ZERO,
+            Some(before) => (before.max(self.switching.unmovable) * 9 / 8).saturating_sub(now),
+            None => (capacity / 2).saturating_sub(now).max(capacity / 4),
+        };
+        room.saturating_sub(self.objects.movable.bytes)
+    }
+
+    fn unmovable(&self) -> Bytes {
+        self.fast.used() - self.objects.movable.bytes - self.objects.switchable.bytes
+    }
+
+    pub fn occupy(&mut self, id: ObjectId) -> Result<()> {
+        if std::mem::take(&mut self.objects.binding(id)?.idle) {
+            self.switching.busy.push(id);
+            self.objects.reindex(id);
+        }
+        Ok(())
+    }
+
+    fn release_all_but(&mut self, uses: &[(ObjectId, bool)], at: &mut At<'_>) -> Result<()> {
+        let is_unused = |id: &&ObjectId| uses.iter().all(|used| used.0 != **id);
+        let unused: SmallVec<[_; 8]> =
+            self.switching.busy.iter().filter(is_unused).copied().collect();
+        unused.into_iter().try_for_each(|id| self.release(id, at))
+    }
+
+    /// Lets a busy object move, unless something still holds it.
+    pub fn release(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+        let object = self.objects.get(id)?;
+        let pin = object.pin;
+        if object.is_idle() || object.is_pooled() || !at.can_rebind(id) {
+            return Ok(());
+        }
+        if pin == Some(Tier::Fast) {
+            self.bring_in(id, at)?;
+        }
+        self.switching.busy.retain(|&other| other != id);
+        self.objects.binding(id)?.idle = true;
+        self.objects.reindex(id);
+        match pin {
+            Some(Tier::Slow) if self.objects.get(id)?.fast.is_some() => {
+                self.demote(id, at).map(drop)
+            }
+            Some(_) => Ok(()),
+            None => self.announce(Event::Parked, id, at.stream),
+        }
+    }
+
+    /// Starts the deferred write-backs and, if the `room` that they must leave is known, prefetches.
+    fn carry_out_deferred(&mut self, mut room: Option<Bytes>, at: &mut At<'_>) -> Result<()> {
+        for wanted in std::mem::take(&mut self.switching.deferred) {
+            match (wanted, room) {
+                (Move::WriteBack(id), _) if self.objects.switchable.ids.contains(&id) => {
+                    self.snapshot(id, at)?;
+                }
+                (Move::Release(id), _) if self.objects.switchable.ids.contains(&id) => {
+                    self.demote_if_free(id, at)?
+                }
+                (Move::Prefetch(id), Some(leave)) if !self.prefetch(id, leave, at)? => room = None,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Points the owner at fast memory, if the policy wants that and room can be made.
+    fn bring_in(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+        let object = self.objects.get(id)?;
+        let (size, pin) = (object.size, object.pin);
+        if object.fast.is_none() && pin != Some(Tier::Slow) && at.can_rebind(id) && at.can_switch()
+        {
+            if pin.is_none() && !self.wants_fast(size, Some(id)) {
+                return Ok(());
+            }
+            match self.make_room(size, Need::Use, at)? {
+                Some(block) => {
+                    self.counts.on_demand += size;
+                    self.start_arrival(id, block, at)?;
+                }
+                None => self.spill(size),
+            }
+        }
+        if self.switching.arriving.contains(&id) { self.arrive(id, at) } else { Ok(()) }
+    }
+
+    /// Starts to copy the slow block into `block`. The owner still uses the slow one.
+    pub fn start_arrival(&mut self, id: ObjectId, block: Block, at: &mut At<'_>) -> Result<()> {
+        at.was_written(id);
+        self.objects.get_mut(id)?.fast = Some(block);
+        self.note_arrival(id)?;
+        self.objects.reindex(id);
+        self.switching.arriving.push(id);
+        self.copy_across(id, Tier::Fast, at.stream)
+    }
+
+    fn arrive(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+        if !at.can_rebind(id) || !at.can_switch() {
+            self.drop_fast(id, at.stream)?;
+            return self.occupy(id);
+        }
+        if at.was_written(id) {
+            self.copy_across(id, Tier::Fast, at.stream)?;
+        }
+        self.wait_for(id, at.stream)?;
+        self.switching.arriving.retain(|&other| other != id);
+        let (fast, slow) = self.spans(id)?;
+        self.engine.inbound.verify(slow, fast, at.stream)?;
+        // One that is about to be written gets its fingerprint when it is written back.
+        if !self.objects.binding(id)?.changed {
+            self.take_fingerprint(id, at)?;
+        }
+        self.finish_switch(id, Tier::Fast, fast.start, at)
+    }
+
+    /// Brings the slow block up to date with what is known. False if the slow tier is full.
+    fn snapshot(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<bool> {
+        if self.objects.binding(id)?.live == Tier::Slow {
+            return Ok(true);
+        }
+        if self.objects.get(id)?.slow.is_none() {
+            self.timer.pause();
+            let size = self.objects.get(id)?.size;
+            let block = self.slow.allocate(size, self.engine.outbound.stream, &mut self.order)?;
+            if block.is_none() {
+                return Ok(false);
+            }
+            self.objects.get_mut(id)?.slow = block;
+        }
+        if self.has_changed(id, at)? {
+            self.timer.pause();
+            self.take_fingerprint(id, at)?;
+            self.copy_across(id, Tier::Slow, at.stream)?;
+            self.objects.binding(id)?.changed = false;
+        }
+        Ok(true)
+    }
+
+    /// Whether an object in fast memory needs a new copy.
+    fn has_changed(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<bool> {
+        let binding = self.objects.binding(id)?;
+        let is_unchecked = binding.fingerprint.is_none() && at.hides_writes(id);
+        binding.changed |= at.was_written(id) | is_unchecked;
+        Ok(binding.changed)
+    }
+
+    fn take_fingerprint(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+        if !at.hides_writes(id) {
+            return Ok(());
+        }
+        self.follow_the_job(at.stream)?;
+        let (fast, _) = self.spans(id)?;
+        match &mut self.objects.binding(id)?.fingerprint {
+            Some(fingerprint) => fingerprint,
+            none => none.insert(self.backend.fingerprint()?),
+        }
+        .take(fast, at.stream)
+    }
+
+    fn demote_if_free(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+        if self.objects.binding(id)?.live == Tier::Slow {
+            return Ok(());
+        }
+        let changed = self.has_changed(id, at)?;
+        let object = self.objects.get(id)?;
+        if !changed && object.slow.is_some() && self.order.is_done(object.copy.as_slice())? {
+            self.demote(id, at)?;
+        }
+        Ok(())
+    }
+
+    /// Takes an idle object's fast memory, or finds that it is in use. False if the slow tier is full.
+    pub fn demote(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<bool> {
+        if self.objects.binding(id)?.live == Tier::Fast {
+            if !at.can_rebind(id) || !at.can_switch() {
+                return self.occupy(id).map(|()| true);
+            }
+            if !self.snapshot(id, at)? {
+                return Ok(false);
+            }
+            self.wait_for(id, at.stream)?;
+            self.follow_the_job(at.stream)?;
+            let (fast, slow) = self.spans(id)?;
+            if let Some(fingerprint) = &mut self.objects.binding(id)?.fingerprint {
+                fingerprint.copy_if_changed(fast, slow.start, at.stream)?;
+            }
+            self.engine.outbound.verify(fast, slow, at.stream)?;
+            self.finish_switch(id, Tier::Slow, slow.start, at)?;
+        }
+        self.drop_fast(id, at.stream).map(|()| true)
+    }
+
+    /// Frees the slow copies that bound objects in fast memory keep. False if there were none.
+    pub fn drop_spare_copies(&mut self) -> Result<bool> {
+        let ids = self.objects.bound.ids.clone();
+        ids.into_iter().try_fold(false, |dropped, id| Ok(self.drop_spare_copy(id)? | dropped))
+    }
+
+    fn drop_spare_copy(&mut self, id: ObjectId) -> Result<bool> {
+        let object = self.objects.get_mut(id)?;
+        let Some(binding) = object.binding.as_mut().filter(|it| it.live == Tier::Fast) else {
+            return Ok(false);
+        };
+        let Some(block) = object.slow.take() else { return Ok(false) };
+        binding.changed = true;
+        let mut fence = Fence::from_iter(object.copy);
+        fence.extend(self.streams.iter().map(|&stream| self.order.mark(stream)));
+        self.slow.free(block, Release::After(fence));
+        Ok(true)
+    }
+
+    fn drop_fast(&mut self, id: ObjectId, stream: Stream) -> Result<()> {
+        self.switching.arriving.retain(|&other| other != id);
+        self.release_fast(id, stream)
+    }
+
+    fn finish_switch(
+        &mut self,
+        id: ObjectId,
+        live: Tier,
+        addr: Addr,
+        at: &mut At<'_>,
+    ) -> Result<()> {
+        // Any stream may use it next, and has no reason to wait for a tensor that did not change.
+        self.streams.iter().try_for_each(|&other| self.order.follow(other, at.stream))?;
+        self.objects.binding(id)?.live = live;
+        at.rebind(id, addr);
+        self.objects.get_mut(id)?.copy = None;
+        Ok(())
+    }
+
+    /// Copies the other block into that of tier `to`, after all the job's work so far.
+    fn copy_across(&mut self, id: ObjectId, to: Tier, stream: Stream) -> Result<()> {
+        let (fast, slow) = self.spans(id)?;
+        let object = self.objects.get_mut(id)?;
+        let mut after = Fence::from_iter(object.copy);
+        after.extend(self.streams.iter().chain([&stream]).map(|&stream| self.order.mark(stream)));
+        object.copy = Some(match to {
+            Tier::Fast => {
+                self.engine.inbound.snapshot(slow, fast.start, &after, &mut self.order)?
+            }
+            Tier::Slow => {
+                self.engine.outbound.snapshot(fast, slow.start, &after, &mut self.order)?
+            }
+        });
+        self.sites.moved(object.site, object.size);
+        self.watch.note(Action::Copy(to), Some(id), None);
+        Ok(())
+    }
+
+    pub fn follow_the_job(&mut self, stream: Stream) -> Result<()> {
+        self.streams.iter().try_for_each(|&other| self.order.follow(stream, other))
+    }
+
+    /// The fast and the slow range of an object that has both.
+    fn spans(&self, id: ObjectId) -> Result<(Span, Span)> {
+        let object = self.objects.get(id)?;
+        let span = |block: &Option<Block>| {
+            let addr = block.as_ref().and_then(Block::addr);
+            Span::new(addr.expect("a bound object's blocks are contiguous"), object.size)
+        };
+        Ok((span(&object.fast), span(&object.slow)))
+    }
+}
