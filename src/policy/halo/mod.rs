@@ -111,7 +111,8 @@ impl Recomputer for Halo {
         let Some(slot) = pass.recorder.slot(id) else { return Answer::default() };
         let Pass { recorder, course, .. } = &*pass;
         let name = recorder.trace.slots[slot].name;
-        let is_planned = course.as_ref().is_some_and(|it| it.plan.dropped_slots.contains(&slot));
+        let is_planned =
+            course.as_ref().is_some_and(|it| it.plan.dropped_slots.contains_key(&slot));
         let is_as_known = self.book.signature(name) == quote.map(|quote| quote.signature);
         let inputs = quote.iter().flat_map(|it| &it.inputs).filter_map(|&id| recorder.slot(id));
         let is_news = (self.book.wants(name) || (is_planned && !is_as_known))

@@ -9,7 +9,7 @@ use crate::policy::halo::record::Trace;
 pub(super) struct Gauge {
     ours: Bytes,
     known: Bytes,
-    is_backward: bool,
+    pub is_backward: bool,
 }
 
 impl Gauge {
@@ -26,9 +26,9 @@ impl Gauge {
 
     /// The demand to expect at a rung's peak, less the bound objects that are away then.
     pub fn peak(&self, rung: Rung, so_far: &Trace, known: &Trace) -> Bytes {
-        let now = so_far.accesses.len().saturating_sub(1);
-        let rise = rung.peak.saturating_sub(known.demand_before(now));
-        (so_far.demand_before(now) + self.scaled(rise)).saturating_sub(rung.covered)
+        let Some(now) = so_far.demand_at.len().checked_sub(1) else { return Bytes::ZERO };
+        let rise = rung.peak.saturating_sub(known.demand_at.get(now).copied().unwrap_or(rung.peak));
+        (so_far.demand_at[now] + self.scaled(rise)).saturating_sub(rung.covered)
     }
 
     /// What bytes of the known pass come to in this one.

@@ -1,9 +1,10 @@
 //! Which objects leave in the running pass, and when.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 
 use super::gauge::Gauge;
-use super::prefetching::Prefetches;
+use super::prefetching::{Prefetches, UNPLANNED_LEAD};
 use super::recipes::Recipes;
 use crate::policy::halo::plan::{Backlog, Course, Match};
 use crate::policy::halo::record::{Habit, Recorder};
@@ -53,6 +54,12 @@ impl Pass {
         self.course.as_ref().is_some_and(|course| course.known.exact)
     }
 
+    /// Whether a slot is an activation's, and the plan was made for other sizes.
+    fn is_predicted(&self, slot: usize) -> bool {
+        let is_activation = self.recorder.trace.slots[slot].kind == Kind::Activation;
+        is_activation && self.course.as_ref().is_some_and(|course| !course.known.exact)
+    }
+
     /// Whether its own plan rebuilt objects, and something found no room at all.
     pub fn spilled_by_rebuilding(&self, view: &View<'_>) -> bool {
         let rebuilt = self.course.as_ref().is_some_and(|course| !course.plan.drops.is_empty());
@@ -67,6 +74,10 @@ impl Pass {
         self.is_tight |= plan.overflows;
         self.gauge = Gauge::default();
         self.recorder.objects.last().copied().inspect(|&latest| self.measure(latest));
+        for slot in self.prefetches.evicted.clone() {
+            let needed = self.next_use(self.recorder.objects[slot]);
+            self.prefetches.by_need.insert((needed, slot));
+        }
         self.written.clear();
         self.backlog = Backlog::new(&plan.pace, self.recorder.position());
         let objects = self.recorder.objects.iter().enumerate();
@@ -116,21 +127,22 @@ impl Pass {
         }
     }
 
-    /// In a pass of new sizes: the peak to expect during an activation's gap, and the bytes of the
+    /// In a pass of new sizes: the peak to expect during the first of some gaps, and the bytes of the
     /// others that should leave first.
-    fn outlook(&self, slot: usize) -> Option<(Bytes, Bytes)> {
+    fn outlook(&self, gaps: RangeInclusive<(usize, u32)>) -> Option<(Bytes, Bytes)> {
         let Course { trace, plan, .. } = self.course.as_ref()?;
-        let rung = *plan.rungs.get(&self.gap(slot))?;
+        let (_, &rung) = plan.rungs.range(gaps).next()?;
         Some((self.gauge.peak(rung, &self.recorder.trace, trace), self.gauge.scaled(rung.below)))
     }
 
     /// Whether an object that has just been saved may have to be dropped. `known_peak` is the highest
     /// demand of any earlier pass.
     pub fn wants_recipe(&self, slot: usize, known_peak: Bytes, view: &View<'_>) -> bool {
-        let capacity = view.capacity();
+        let is_doubtful = |(peak, _)| peak + view.capacity() / DOUBT > view.capacity();
         match &self.course {
-            Some(course) if course.known.exact => course.plan.dropped_slots.contains(&slot),
-            Some(_) => self.outlook(slot).is_some_and(|it| it.0 + capacity / DOUBT > capacity),
+            Some(course) if course.known.exact => course.plan.dropped_slots.contains_key(&slot),
+            // It may be saved again before its first gap.
+            Some(_) => self.outlook((slot, 0)..=(slot, u32::MAX)).is_some_and(is_doubtful),
             None => self.is_tight || self.recorder.demand > known_peak,
         }
     }
@@ -161,19 +173,21 @@ impl Pass {
             return;
         };
         let (gap, was_fetched) = (self.gap(slot), self.recorder.trace.slots[slot].was_fetched);
-        let is_predicted = !self.is_exact() && object.kind == Kind::Activation;
+        let is_predicted = self.is_predicted(slot);
         let is_too_much = |(peak, below): (Bytes, Bytes)| {
             let limit = view.capacity().saturating_sub(self.headroom * PREDICTED_HEADROOMS);
             peak + self.headroom > view.capacity() && peak > limit + below
         };
-        if is_predicted && !self.outlook(slot).is_some_and(is_too_much) {
+        if is_predicted && !self.outlook(gap..=gap).is_some_and(is_too_much) {
             return;
         }
-        if plan.dropped_slots.contains(&slot) && !was_fetched {
+        // One that has a recipe can wait until its room is needed.
+        let is_beyond_plan = is_predicted && !was_fetched && !object.may_drop;
+        if plan.dropped_slots.contains_key(&slot) && !was_fetched {
             // It is written back instead if no recipe was offered for it.
             moves.push(Move::Drop(object.id));
             self.written.push_back(object.id);
-        } else if plan.write_backs.contains(&gap) || (is_predicted && !object.may_drop) {
+        } else if plan.write_backs.contains(&gap) || is_beyond_plan {
             moves.push(Move::WriteBack(object.id));
             moves.extend(object.in_slow.then_some(Move::Release(object.id)));
             self.written.push_back(object.id);
@@ -221,8 +235,9 @@ impl Pass {
         if self.recorder.trace.slots[slot].kind == Kind::Activation {
             self.prefetches.evicted.insert(slot);
         }
-        let is_due_back = |course: &Course| course.plan.write_backs.contains(&self.gap(slot));
-        if self.course.as_ref().is_some_and(|course| planned.is_none() || !is_due_back(course)) {
+        if self.is_predicted(slot) {
+            self.prefetches.by_need.insert((self.next_use(id), slot));
+        } else if self.course.is_some() && planned.is_none() {
             self.prefetches.add(slot, self.next_use(id));
         }
         Some(id)
@@ -238,7 +253,10 @@ impl Pass {
     fn next_use(&self, id: ObjectId) -> usize {
         let known = self.recorder.slot(id).zip(self.course.as_ref());
         let Some((slot, Course { plan, .. })) = known else { return usize::MAX };
-        let gap = self.gap(slot);
+        let (gap, was_fetched) = (self.gap(slot), self.recorder.trace.slots[slot].was_fetched);
+        if let Some(&needed) = plan.dropped_slots.get(&slot).filter(|_| !was_fetched) {
+            return needed;
+        }
         // A gap that the plan lacks is either a last one, or too short to count.
         let is_last = plan.course.slots.get(slot).is_none_or(|known| gap.1 >= known.accesses);
         plan.next_uses.get(&gap).copied().unwrap_or(if is_last { usize::MAX } else { 0 })
@@ -283,15 +301,52 @@ impl Pass {
         let (now, slots) = (self.recorder.position(), self.recorder.objects.len());
         let plan = self.course.as_ref().map(|course| course.plan.clone());
         let planned = plan.as_ref().map_or(&[][..], |plan| &plan.prefetches);
-        while let Some(slot) = self.prefetches.take_planned(planned, now, slots) {
-            self.keep(self.recorder.objects[slot]);
+        while let Some(prefetch) = self.prefetches.take_planned(planned, now, slots) {
+            self.keep(self.recorder.objects[prefetch.slot]);
+            if !self.is_predicted(prefetch.slot) {
+                self.prefetches.due.insert(prefetch);
+            }
         }
         self.prefetches.ask(now, &self.recorder.objects, view, moves);
-        if !self.is_exact() || self.prefetches.is_through(planned) {
-            // The room that backward needs is unknown, so leave enough for the largest object twice.
-            let taken = view.used() + self.headroom + self.largest * 2;
-            let room = view.capacity().saturating_sub(taken);
-            self.prefetches.guess(room, &self.recorder.objects, view, moves);
+        match self.course.clone().filter(|course| !course.known.exact) {
+            Some(course) => self.prefetch_what_can_stay(&course, view, moves),
+            None if self.prefetches.is_through(planned) => {
+                // The room that backward needs is unknown, so leave enough for the largest object twice.
+                let taken = view.used() + self.headroom + self.largest * 2;
+                let room = view.capacity().saturating_sub(taken);
+                self.prefetches.guess(room, &self.recorder.objects, view, moves);
+            }
+            None => {}
+        }
+    }
+
+    /// At other sizes a plan's times are too early or too late. So activations return in the order of
+    /// need, each once there is room until its use.
+    fn prefetch_what_can_stay(&mut self, course: &Course, view: &View<'_>, moves: &mut Vec<Move>) {
+        let Self { prefetches, recorder, written, gauge, recipes, .. } = self;
+        let now = recorder.position();
+        let Some(away) =
+            prefetches.away(now, &recorder.objects, view).filter(|_| gauge.is_backward)
+        else {
+            return;
+        };
+        let leaving = written.iter().filter_map(|&id| view.object(id)).filter(|it| it.in_fast);
+        let mut room = view.capacity() + leaving.map(|object| object.size).sum();
+        let (mut taken, mut seen, mut peak) = (view.used() + self.headroom, now, Bytes::ZERO);
+        let (demand, level) = (&course.plan.course.demand, course.demand_at(now));
+        for (object, needed) in away {
+            // In the interval before its use, a rebuild may read it.
+            let until = (needed - 1).min(demand.len()).max(seen);
+            peak = demand[seen..until].iter().fold(peak, |peak, &it| peak.max(it));
+            (seen, taken) = (until, taken + object.size);
+            let rise = gauge.scaled(peak.saturating_sub(level));
+            while taken + rise > room {
+                let spare = (needed <= now + UNPLANNED_LEAD).then(|| recipes.cheapest(view));
+                let Some(spare) = spare.flatten().and_then(|id| view.object(id)) else { return };
+                moves.push(Move::Drop(spare.id));
+                room += spare.size;
+            }
+            moves.push(Move::Prefetch(object.id));
         }
     }
 }

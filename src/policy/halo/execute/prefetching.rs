@@ -7,18 +7,20 @@ use crate::policy::{Move, Object, View};
 use crate::{Bytes, ObjectId};
 
 /// How many accesses before its use an object is asked back that the plan did not send away.
-const UNPLANNED_LEAD: usize = 64;
+pub(super) const UNPLANNED_LEAD: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Prefetches {
     /// The index of the next among the plan's.
     next: usize,
     /// Those that are due and have not found room yet.
-    due: BTreeSet<Prefetch>,
+    pub due: BTreeSet<Prefetch>,
     /// Those of objects that were evicted beyond the plan, and are not due yet.
     unplanned: BTreeSet<Prefetch>,
     /// The slots of the activations that were evicted.
     pub evicted: BTreeSet<usize>,
+    /// Those of a pass of new sizes, each after the access that needs it.
+    pub by_need: BTreeSet<(usize, usize)>,
     /// The slot of the activation that was fetched last.
     pub last_fetched: usize,
 }
@@ -28,6 +30,7 @@ impl Prefetches {
         self.next = 0;
         self.due.clear();
         self.unplanned.clear();
+        self.by_need.clear();
     }
 
     /// For an object that has left beyond the plan, and is `needed` at that access.
@@ -35,18 +38,17 @@ impl Prefetches {
         self.unplanned.insert(Prefetch { needed, at: needed.saturating_sub(UNPLANNED_LEAD), slot });
     }
 
-    /// The slot of one more among `planned` that is due by interval `now`.
+    /// One more among `planned` that is due by interval `now`, for one of the first `slots`.
     pub fn take_planned(
         &mut self,
         planned: &[Prefetch],
         now: usize,
         slots: usize,
-    ) -> Option<usize> {
+    ) -> Option<Prefetch> {
         while let Some(&prefetch) = planned.get(self.next).filter(|prefetch| prefetch.at <= now) {
             self.next += 1;
             if prefetch.needed > now && prefetch.slot < slots {
-                self.due.insert(prefetch);
-                return Some(prefetch.slot);
+                return Some(prefetch);
             }
         }
         None
@@ -70,6 +72,23 @@ impl Prefetches {
         }
         self.due.retain(|it| it.needed > now && view.object(objects[it.slot]).is_some_and(is_away));
         moves.extend(self.due.iter().map(|prefetch| Move::Prefetch(objects[prefetch.slot])));
+    }
+
+    /// What is still away of `by_need`, each with the access that needs it. `None` if nothing is.
+    pub fn away(
+        &mut self,
+        now: usize,
+        objects: &[ObjectId],
+        view: &View<'_>,
+    ) -> Option<impl Iterator<Item = (Object, usize)>> {
+        let away = move |&(needed, slot): &(usize, usize)| {
+            let is_expected = (now + 1..usize::MAX).contains(&needed);
+            Some((view.object(objects[slot]).filter(|&it| is_expected && is_away(it))?, needed))
+        };
+        while away(self.by_need.first()?).is_none() {
+            self.by_need.pop_first();
+        }
+        Some(self.by_need.iter().filter_map(away))
     }
 
     /// Backward uses activations in about the reverse order of their saving. Asks for as many as fit

@@ -2,6 +2,8 @@
 //!
 //! A smaller pass makes only the cheapest. A larger one goes on beyond them, in the order of the gaps.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashMap;
 
 use super::drops::{EXPOSED_COPY, HIDDEN_COPY};
@@ -16,43 +18,58 @@ pub(super) fn rungs(
     plan: &Plan,
     order: &[usize],
     link: f64,
-) -> FxHashMap<(usize, u32), Rung> {
-    let depths = Levels::new(trace.demand.iter().map(|demand| -(demand.0 as i64)).collect());
-    // Each forward of a pass has a peak of its own, and its activations are idle at that.
-    let mut by_peak: FxHashMap<i64, Vec<&Gap>> = FxHashMap::default();
-    for gap in order.iter().map(|&index| &trace.gaps[index]) {
-        if trace.slots[gap.slot].habit == Habit::Saved {
-            by_peak.entry(-depths.min(gap.start..gap.end)).or_default().push(gap);
-        }
-    }
-    let rebuilding: FxHashMap<usize, f64> =
-        plan.drops.iter().map(|it| (it.slot, it.cost.device * link / it.size.0 as f64)).collect();
-    let has_bound = trace.slots.iter().any(|slot| slot.habit != Habit::Saved);
+) -> BTreeMap<(usize, u32), Rung> {
     let (key, size) =
         (|gap: &Gap| (gap.slot, gap.after_accesses), |gap: &Gap| trace.slots[gap.slot].size);
+    let is_copied = |gap: &Gap| plan.write_backs.contains(&key(gap));
+    let gaps = order.iter().map(|&index| &trace.gaps[index]);
+    let (saved, bound): (Vec<_>, Vec<_>) =
+        gaps.partition(|gap| trace.slots[gap.slot].habit == Habit::Saved);
 
-    let mut rungs = FxHashMap::default();
-    for (peak, gaps) in by_peak {
-        let mut copied = Bytes::ZERO;
-        let mut cost = |gap: &Gap| match rebuilding.get(&gap.slot) {
-            Some(&cost) => cost,
-            None if plan.write_backs.contains(&key(gap)) => {
-                copied += size(gap);
-                if copied <= plan.hidden { HIDDEN_COPY } else { EXPOSED_COPY }
-            }
-            None => f64::INFINITY,
-        };
-        let mut gaps: Vec<_> = gaps.into_iter().map(|gap| (cost(gap) as f32, gap)).collect();
-        gaps.sort_by(|one, other| one.0.total_cmp(&other.0));
-        let planned: Bytes = gaps.iter().filter(|it| it.0.is_finite()).map(|it| size(it.1)).sum();
-        let excess = if has_bound { (peak - plan.ceiling).max(0) as u64 } else { 0 };
-        let (covered, mut below) = (Bytes(excess).saturating_sub(planned), Bytes::ZERO);
-        for (_, gap) in gaps {
-            rungs.insert(key(gap), Rung { peak: Bytes(peak as u64), covered, below });
-            below += size(gap);
+    let rebuilding: FxHashMap<usize, f64> =
+        plan.drops.iter().map(|it| (it.slot, it.cost.device * link / it.size.0 as f64)).collect();
+    let mut hidden = Levels::new(vec![plan.hidden.0 as i64; trace.demand.len()]);
+    let mut cost = |gap: &Gap| {
+        if is_copied(gap) {
+            hidden.add(gap.start..gap.end, -(size(gap).0 as i64));
+            return if hidden.min(gap.start..gap.end) >= 0 { HIDDEN_COPY } else { EXPOSED_COPY };
+        }
+        rebuilding.get(&gap.slot).copied().unwrap_or(f64::INFINITY)
+    };
+    let mut ranked: Vec<_> = saved.into_iter().map(|gap| (cost(gap) as f32, gap)).collect();
+    ranked.sort_by(|one, other| one.0.total_cmp(&other.0));
+
+    let whole = Demand::of(trace);
+    let mut without_bound = whole.clone();
+    bound.into_iter().filter(|gap| is_copied(gap)).for_each(|it| without_bound.less(it, size(it)));
+    let mut left = without_bound.clone();
+    let rung = |(_, gap): (f32, &Gap)| {
+        let [peak, own, rest] = [&whole, &without_bound, &left].map(|demand| demand.peak(gap));
+        left.less(gap, size(gap));
+        (key(gap), Rung { peak, covered: peak - own, below: own - rest })
+    };
+    ranked.into_iter().map(rung).collect()
+}
+
+/// The demand in each interval, negated.
+#[derive(Clone)]
+struct Demand(Levels);
+
+impl Demand {
+    fn of(trace: &Trace) -> Self {
+        Self(Levels::new(trace.demand.iter().map(|demand| -(demand.0 as i64)).collect()))
+    }
+
+    fn peak(&self, gap: &Gap) -> Bytes {
+        Bytes(self.0.min(gap.start..gap.end).min(0).unsigned_abs())
+    }
+
+    fn less(&mut self, gap: &Gap, bytes: Bytes) {
+        let wrapped = gap.wraps_from.map(|(start, _)| start..self.0.len());
+        for range in std::iter::once(gap.start..gap.end).chain(wrapped) {
+            self.0.add(range, bytes.0 as i64);
         }
     }
-    rungs
 }
 
 #[cfg(test)]

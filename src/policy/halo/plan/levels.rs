@@ -4,6 +4,7 @@ use std::ops::Range;
 
 const BLOCK: usize = 64;
 
+#[derive(Clone)]
 pub(crate) struct Levels {
     values: Vec<i64>,
     /// For each block of values: what has been added to all of them, and the least without that.

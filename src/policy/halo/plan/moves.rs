@@ -1,5 +1,7 @@
 //! A plan: the moves that keep one pass within the budget.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Bytes;
@@ -18,9 +20,9 @@ pub(crate) struct Plan {
     pub pace: Vec<Bytes>,
     /// In the order in which they start.
     pub prefetches: Vec<Prefetch>,
-    /// In the order in which they are rebuilt, and their slots.
+    /// In the order in which they are rebuilt, and by slot the access that needs each.
     pub drops: Vec<Dropped>,
-    pub dropped_slots: FxHashSet<usize>,
+    pub dropped_slots: FxHashMap<usize, usize>,
     /// Whether the pass would not fit as it is.
     pub overflows: bool,
     /// Whether these moves bring every interval within the limit.
@@ -31,7 +33,7 @@ pub(crate) struct Plan {
     /// The bytes of activations whose copies are expected to be hidden.
     pub hidden: Bytes,
     /// For a pass with other sizes, by gap.
-    pub rungs: FxHashMap<(usize, u32), Rung>,
+    pub rungs: BTreeMap<(usize, u32), Rung>,
 }
 
 impl Plan {
@@ -85,6 +87,6 @@ pub(crate) struct Rung {
     pub peak: Bytes,
     /// How much of that is away because bound objects leave.
     pub covered: Bytes,
-    /// The activations that should leave first for the same peak.
+    /// How much more is away because of the activations that should leave before it.
     pub below: Bytes,
 }

@@ -151,7 +151,7 @@ impl Problem<'_> {
             host_weight: mix.host_weight,
         };
         let (drops, rest) = drops::choose(trace, &self.rebuilds, aims, link);
-        let dropped_slots = drops.iter().map(|dropped| dropped.slot).collect();
+        let dropped_slots = drops.iter().map(|dropped| (dropped.slot, dropped.needed)).collect();
         Plan {
             drops,
             dropped_slots,

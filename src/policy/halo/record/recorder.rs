@@ -164,6 +164,7 @@ impl Recorder {
         let exact = FxBuildHasher.hash_one((before.exact, shape, size));
         self.trace.accesses.push(Signature { exact, shape });
         self.trace.demand.push(self.demand);
+        self.trace.demand_at.push(self.demand);
     }
 
     fn close_gap(&mut self, slot: usize, end: usize, fetched: bool, now: u64) {

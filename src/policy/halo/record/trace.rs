@@ -76,7 +76,8 @@ pub(crate) struct Trace {
     pub accesses: Vec<Signature>,
     /// For each interval, the most fast memory that the job would have held with no budget.
     pub demand: Vec<Bytes>,
-    /// That figure when the pass began.
+    /// That figure at each access, and when the pass began.
+    pub demand_at: Vec<Bytes>,
     pub base: Bytes,
     /// The accesses that are switch points.
     pub switch_points: Vec<usize>,
@@ -96,11 +97,6 @@ pub(crate) struct Trace {
 impl Trace {
     pub fn peak(&self) -> Bytes {
         self.demand.iter().copied().max().unwrap_or(self.base)
-    }
-
-    /// The demand just before an interval.
-    pub fn demand_before(&self, interval: usize) -> Bytes {
-        interval.checked_sub(1).and_then(|it| self.demand.get(it).copied()).unwrap_or(self.base)
     }
 
     pub fn peak_interval(&self) -> usize {
