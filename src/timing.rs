@@ -144,6 +144,11 @@ impl Timer {
         }
     }
 
+    /// Pauses without counting a lap, since no work has been queued since it resumed.
+    pub fn take_back_resume(&mut self) {
+        self.running = None;
+    }
+
     fn end_lap(&mut self, mut lap: Box<dyn Stopwatch>) {
         if let Some(now) = self.backend.host_clock() {
             self.wants_head_start = lap.has_begun();

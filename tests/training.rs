@@ -108,7 +108,8 @@ fn a_second_step_is_planned_although_the_optimizer_took_memory() {
     let job = Job::new("halo", share(&sizes, 115));
     let unlimited = job.step(&sizes);
     job.filled(share(&sizes, 30), 0).unwrap();
-    assert!(job.step(&sizes) < unlimited * 1.02);
+    let planned = job.step(&sizes);
+    assert!(planned < unlimited * 1.02, "{planned} {unlimited} {}", job.runtime.stats());
     assert!(job.runtime.stats().bytes_moved > Bytes::ZERO);
 }
 

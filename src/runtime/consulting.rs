@@ -16,7 +16,7 @@ pub(super) fn run_task(state: &mut MutexGuard<'_, State>, stream: Stream) {
 
 #[cold]
 pub(super) fn run(task: Task, state: &mut MutexGuard<'_, State>, stream: Stream) {
-    state.timer.pause();
+    state.timer.take_back_resume();
     MutexGuard::unlocked(state, task);
     state.afterwards(|state| state.notify(Event::TaskDone, stream));
 }
@@ -76,5 +76,69 @@ impl State {
         stream: Stream,
     ) -> Result<()> {
         self.notify(event(policy::Object::of(id, self.objects.get(id)?, self.pass.number)), stream)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, OnceLock, Weak};
+
+    use parking_lot::Mutex;
+
+    use super::*;
+    use crate::policy::Registry;
+    use crate::{Config, Runtime, Sim, SimSpec};
+
+    #[derive(Default)]
+    struct Seen {
+        state: OnceLock<Weak<Mutex<State>>>,
+        log: Mutex<Vec<&'static str>>,
+    }
+
+    struct Busy(Arc<Seen>);
+
+    impl Policy for Busy {
+        fn task(&mut self) -> Option<Task> {
+            let seen = self.0.clone();
+            Some(Box::new(move || {
+                let is_locked = seen.state.get().unwrap().upgrade().unwrap().is_locked();
+                seen.log.lock().push(if is_locked { "locked" } else { "task" });
+            }))
+        }
+
+        fn observe(&mut self, event: Event, _: &View<'_>, _: &mut Vec<policy::Move>) {
+            self.0.log.lock().extend(matches!(event, Event::TaskDone).then_some("done"));
+        }
+    }
+
+    struct Nobody;
+
+    impl crate::Owner for Nobody {
+        fn can_rebind(&mut self, _: ObjectId) -> bool {
+            false
+        }
+
+        fn was_written(&mut self, _: ObjectId) -> bool {
+            false
+        }
+
+        fn rebind(&mut self, _: ObjectId, _: crate::Addr) {}
+    }
+
+    #[test]
+    fn a_task_runs_outside_the_lock_after_each_kind_of_access() {
+        let (size, stream, seen) = (Bytes::mib(4), Stream::DEFAULT, Arc::<Seen>::default());
+        let (mut registry, shared) = (Registry::default(), seen.clone());
+        registry.add("busy", move |_| Ok(Busy(shared.clone())));
+        let sim = Sim::new(SimSpec { fast: size, slow: size, link: size });
+        let config = Config::default().with_policy("busy");
+        let runtime = Runtime::simulated(&config, &registry, &sim).unwrap();
+        seen.state.get_or_init(|| Arc::downgrade(&runtime.state));
+
+        let id = runtime.allocate(Bytes::kib(64), stream).unwrap().id;
+        runtime.save(id, runtime.site("site"), stream).unwrap();
+        runtime.fetch(id, stream).unwrap();
+        runtime.switch(&[], stream, &mut Nobody).unwrap();
+        assert_eq!(*seen.log.lock(), ["task", "done"].repeat(3));
     }
 }

@@ -93,7 +93,8 @@ class Machine:
     def like_stock(self, job, moves=True, **settings):
         result, stats = self.run(job, **settings)
         assert result is not None and result == self.stock(job)
-        assert stats["bytes_moved"] > 0 or not moves, "the budget forced no move"
+        spared = stats["bytes_moved"] + stats["bytes_recomputed"]
+        assert spared > 0 or not moves, "the budget forced no move and no drop"
         return stats
 
     def _prepare(self):

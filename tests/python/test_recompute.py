@@ -13,7 +13,7 @@ import pytest
 import torch.nn.functional as F
 import transformers
 from halomem import _native
-from jobs import MIB, REBUILDING, WIDTH, Machine, Rebuilding, digest, finished
+from jobs import COPIES_ONLY, MIB, REBUILDING, WIDTH, Machine, Rebuilding, digest, finished, growth
 from torch.utils.checkpoint import checkpoint
 
 import torch
@@ -192,6 +192,56 @@ def test_a_plan_is_scaled_to_a_size_that_is_new(rebuilding, machine):
         return [parameter.grad for parameter in model.parameters()]
 
     rebuilding.like_stock(job, budget=36 * machine.activation + 4 * MIB)
+
+
+@pytest.mark.quick
+def test_the_first_step_drops_and_copies_nothing(rebuilding, machine):
+    def job():
+        return copies_nothing(lambda: machine.train(machine.mlp(24), 1))
+
+    rebuilding.like_stock(job, budget=40 * machine.activation + 4 * MIB)
+
+
+def test_an_outlier_and_a_new_branch_in_a_job_that_fits_are_met_by_dropping(rebuilding, machine):
+    def job():
+        model = machine.mlp(24)
+
+        def step(share):
+            model(machine.batch(share)).square().mean().backward()
+
+        for share in [0.6, 0.55, 0.6, 0.5]:
+            step(share)
+        assert figure("bytes_recomputed") == 0
+        copies_nothing(lambda: step(1.1))
+        step(0.6)
+        copies_nothing(lambda: model[1:](machine.batch(1.1)).sum().backward())
+        return [parameter.grad for parameter in model.parameters()]
+
+    rebuilding.like_stock(job, budget=36 * machine.activation + 4 * MIB)
+
+
+@pytest.mark.parametrize("config", [REBUILDING, COPIES_ONLY], ids=lambda path: path.stem)
+def test_accumulated_batches_of_any_length_move_little_on_demand(machine, config):
+    def job():
+        model, dice = language_model(machine, "llama"), random.Random(0)
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def train(steps):
+            for _ in range(steps):
+                for length in [dice.randint(64, 128) for _ in range(2)]:
+                    tokens = torch.randint(128, (8 * machine.scale, length), device=machine.device)
+                    model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        train(4)
+        late, *spared = growth(
+            lambda: train(6), "bytes_on_demand", "bytes_written_back", "bytes_recomputed"
+        )
+        assert late <= sum(spared) / 10, (late, spared)
+        return model.state_dict()
+
+    machine.like_stock(job, budget=56 * machine.activation + 3 * MIB, config=config)
 
 
 def test_side_effects_happen_once(rebuilding, machine):

@@ -143,7 +143,9 @@ impl Pass {
             Some(course) if course.known.exact => course.plan.dropped_slots.contains_key(&slot),
             // It may be saved again before its first gap.
             Some(_) => self.outlook((slot, 0)..=(slot, u32::MAX)).is_some_and(is_doubtful),
-            None => self.is_tight || self.recorder.demand > known_peak,
+            None => {
+                self.is_tight || known_peak > view.capacity() || self.recorder.demand > known_peak
+            }
         }
     }
 
