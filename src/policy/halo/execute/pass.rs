@@ -248,7 +248,8 @@ impl Pass {
     /// The victim where a plan has made too little room. The coldest would often be needed next.
     fn needed_last(&self, view: &View<'_>) -> Option<ObjectId> {
         self.course.as_ref().filter(|_| view.need() != Need::Prefetch)?;
-        view.movable().map(|object| (self.next_use(object.id), object.id)).max().map(|it| it.1)
+        let rank = |object: Object| (!was_prefetched(object), self.next_use(object.id), object.id);
+        view.movable().map(rank).max().map(|(_, _, id)| id)
     }
 
     /// The access that is expected to need an idle object.
@@ -353,6 +354,12 @@ impl Pass {
     }
 }
 
+/// Such an activation has been idle long, but is about to be used. And its room can be had only once the
+/// link has got to it, behind all that is needed sooner.
+fn was_prefetched(object: Object) -> bool {
+    object.kind == Kind::Activation && object.in_slow
+}
+
 /// The victim when no plan names one. A prefetch is not worth an unplanned eviction.
 pub(crate) fn coldest(view: &View<'_>) -> Option<ObjectId> {
     let hotness = |object: &Object| {
@@ -360,10 +367,7 @@ pub(crate) fn coldest(view: &View<'_>) -> Option<ObjectId> {
             if object.kind == Kind::Activation { view.reuse(object.site) } else { object.heat };
         uses / (view.now() - object.last_access + 1) as f64
     };
-    // A prefetched activation has been idle long, but is about to be used.
-    let score = |object: Object| {
-        (object.kind == Kind::Activation && object.in_slow, hotness(&object), object.id)
-    };
+    let score = |object: Object| (was_prefetched(object), hotness(&object), object.id);
     let candidates = (view.need() != Need::Prefetch).then(|| view.movable().map(score))?;
     candidates.min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1))).map(|(_, _, id)| id)
 }
