@@ -15,8 +15,12 @@ from transformers import (
     GPT2LMHeadModel,
     LlamaConfig,
     LlamaForCausalLM,
+    MixtralConfig,
+    MixtralForCausalLM,
     Qwen2Config,
     Qwen2ForCausalLM,
+    T5Config,
+    T5ForConditionalGeneration,
 )
 
 import torch
@@ -111,6 +115,31 @@ def _bert() -> Job:
     return Job(model.train(), list(model.bert.encoder.layer), _predicting(model, 64, 512))
 
 
+def _moe() -> Job:
+    """The experts' loads differ in each step."""
+    config = MixtralConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_hidden_layers=12,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        use_cache=False,
+    )
+    with torch.device("cuda"):
+        model = MixtralForCausalLM(config)
+    return Job(model.train(), list(model.model.layers), _predicting(model, 8))
+
+
+def _t5() -> Job:
+    sizes = {"d_model": 1024, "d_ff": 4096, "num_layers": 24, "num_heads": 16}
+    config = T5Config(vocab_size=VOCABULARY, decoder_start_token_id=0, use_cache=False, **sizes)
+    with torch.device("cuda"):
+        model = T5ForConditionalGeneration(config)
+    blocks = [*model.encoder.block, *model.decoder.block]
+    return Job(model.train(), blocks, _predicting(model, 8, 512))
+
+
 def _predicting(
     model: nn.Module, batch: int, fixed_length: int | None = None
 ) -> Callable[[int], Tensor]:
@@ -199,6 +228,8 @@ WORKLOADS = {
     "gpt2": Workload(_gpt2, ["90%", "70%", "50%"], ["checkpoint"]),
     "bert": Workload(_bert, ["90%", "70%", "50%"], ["checkpoint"]),
     "vit": Workload(_vit, ["90%", "70%", "50%"], ["checkpoint"]),
+    "moe": Workload(_moe, ["90%", "70%", "50%"], ["checkpoint"]),
+    "t5": Workload(_t5, ["90%", "70%", "50%"], ["checkpoint"]),
     "resnet": Workload(_resnet, ["90%", "70%", 11.2], ["checkpoint", "save_on_cpu"]),
     "varlen": Workload(
         _activations,

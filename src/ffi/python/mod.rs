@@ -12,6 +12,7 @@ mod originals;
 mod reports;
 mod resting;
 mod saved;
+mod settings;
 mod simulation;
 mod sites;
 mod torch_api;

@@ -9,13 +9,13 @@ use pyo3::prelude::*;
 
 use super::guards::{guarded, message_for};
 use super::{
-    allocator, borrowing, builtins, labels, originals, resting, saved, sites, torch_api, traces,
+    allocator, borrowing, builtins, labels, originals, resting, saved, settings, sites, torch_api,
+    traces,
 };
-use crate::backend::{self, numa};
+use crate::backend;
 use crate::policy::Registry;
-use crate::runtime::check_budget;
 use crate::torch::{binding, extensions, process, shim, steps};
-use crate::{BackendKind, Bytes, Config, Error, Result, Runtime, Topology};
+use crate::{Bytes, Error, Result, Runtime, Topology};
 
 pyo3::create_exception!(
     halomem,
@@ -35,89 +35,6 @@ impl From<Error> for PyErr {
         };
         Python::attach(raise).unwrap_or_else(|failed| failed)
     }
-}
-
-/// A checked configuration: the arguments over the environment over the file.
-#[pyclass(frozen, module = "halomem._native")]
-pub(super) struct Settings(pub Config);
-
-#[pymethods]
-impl Settings {
-    #[new]
-    #[pyo3(signature = (*, config=None, budget=None, host_budget=None, policy=None, backend=None, trace=None, model=None))]
-    fn new(
-        config: Option<PathBuf>,
-        budget: Option<&str>,
-        host_budget: Option<&str>,
-        policy: Option<&str>,
-        backend: Option<&str>,
-        trace: Option<PathBuf>,
-        model: Option<PathBuf>,
-    ) -> Result<Self> {
-        let from_env = || std::env::var_os("HALOMEM_CONFIG").filter(|path| !path.is_empty());
-        let file = config.or_else(|| from_env().map(PathBuf::from));
-        let mut config = file.map_or_else(|| Ok(Config::default()), Config::load)?.with_env()?;
-        if let Some(budget) = budget {
-            config = config.with_budget(budget.parse()?);
-        }
-        if let Some(budget) = host_budget {
-            config = config.with_host_budget(budget.parse()?);
-        }
-        if let Some(policy) = policy {
-            config = config.with_policy(policy);
-        }
-        if let Some(backend) = backend {
-            config = config.with_backend(backend.parse()?);
-        }
-        Registry::default().build(&config)?;
-        traces::configure(config, trace, model).map(Self)
-    }
-
-    #[getter]
-    fn backend(&self) -> &'static str {
-        match self.0.backend {
-            BackendKind::Auto => "auto",
-            BackendKind::Cuda => "cuda",
-            BackendKind::Cpu => "cpu",
-        }
-    }
-
-    #[getter]
-    fn rules<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        Ok(pythonize::pythonize(py, &self.0.rules)?)
-    }
-
-    #[getter]
-    fn summary(&self) -> bool {
-        self.0.summary
-    }
-
-    /// Makes these the process's settings. False if a runtime has started with others.
-    fn apply(&self, backend: &str, has_python_policy: bool) -> Result<bool> {
-        let policy = if has_python_policy { process::PYTHON_POLICY } else { &self.0.policy };
-        let config = self.0.clone().with_backend(backend.parse()?).with_policy(policy);
-        // The runtime checks again when it opens, but that is in the middle of the user's code.
-        let (budget, largest) = match config.backend {
-            BackendKind::Cpu => (config.hbm.budget, Some(numa::fast_memory(&config.numa)?)),
-            _ => (config.device.budget, largest_gpu()),
-        };
-        if let (Some(budget), Some((total, name))) = (budget, largest) {
-            let page =
-                if config.backend == BackendKind::Cpu { Bytes::kib(64) } else { Bytes::mib(2) };
-            check_budget(budget, total, page, &name)?;
-        }
-        Ok(process::configure(config))
-    }
-}
-
-/// Asks NVML, because starting CUDA would fix the visible devices before the script sets them.
-fn largest_gpu() -> Option<(Bytes, String)> {
-    let nvml = nvml_wrapper::Nvml::init().ok()?;
-    let gpu = |index| {
-        let device = nvml.device_by_index(index).ok()?;
-        Some((Bytes(device.memory_info().ok()?.total), device.name().ok()?))
-    };
-    (0..nvml.device_count().ok()?).filter_map(gpu).max()
 }
 
 /// Refuses a machine whose cards are all too old. Any other card is checked at its first use.
@@ -145,15 +62,16 @@ mod _native {
     use super::*;
     #[pymodule_export]
     use super::{
-        HalomemError, Settings,
+        HalomemError,
         borrowing::{call_graph, call_kernel, call_reader, fix_in_fast},
         builtins::{unwrap_builtins, wrap_builtin},
         labels::{can_move, is_binding, label, on_first_period},
         originals::saved_tensors,
         resting::{is_resting, on_waking},
         saved::{Packed, ask_for_each_saved, pack, unpack},
+        settings::{Settings, check_trace},
         sites::name_sites_with,
-        traces::{check_trace, replay, train},
+        traces::{replay, train},
     };
 
     #[pymodule_export]

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 
 use super::guards::guarded;
-use super::module::Settings;
-use super::traces;
+use super::settings::{Settings, with_trace_and_model};
 use crate::report::analysis::{Analysis, perfetto};
 use crate::torch::process;
 use crate::trace::Trace;
@@ -21,7 +20,7 @@ pub(super) fn with_recording(
     let mut config = settings.0.clone();
     if config.pool.trace.is_none() {
         (config.pool.trace_is_light, config.pool.trace_state) = (true, false);
-        config = traces::configure(config, Some(spare), None)?;
+        config = with_trace_and_model(config, Some(spare), None)?;
     }
     let path = config.pool.trace.clone();
     Ok((Settings(config), path))

@@ -1,4 +1,4 @@
-//! `halomem replay` and `halomem train`, and the settings for recording.
+//! `halomem replay` and `halomem train`.
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
@@ -6,39 +6,15 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 
 use super::guards::guarded;
-use super::module::Settings;
+use super::settings::Settings;
 use crate::config::unknown;
-use crate::lifetime::{Model, Training};
+use crate::lifetime::Training;
 use crate::policy::Registry;
-use crate::trace::{Lifetimes, Pool, Recorder, Replay, Trace};
-use crate::{Bytes, Config, Error, Result, Size};
+use crate::trace::{Lifetimes, Pool, Replay, Trace};
+use crate::{Bytes, Error, Result, Size};
 
 /// What Umpire starts a QuickPool with.
 const FIRST_BLOCK: Bytes = Bytes::mib(512);
-
-pub(super) fn configure(
-    mut config: Config,
-    trace: Option<PathBuf>,
-    model: Option<PathBuf>,
-) -> Result<Config> {
-    if let Some(model) = model {
-        config = config.with_model(Model::load(model)?);
-    }
-    let Some(path) = trace.or(config.pool.trace.take()) else { return Ok(config) };
-    // The script may change directory before its first allocation.
-    let mut path = std::path::absolute(&path).unwrap_or(path).into_os_string();
-    let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
-    if let (Some(rank), Some(2..)) = (number("RANK"), number("WORLD_SIZE")) {
-        path.push(format!(".rank{rank}"));
-    }
-    Ok(config.with_trace(path))
-}
-
-/// Fails if the trace can't be written, which the runtime would find only in the user's code.
-#[pyfunction]
-pub(super) fn check_trace(settings: &Settings) -> Result<()> {
-    settings.0.pool.trace.as_deref().map_or(Ok(()), Recorder::check)
-}
 
 /// The outcome as a table and as data. `progress` gets the events done and their total.
 #[pyfunction]

@@ -1,4 +1,4 @@
-//! The default policy. It records each pass, and follows a plan once a pass repeats.
+//! The default policy. It records each pass, and follows the plan for an earlier one like it.
 //!
 //! `record` writes down what the job does, `plan` chooses moves for a recorded pass, and `execute`
 //! makes them in the running one. On a chain of NUMA nodes, `policy::numa` takes over.

@@ -2,7 +2,10 @@
 
 mod gauge;
 mod pass;
-mod prefetching;
+mod prefetches;
 mod recipes;
+mod returning;
+mod victims;
 
-pub(super) use pass::{Pass, coldest};
+pub(super) use pass::Pass;
+pub(super) use victims::coldest;

@@ -1,4 +1,4 @@
-//! Asking for objects back ahead of their use.
+//! The prefetches that have yet to start.
 
 use std::collections::BTreeSet;
 

@@ -1,0 +1,99 @@
+//! What gives up its room when that is needed.
+
+use super::pass::Pass;
+use crate::policy::halo::plan::Course;
+use crate::policy::{Need, Object, View};
+use crate::{Bytes, Kind, ObjectId};
+
+impl Pass {
+    /// What to drop for room that is needed now. What the plan counts as gone goes first.
+    pub fn victim_to_drop(&mut self, view: &View<'_>) -> Option<ObjectId> {
+        let is_ready = |&id: &ObjectId| view.may_evict(id);
+        if self.written.iter().any(is_ready) || self.backlog.has(is_ready) {
+            return None;
+        }
+        self.recipes.cheapest(view).inspect(|_| self.recorder.trace.overflowed = true)
+    }
+
+    pub fn victim(&mut self, view: &View<'_>) -> Option<ObjectId> {
+        self.recorder.trace.overflowed |= view.need() == Need::Use;
+        self.written.retain(|&id| view.object(id).is_some_and(|object| object.in_fast));
+        let written = self.written.iter().position(|&id| view.may_evict(id));
+        let planned = written.and_then(|index| self.written.remove(index));
+        let planned = planned.or_else(|| self.backlog.pop_needed(|&id| view.may_evict(id)));
+        let id = planned.or_else(|| self.needed_last(view)).or_else(|| coldest(view))?;
+        let was_enough = |course: &Course| course.known.exact && course.plan.fits;
+        if planned.is_none() && self.course.as_ref().is_some_and(was_enough) {
+            self.note_shortfall(id, view);
+        }
+        let Some(slot) = self.recorder.slot(id) else { return Some(id) };
+        if self.recorder.trace.slots[slot].kind == Kind::Activation {
+            self.prefetches.evicted.insert(slot);
+        }
+        if self.is_predicted(slot) {
+            self.prefetches.by_need.insert((self.next_use(id), slot));
+        } else if self.course.is_some() && planned.is_none() {
+            self.prefetches.add(slot, self.next_use(id));
+        }
+        Some(id)
+    }
+
+    /// The victim where a plan has made too little room. The coldest would often be needed next.
+    fn needed_last(&self, view: &View<'_>) -> Option<ObjectId> {
+        self.course.as_ref().filter(|_| view.need() != Need::Prefetch)?;
+        let rank = |object: Object| (!was_prefetched(object), self.next_use(object.id), object.id);
+        view.movable().map(rank).max().map(|(_, _, id)| id)
+    }
+
+    fn note_shortfall(&mut self, victim: ObjectId, view: &View<'_>) {
+        let away = |id: &ObjectId| view.object(*id).filter(|object| !object.in_fast);
+        self.off_plan.retain(|id| away(id).is_some());
+        let too_little = self.off_plan.iter().filter_map(away).map(|object| object.size).sum();
+        self.shortfall = self.shortfall.max(Some(too_little));
+        self.off_plan.push(victim);
+    }
+
+    /// What the known pass takes until its next switch point, less what parked objects
+    /// will give up by themselves.
+    pub fn room(&self, course: &Course, view: &View<'_>) -> Bytes {
+        let (Course { trace: known, plan, .. }, now) = (course, self.recorder.position());
+        let next = known.switch_points.partition_point(|&point| point <= now);
+        let until = known.switch_points.get(next).copied().unwrap_or(known.demand.len());
+        let peak = known.demand[now..until].iter().copied().max().unwrap_or_default();
+        let growth =
+            (peak + self.recorder.trace.base).saturating_sub(known.base + self.recorder.demand);
+        let activation =
+            |id: ObjectId| view.object(id).filter(|object| object.kind == Kind::Activation);
+        let fetched = plan
+            .fetched_between(now, until)
+            .into_iter()
+            .filter_map(|slot| activation(*self.recorder.objects.get(slot)?))
+            .filter(|object| !object.in_fast);
+        let leaving =
+            self.written.iter().filter_map(|&id| activation(id)).filter(|object| object.in_fast);
+        let size = |object: Object| object.size;
+        let drops = plan.rebuilt_between(now, until);
+        // They are rebuilt one after the other.
+        let scratch = drops.clone().map(|dropped| dropped.scratch).max();
+        let rebuilt = drops.map(|dropped| dropped.size).chain(scratch);
+        (growth + fetched.map(size).chain(rebuilt).sum()).saturating_sub(leaving.map(size).sum())
+    }
+}
+
+/// Such an activation has been idle long, but is about to be used. And its room can be had only once the
+/// link has got to it, behind all that is needed sooner.
+fn was_prefetched(object: Object) -> bool {
+    object.kind == Kind::Activation && object.in_slow
+}
+
+/// The victim when no plan names one. A prefetch is not worth an unplanned eviction.
+pub(crate) fn coldest(view: &View<'_>) -> Option<ObjectId> {
+    let hotness = |object: &Object| {
+        let uses =
+            if object.kind == Kind::Activation { view.reuse(object.site) } else { object.heat };
+        uses / (view.now() - object.last_access + 1) as f64
+    };
+    let score = |object: Object| (was_prefetched(object), hotness(&object), object.id);
+    let candidates = (view.need() != Need::Prefetch).then(|| view.movable().map(score))?;
+    candidates.min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1))).map(|(_, _, id)| id)
+}
