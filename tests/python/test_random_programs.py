@@ -18,7 +18,8 @@ from torch import nn
 
 LAYERS = 24
 STEPS = 7
-# Habits start late, once a plan stands that did not foresee them.
+# Habits start late, once a plan stands that did not foresee them. With an odd seed they start at
+# once and each batch has its own size, so that tensors are dropped at the moment of need.
 FIRST_ODD_STEP = 4
 SEEDS = [pytest.param(0, marks=pytest.mark.quick), *range(1, int(os.getenv("PROGRAMS", 8)))]
 
@@ -129,11 +130,11 @@ def test_odd_habits(machine, seed):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
         def meddle(step, *tensors):
-            if step >= FIRST_ODD_STEP and dice.random() < 0.25:
+            if (step >= FIRST_ODD_STEP or seed % 2) and dice.random() < 0.25:
                 dice.choice(HABITS)(dice.choice(tensors))
 
         for step in range(STEPS):
-            x = machine.batch().requires_grad_()
+            x = machine.batch(dice.uniform(0.6, 1.2) if seed % 2 else 1).requires_grad_()
             for layer in model:
                 y = layer(x)
                 meddle(step, x, y, layer.gain, layer.mask, layer.linear.weight)

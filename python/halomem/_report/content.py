@@ -182,7 +182,7 @@ def _largest(trace: Data) -> list[str]:
         "parameter": "Parameters are {} of the peak; a narrower type would help.",
         "gradient": "Gradients are {} of the peak; training fewer parameters would help.",
         "permanent": "Permanent tensors, such as weights and optimizer state, are {} of the peak.",
-        "temporary": "Temporary tensors are {} of the peak, and they can't move.",
+        "temporary": "Temporary tensors are {} of the peak, and few are idle long enough to move.",
     }[kind]
     if trace["run"]:
         advice.append(remedy.format(f"{kinds[kind] / peak:.0%}"))
