@@ -10,7 +10,7 @@ import halomem
 import pytest
 import safetensors.torch
 from halomem import _native
-from jobs import VERIFYING, growth, in_child
+from jobs import COPIES_ONLY, VERIFYING, growth, in_child
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -191,7 +191,10 @@ def test_the_weights_of_a_compiled_model(heavy, backend):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generating_is_planned_by_its_period(heavy, cache):
+def test_generating_is_planned_by_its_period(heavy, cache, tmp_path):
+    # As on a GPU, a page is half of a weight, so that fragments take much of the budget.
+    config = tmp_path / "halomem.toml"
+    config.write_text(f"{COPIES_ONLY.read_text()}[tiers.hbm]\npage_size = {heavy.weight // 2}\n")
     sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), heavy.width)
 
     def job():
@@ -203,7 +206,7 @@ def test_generating_is_planned_by_its_period(heavy, cache):
             lambda: model.generate(prompt, min_new_tokens=8, max_new_tokens=8, **options), 2
         )
 
-    stats = heavy.like_stock(job)
+    stats = heavy.like_stock(job, config=config)
     assert any(site["name"].endswith("q_proj.weight (parameter)") for site in stats["sites"])
 
 

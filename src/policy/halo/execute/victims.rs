@@ -1,9 +1,13 @@
 //! What gives up its room when that is needed.
 
 use super::pass::Pass;
+use super::prefetches::UNPLANNED_LEAD;
 use crate::policy::halo::plan::Course;
 use crate::policy::{Need, Object, View};
 use crate::{Bytes, Kind, ObjectId};
+
+/// A prefetch is about to be late within so many accesses of its use.
+const URGENT: usize = 4;
 
 impl Pass {
     /// What to drop for room that is needed now. What the plan counts as gone goes first.
@@ -40,9 +44,25 @@ impl Pass {
 
     /// The victim where a plan has made too little room. The coldest would often be needed next.
     fn needed_last(&self, view: &View<'_>) -> Option<ObjectId> {
-        self.course.as_ref().filter(|_| view.need() != Need::Prefetch)?;
+        self.course.as_ref()?;
+        if view.need() == Need::Prefetch {
+            return self.spare_for_prefetch(view);
+        }
         let rank = |object: Object| (!was_prefetched(object), self.next_use(object.id), object.id);
         view.movable().map(rank).max().map(|(_, _, id)| id)
+    }
+
+    /// Where fragments have taken the room for copies in flight, every fetch would be on demand. So a
+    /// prefetch that is about to be late may displace a bound object that leaves with no transfer.
+    fn spare_for_prefetch(&self, view: &View<'_>) -> Option<ObjectId> {
+        let is_away = |slot| view.object(self.recorder.objects[slot]).is_some_and(|it| !it.in_fast);
+        let needed = self.prefetches.due.iter().find(|it| is_away(it.slot))?.needed;
+        if needed > self.recorder.position() + URGENT {
+            return None;
+        }
+        let clean = view.movable().filter(|it| it.kind != Kind::Activation && it.in_slow);
+        let (next_use, id) = clean.map(|object| (self.next_use(object.id), object.id)).max()?;
+        (next_use > needed + UNPLANNED_LEAD).then_some(id)
     }
 
     fn note_shortfall(&mut self, victim: ObjectId, view: &View<'_>) {
