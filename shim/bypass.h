@@ -13,15 +13,10 @@ namespace halomem {
 // Whether no storage is watched, so that PyTorch's own operators can skip their watchers.
 inline std::atomic<bool> is_bypassed = false;
 
-// An explicit instantiation may name a private member, and no public call leads to this one.
 struct Definition {
     friend auto member_of(Definition);
 };
-template <auto member>
-struct Reach {
-    friend auto member_of(Definition) { return member; }
-};
-template struct Reach<&c10::OperatorHandle::operatorDef_>;
+template struct Reach<Definition, &c10::OperatorHandle::operatorDef_>;
 
 // The operators whose watchers only watch. Removing a kernel while another thread dispatches is not
 // safe. Marking it as one to skip is, since the dispatch table stays as it is.

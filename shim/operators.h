@@ -97,7 +97,7 @@ private:
             for_each_tensor(result,
                             [&](const at::Tensor& it) { storages.push_back(our_storage(it)); });
         }
-        if (call == nullptr)
+        if (call == nullptr || !call->pin_dtype(schema_, results))
             return runtime->end_operator(storages.data(), storages.size(), nullptr);
         const Recording recording = call.release()->finish(results);
         runtime->end_operator(storages.data(), storages.size(), &recording);

@@ -55,6 +55,21 @@ inline PythonObject python_object_of(c10::impl::PyObjectSlot& slot) {
     return object;
 }
 
+// An explicit instantiation may name a private member, for which no public call stands in.
+template <class Tag, auto member>
+struct Reach {
+    friend auto member_of(Tag) { return member; }
+};
+
+#if HALOMEM_TORCH >= 209
+// The public getter gives what a precision inherits, and to set that again would stop it
+// inheriting.
+struct Precisions {
+    friend auto member_of(Precisions);
+};
+template struct Reach<Precisions, &at::Context::fp32_precision>;
+#endif
+
 // Calls `visit(value, set)` for each global setting on which the bits of a matrix product or a
 // convolution depend.
 template <class Visit>
@@ -72,11 +87,13 @@ void for_each_precision(Visit visit) {
           [&](Reduction r) { it.setAllowFP16ReductionCuBLAS(is_reduced(r), is_split(r)); });
     visit(it.allowBF16ReductionCuBLAS(),
           [&](Reduction r) { it.setAllowBF16ReductionCuBLAS(is_reduced(r), is_split(r)); });
-    const auto backend =
-        OUR_DEVICE == c10::kCUDA ? at::Float32Backend::CUDA : at::Float32Backend::MKLDNN;
-    for (const auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV}) {
-        visit(it.float32Precision(backend, op),
-              [&](at::Float32Precision value) { it.setFloat32Precision(backend, op, value); });
+    using Backend = at::Float32Backend;
+    using Op = at::Float32Op;
+    const Backend ours = OUR_DEVICE == c10::kCUDA ? Backend::CUDA : Backend::MKLDNN;
+    for (const auto& key : {std::pair(Backend::GENERIC, Op::ALL), std::pair(ours, Op::ALL),
+                            std::pair(ours, Op::MATMUL), std::pair(ours, Op::CONV)}) {
+        at::Float32Precision& precision = (it.*member_of(Precisions{})).at(key);
+        visit(precision, [&](at::Float32Precision value) { precision = value; });
     }
 #else
     visit(it.allowFP16ReductionCuBLAS(),
@@ -84,12 +101,14 @@ void for_each_precision(Visit visit) {
     visit(it.allowBF16ReductionCuBLAS(),
           [&](bool value) { it.setAllowBF16ReductionCuBLAS(value); });
 #if HALOMEM_TORCH == 209
-    const std::string backend = OUR_DEVICE == c10::kCUDA ? "cuda" : "mkldnn";
+    const char* ours = OUR_DEVICE == c10::kCUDA ? "cuda" : "mkldnn";
     static const std::array<std::string, 4> names = {"none", "ieee", "tf32", "bf16"};
-    for (const std::string op : {"matmul", "conv"}) {
-        const auto name = std::find(names.begin(), names.end(), it.float32Precision(backend, op));
-        visit(name - names.begin(),
-              [&](size_t index) { it.setFloat32Precision(backend, op, names.at(index)); });
+    const std::pair<const char*, const char*> keys[] = {
+        {"generic", "all"}, {ours, "all"}, {ours, "matmul"}, {ours, "conv"}};
+    for (const auto& [backend, op] : keys) {
+        std::string& precision = (it.*member_of(Precisions{})).at(backend).at(op);
+        visit(std::find(names.begin(), names.end(), precision) - names.begin(),
+              [&](size_t index) { precision = names.at(index); });
     }
 #else
     visit(it.float32MatmulPrecision(),
@@ -101,7 +120,7 @@ void for_each_precision(Visit visit) {
     visit(it.allowFP16AccumulationCuBLAS(),
           [&](bool value) { it.setAllowFP16AccumulationCuBLAS(value); });
     visit(it.userEnabledCuDNN(), [&](bool value) { it.setUserEnabledCuDNN(value); });
-    visit(it.userEnabledMkldnn(), [&](bool value) { it.setUserEnabledMkldnn(value); });
+    visit(it.userEnabledNNPACK(), [&](bool value) { it.setUserEnabledNNPACK(value); });
     visit(it.benchmarkCuDNN(), [&](bool value) { it.setBenchmarkCuDNN(value); });
     visit(it.deterministicCuDNN(), [&](bool value) { it.setDeterministicCuDNN(value); });
     visit(it.deterministicAlgorithms(), [&](bool value) {

@@ -6,6 +6,7 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/accumulate.h>
 #include <c10/util/hash.h>
+#include <xmmintrin.h>
 
 #include <memory>
 
@@ -51,7 +52,12 @@ public:
 private:
     template <class Visit>
     void each(Visit visit) const {
-        if constexpr (OUR_DEVICE == c10::kCPU) visit(at::get_num_threads(), at::set_num_threads);
+        if constexpr (OUR_DEVICE == c10::kCPU) {
+            at::Context& it = at::globalContext();
+            visit(at::get_num_threads(), at::set_num_threads);
+            visit(it.userEnabledMkldnn(), [&](bool value) { it.setUserEnabledMkldnn(value); });
+            visit(_MM_GET_FLUSH_ZERO_MODE() != 0, [&](bool value) { it.setFlushDenormal(value); });
+        }
         if (has_all_) for_each_precision(visit);
     }
 
@@ -79,11 +85,27 @@ public:
             const bool is_left_out = schema.updates(arguments, index);
             if (!call->add(is_left_out ? c10::IValue() : arguments[index])) return nullptr;
         }
+        const bool names_dtype = schema.dtype >= 0 && !arguments[schema.dtype].isNone();
+        call->may_use_default_dtype_ =
+            !names_dtype && call->shape_ != Shape::Cast && !call->has_floats();
+        if (call->may_use_default_dtype_ && !call->inputs_.empty() && call->has_fractions())
+            return nullptr;
         if (schema.is_seeded) {
             if (call->inputs_.empty()) return nullptr;
             call->generator_ = call->default_generator().clone();
         }
         return call;
+    }
+
+    // Makes the call independent of the default dtype, which a replay can't set, since other
+    // threads go by it. False if that can't be done.
+    bool pin_dtype(const Schema& schema, c10::ArrayRef<c10::IValue> results) {
+        if (!may_use_default_dtype_ || results.empty() || !results[0].isTensor()) return true;
+        const c10::ScalarType dtype = results[0].toTensor().scalar_type();
+        if (!inputs_.empty() || schema.dtype < 0)
+            return !inputs_.empty() && c10::isIntegralType(dtype, true);
+        arguments_[schema.dtype] = dtype;
+        return true;
     }
 
     // Once the operator has run.
@@ -193,6 +215,19 @@ private:
         return is_plain;
     }
 
+    bool has_floats() const {
+        const auto is_float = [](const Input& it) { return !c10::isIntegralType(it.dtype, true); };
+        return std::any_of(inputs_.begin(), inputs_.end(), is_float);
+    }
+
+    // Beside integer tensors such a number takes the default dtype, even in a comparison.
+    bool has_fractions() const {
+        const auto is_fraction = [](const c10::IValue& it) {
+            return it.isDouble() || it.isComplexDouble();
+        };
+        return std::any_of(arguments_.begin(), arguments_.end(), is_fraction);
+    }
+
     // The cast that gives the input's whole storage back, if this one has lost nothing.
     std::unique_ptr<Call> inverse(const at::Tensor& result) const {
         constexpr size_t DTYPE = 1;
@@ -258,6 +293,7 @@ private:
     c10::impl::LocalDispatchKeySet local_keys_ = c10::impl::tls_local_dispatch_key_set();
     Shape shape_;
     Precision precision_;
+    bool may_use_default_dtype_ = false;
     // With None in place of the inputs.
     torch::jit::Stack arguments_;
     c10::SmallVector<Input, 2> inputs_;

@@ -39,7 +39,7 @@ impl View<'_> {
             return on_nodes;
         }
         let padding = levels.extents.padding();
-        on_nodes.min(self.capacity.saturating_sub(self.used + padding))
+        on_nodes.min(self.capacity().saturating_sub(self.used() + padding))
     }
 
     /// The objects that can move between levels.

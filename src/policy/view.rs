@@ -1,5 +1,6 @@
 //! What a policy may see of the runtime.
 
+use crate::heap::PagedHeap;
 use crate::hotness::Sites;
 use crate::object::Objects;
 use crate::timing::Timer;
@@ -95,10 +96,9 @@ pub enum Need {
 pub struct View<'a> {
     pub(crate) objects: &'a Objects,
     pub(crate) sites: &'a Sites,
+    pub(crate) fast: &'a PagedHeap,
     pub(crate) clock: u64,
     pub(crate) pass: u64,
-    pub(crate) capacity: Bytes,
-    pub(crate) used: Bytes,
     pub(crate) cautious_room: Bytes,
     pub(crate) link: Option<f64>,
     /// Whether an allocation can evict bound objects.
@@ -119,12 +119,17 @@ impl View<'_> {
 
     /// What the fast tier can hold.
     pub fn capacity(&self) -> Bytes {
-        self.capacity
+        self.fast.capacity()
     }
 
     /// What the fast tier holds.
     pub fn used(&self) -> Bytes {
-        self.used
+        self.fast.used()
+    }
+
+    /// What it can hold now, whatever the sizes: its capacity less the fragments of pages.
+    pub(crate) fn usable(&self) -> Bytes {
+        self.fast.used() + self.fast.assured_room()
     }
 
     /// Why [`Policy::victim`](super::Policy::victim) is being asked.

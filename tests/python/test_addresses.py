@@ -167,6 +167,26 @@ def test_a_list_of_a_weights_values_fixes_nothing(heavy):
     heavy.like_stock(job)
 
 
+def test_a_view_that_a_subclass_takes_to_make_a_list_stays_valid():
+    heavy, views = Heavy(Machine("cpu")), []
+
+    class Viewing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.tolist:
+                return views.append(args[0].numpy())
+            return super().__torch_function__(function, types, args, kwargs)
+
+    def job():
+        model = heavy.model()
+        for weight in weights_of(model)[::8]:
+            weight.detach().as_subclass(Viewing).tolist()
+        heavy.train(model, torch.optim.AdamW(model.parameters()))
+        return [float(view.sum()) for view in views]
+
+    heavy.like_stock(job)
+
+
 def test_an_average_of_the_weights_on_a_slow_side_stream(gpu):
     heavy = Heavy(gpu)
 

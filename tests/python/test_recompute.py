@@ -5,6 +5,7 @@ import json
 import random
 import sys
 import time
+from contextlib import contextmanager
 from functools import partial
 from operator import methodcaller
 
@@ -242,6 +243,68 @@ def test_accumulated_batches_of_any_length_move_little_on_demand(machine, config
         return model.state_dict()
 
     machine.like_stock(job, budget=56 * machine.activation + 3 * MIB, config=config)
+
+
+@contextmanager
+def setting(change, during, after):
+    change(during)
+    yield
+    change(after)
+
+
+def in_bfloat16():
+    return setting(torch.set_default_dtype, torch.bfloat16, torch.float32)
+
+
+def without_nnpack():
+    torch.backends.mkldnn.enabled = False
+    return torch.backends.nnpack.flags(enabled=False)
+
+
+# Each with something that depends on it, and is made of `x`, some counts, and a kernel.
+SETTINGS = {
+    "a fraction of integers": (in_bfloat16, lambda x, counts, _: x + counts * 0.003),
+    "a quotient of integers": (in_bfloat16, lambda x, counts, _: x + counts / 700),
+    "a comparison": (in_bfloat16, lambda x, counts, _: x + (counts % 4 + 256 > 256.5)),
+    "a new tensor": (in_bfloat16, lambda x, *_: x + torch.full(x.shape, 0.3, device=x.device)),
+    "oneDNN": (partial(torch.backends.mkldnn.flags, enabled=False), lambda x, *_: F.gelu(x)),
+    "NNPACK": (without_nnpack, lambda x, _, it: F.conv2d(x.view(-1, 8, 4, 4), it, padding=1)),
+    "denormals": (
+        partial(setting, torch.set_flush_denormal, False, True),
+        lambda x, *_: x + x.detach() * 1e-39 * 1e30 * 1e9,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_setting_that_holds_only_around_the_forward(rebuilding, machine, name):
+    around, operator = SETTINGS[name]
+
+    def job():
+        gradients, kernel = [], torch.randn(8, 8, 3, 3, device=machine.device) / 9
+        counts = (machine.batch().abs() * 300).short()
+        for _ in range(3):
+            x = first = machine.batch().requires_grad_()
+            with around():
+                for _ in range(24):
+                    x = operator(x, counts, kernel).view_as(x).cos().cos()
+            gradients.append(digest(torch.autograd.grad(x.sum(), first)))
+        return gradients
+
+    rebuilding.like_stock(job, budget=24 * machine.activation)
+
+
+@pytest.mark.quick
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs PyTorch 2.9")
+def test_a_precision_that_is_inherited_still_is_after_a_rebuild(rebuilding, machine):
+    def job():
+        torch.backends.fp32_precision = "ieee"
+        loss = machine.mlp()(machine.batch()).sum()
+        with setting(partial(setattr, torch.backends, "fp32_precision"), "tf32", "ieee"):
+            loss.backward()
+        return [it.matmul.fp32_precision for it in (torch.backends.mkldnn, torch.backends.cuda)]
+
+    rebuilding.like_stock(job, budget=12 * machine.activation)
 
 
 def test_side_effects_happen_once(rebuilding, machine):

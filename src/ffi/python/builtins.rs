@@ -92,6 +92,10 @@ impl Wrapped {
             if !self.is_method && flags & ffi::METH_VARARGS != 0 {
                 subject = subject.get_item(0).ok()?;
             }
+            // A `__torch_function__` may keep an address, and will come here again if it calls the original.
+            if self.only_reads && api().has_torch_function(&subject).unwrap_or(true) {
+                return None;
+            }
             Some(api().any_storage(&subject)?.view().context)
         });
         let Some(context) = context.flatten() else { return original() };

@@ -82,8 +82,11 @@ impl Api {
         tensor: &Bound<'_, PyAny>,
         work: impl FnOnce() -> PyResult<T>,
     ) -> PyResult<T> {
-        let is_watched = self.has_torch_function.bind(tensor.py()).call1((tensor,))?.is_truthy()?;
-        if is_watched { self.directly(tensor.py(), work) } else { work() }
+        if self.has_torch_function(tensor)? { self.directly(tensor.py(), work) } else { work() }
+    }
+
+    pub fn has_torch_function(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+        self.has_torch_function.bind(tensor.py()).call1((tensor,))?.is_truthy()
     }
 
     /// Runs `work` so that its calls on tensors reach no `__torch_function__`, and so no Python.

@@ -151,7 +151,7 @@ impl Pass {
     /// Whether an object that has just been saved may have to be dropped. `known_peak` is the highest
     /// demand of any earlier pass.
     pub fn wants_recipe(&self, slot: usize, known_peak: Bytes, view: &View<'_>) -> bool {
-        let is_doubtful = |(peak, _)| peak + view.capacity() / DOUBT > view.capacity();
+        let is_doubtful = |(peak, _)| peak + view.capacity() / DOUBT > view.usable();
         match &self.course {
             Some(course) if course.known.exact => course.plan.dropped_slots.contains_key(&slot),
             // It may be saved again before its first gap.
@@ -190,8 +190,8 @@ impl Pass {
         let (gap, was_fetched) = (self.gap(slot), self.recorder.trace.slots[slot].was_fetched);
         let is_predicted = self.is_predicted(slot);
         let is_too_much = |(peak, below): (Bytes, Bytes)| {
-            let limit = view.capacity().saturating_sub(self.headroom * PREDICTED_HEADROOMS);
-            peak + self.headroom > view.capacity() && peak > limit + below
+            let limit = view.usable().saturating_sub(self.headroom * PREDICTED_HEADROOMS);
+            peak + self.headroom > view.usable() && peak > limit + below
         };
         if is_predicted && !self.outlook(gap..=gap).is_some_and(is_too_much) {
             return;

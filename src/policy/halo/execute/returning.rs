@@ -42,7 +42,7 @@ impl Pass {
             return;
         };
         let leaving = written.iter().filter_map(|&id| view.object(id)).filter(|it| it.in_fast);
-        let mut room = view.capacity() + leaving.map(|object| object.size).sum();
+        let mut room = view.usable() + leaving.map(|object| object.size).sum();
         let (mut taken, mut seen, mut peak) = (view.used() + self.headroom, now, Bytes::ZERO);
         let (demand, level) = (&course.plan.course.demand, course.demand_at(now));
         for (object, needed) in away {
