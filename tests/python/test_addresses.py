@@ -367,6 +367,19 @@ def test_a_step_that_refuses_a_gradient_changes_no_weight(heavy):
     heavy.like_stock(job)
 
 
+@pytest.mark.parametrize("foreach", [None, True])
+def test_a_step_with_no_gradient_or_only_one(heavy, foreach):
+    def job():
+        model = heavy.model()
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=foreach)
+        heavy.train(model, optimizer, 2, lambda _: optimizer.step())
+        weights_of(model)[0].sum().backward()
+        optimizer.step()
+        return model.state_dict()
+
+    heavy.like_stock(job)
+
+
 def test_parameters_can_be_swapped(heavy):
     def job():
         torch.__future__.set_swap_module_params_on_conversion(True)

@@ -38,7 +38,8 @@ def in_pieces(update: Callable[..., None]) -> Callable[..., None]:
 
 @never_compiled
 def _pieces(arguments: tuple[Any, ...]) -> list[slice]:
-    if _native.is_resting() or not (arguments and isinstance(arguments[0], list)):
+    has_several = arguments and isinstance(arguments[0], list) and len(arguments[0]) > 1
+    if _native.is_resting() or not has_several:
         return []
     # No temporary is larger than the parameters.
     sizes = [sum(part.nbytes for part in parts_of(it)) for it in arguments[0]]
