@@ -19,7 +19,7 @@ impl Pass {
             }
         }
         self.prefetches.ask(now, &self.recorder.objects, view, moves);
-        match self.course.clone().filter(|course| !course.known.exact) {
+        match self.course.as_ref().filter(|course| !course.known.exact).cloned() {
             Some(course) => self.prefetch_what_can_stay(&course, view, moves),
             None if self.prefetches.is_through(planned) => {
                 // The room that backward needs is unknown, so leave enough for the largest object twice.

@@ -92,11 +92,8 @@ impl Pass {
         let leaving =
             self.written.iter().filter_map(|&id| activation(id)).filter(|object| object.in_fast);
         let size = |object: Object| object.size;
-        let drops = plan.rebuilt_between(now, until);
-        // They are rebuilt one after the other.
-        let scratch = drops.clone().map(|dropped| dropped.scratch).max();
-        let rebuilt = drops.map(|dropped| dropped.size).chain(scratch);
-        (growth + fetched.map(size).chain(rebuilt).sum()).saturating_sub(leaving.map(size).sum())
+        let arriving = fetched.map(size).sum::<Bytes>() + plan.room_to_rebuild(now, until);
+        (growth + arriving).saturating_sub(leaving.map(size).sum())
     }
 }
 

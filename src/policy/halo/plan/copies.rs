@@ -4,8 +4,6 @@
 //! as soon as there is room until its use, so no schedule of the same copies could start earlier.
 //! Only optimizer state may be held back, by `ending` and `backlog`.
 
-use std::ops::Range;
-
 use super::ending::Ending;
 use super::levels::Levels;
 use super::moves::{Plan, Prefetch};
@@ -31,17 +29,12 @@ impl Room<'_> {
         self.trace.slots[gap.slot].size.0 as i64
     }
 
-    fn intervals(&self, gap: &Gap) -> impl Iterator<Item = Range<usize>> + use<> {
-        let wrapped = gap.wraps_from.map(|(start, _)| start..self.left.len());
-        std::iter::once(gap.start..gap.end).chain(wrapped)
-    }
-
     fn is_under(&self, gap: &Gap, bytes: i64) -> bool {
-        self.intervals(gap).any(|range| self.left.min(range) < bytes)
+        gap.intervals(self.left.len()).any(|range| self.left.min(range) < bytes)
     }
 
     fn add(&mut self, gap: &Gap, bytes: i64) {
-        for range in self.intervals(gap) {
+        for range in gap.intervals(self.left.len()) {
             self.left.add(range, bytes);
         }
     }

@@ -65,8 +65,7 @@ impl Demand {
     }
 
     fn less(&mut self, gap: &Gap, bytes: Bytes) {
-        let wrapped = gap.wraps_from.map(|(start, _)| start..self.0.len());
-        for range in std::iter::once(gap.start..gap.end).chain(wrapped) {
+        for range in gap.intervals(self.0.len()) {
             self.0.add(range, bytes.0 as i64);
         }
     }

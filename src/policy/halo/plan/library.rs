@@ -77,9 +77,7 @@ impl Course {
     /// The known pass's demand at an access, as it is with the plan's drops.
     pub fn demand_at(&self, access: usize) -> Bytes {
         let Self { trace, plan, .. } = self;
-        let rebuilt = plan.rebuilt_between(access, access + 2);
-        let scratch = rebuilt.clone().map(|dropped| dropped.scratch).max();
-        let rebuilt: Bytes = rebuilt.map(|dropped| dropped.size).chain(scratch).sum();
+        let rebuilt = plan.room_to_rebuild(access, access + 2);
         let rise = trace.demand[access] - trace.demand_at[access] + rebuilt;
         plan.course.demand[access].saturating_sub(rise)
     }

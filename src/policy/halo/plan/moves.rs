@@ -38,13 +38,16 @@ pub(crate) struct Plan {
 
 impl Plan {
     /// The drops that are needed after access `now`, and before `until`.
-    pub fn rebuilt_between(
-        &self,
-        now: usize,
-        until: usize,
-    ) -> impl Iterator<Item = &Dropped> + Clone {
+    fn rebuilt_between(&self, now: usize, until: usize) -> impl Iterator<Item = &Dropped> + Clone {
         let later = &self.drops[self.drops.partition_point(|dropped| dropped.needed <= now)..];
         later.iter().take_while(move |dropped| dropped.needed < until)
+    }
+
+    /// The memory that those take. They are rebuilt one after the other, so they share their scratch.
+    pub fn room_to_rebuild(&self, now: usize, until: usize) -> Bytes {
+        let drops = self.rebuilt_between(now, until);
+        let scratch = drops.clone().map(|dropped| dropped.scratch).max();
+        drops.map(|dropped| dropped.size).chain(scratch).sum()
     }
 
     /// The slots of the other activations that are needed then. Not only those that the plan sends

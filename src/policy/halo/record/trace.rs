@@ -4,6 +4,8 @@
 //! apart by their *slot*, which is the same in each repeat: the bound objects that exist at the
 //! start come first, by age, and the others follow in the order of their first access.
 
+use std::ops::Range;
+
 use crate::timing::{Cost, Timer, Work};
 use crate::{Bytes, Kind, ObjectId, SiteId};
 
@@ -23,6 +25,14 @@ pub(crate) struct Gap {
     /// For the first gap of an object that outlives the pass: where its last one starts, and after
     /// how many accesses. From one pass into the next, they are one gap.
     pub wraps_from: Option<(usize, u32)>,
+}
+
+impl Gap {
+    /// Where the object may be absent, in a pass of `len` intervals.
+    pub fn intervals(&self, len: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let wrapped = self.wraps_from.map(|(start, _)| start..len);
+        std::iter::once(self.start..self.end).chain(wrapped)
+    }
 }
 
 /// What tells an object apart in any pass that is roughly alike, whatever its slot there.
