@@ -5,7 +5,9 @@
 
 #include <c10/core/StorageImpl.h>
 #include <c10/core/impl/COWDeleter.h>
+#include <sched.h>
 
+#include <atomic>
 #include <cstring>
 #include <mutex>
 #include <vector>
@@ -14,8 +16,20 @@
 
 namespace halomem {
 
+// It is taken several times for each operand, and only for a few instructions.
+class BriefLock {
+public:
+    void lock() {
+        while (is_held_.exchange(true, std::memory_order_acquire)) sched_yield();
+    }
+    void unlock() { is_held_.store(false, std::memory_order_release); }
+
+private:
+    std::atomic<bool> is_held_ = false;
+};
+
 // It is never held while the runtime is called.
-inline std::mutex barrier_mutex;
+inline BriefLock barrier_mutex;
 
 // The checked accessors would throw for a stale output of a graph, or set the barrier off.
 inline c10::DataPtr& data_of(c10::StorageImpl& storage) {

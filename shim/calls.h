@@ -12,6 +12,9 @@ namespace halomem {
 
 inline const RuntimeCalls* runtime;
 
+// A forked child leaves the runtime alone.
+inline bool is_forked = false;
+
 // The deleter of every block. Its context is the block's address, until the storage is claimed.
 void free_block(void* context);
 

@@ -1,7 +1,6 @@
 // The kernel through which every operator of every thread passes, just above the back ends.
 #pragma once
 
-#include <c10/core/AutogradState.h>
 #include <c10/util/ParallelGuard.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -9,6 +8,7 @@
 #include "hidden.h"
 #include "pieces.h"
 #include "replay.h"
+#include "saved.h"
 
 namespace halomem {
 
@@ -17,19 +17,10 @@ inline std::atomic<bool> is_watching = true;
 constexpr c10::DispatchKeySet BENEATH_WATCHERS(c10::DispatchKeySet::FULL_AFTER,
                                                c10::DispatchKey::BackendSelect);
 
-// The forward of a custom `Function` runs with both kinds of gradient off.
-inline bool may_be_saved() {
-    const c10::AutogradState& state = c10::AutogradState::get_tls_state();
-    return state.get_grad_mode() || (!state.get_fw_grad_mode() && !state.get_inference_mode());
-}
-
 inline Phase current_phase() noexcept {
     if (torch::autograd::get_current_graph_task_id() != -1) return Phase::Backward;
-    return may_be_saved() ? Phase::Forward : Phase::Other;
+    return current_saver() == Saver::Nobody ? Phase::Other : Phase::Forward;
 }
-
-// A forked child leaves the runtime alone.
-inline bool is_forked = false;
 
 // Operators that libraries have defined since the last look.
 inline std::atomic<bool> has_new_operators = false;
@@ -65,7 +56,7 @@ private:
             return op.redispatchBoxed(keys, stack);
         // A parallel loop's results belong to its own operator, and the barrier is forbidden there.
         const bool is_in_loop = c10::ParallelGuard::is_enabled();
-        bool wants_recording = schema_.is_repeatable && !is_in_loop && may_be_saved();
+        bool wants_recording = schema_.is_repeatable && !is_in_loop;
         check(runtime->begin_operator(schema_.id, operands.data(), operands.size(),
                                       &wants_recording));
         std::unique_ptr<Call> call;

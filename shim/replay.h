@@ -37,7 +37,7 @@ inline std::atomic<bool> has_tuned = false;
 // The global settings on which an operator's bits may depend.
 class Precision {
 public:
-    explicit Precision(Shape shape) : has_all_(shape != Shape::Other && shape != Shape::Cast) {
+    explicit Precision(Shape shape) : has_all_(shape >= Shape::Product) {
         each([&](auto value, auto) { values_.push_back(int(value)); });
     }
 
@@ -121,7 +121,11 @@ public:
         }
         const uint64_t cast = shape_ == Shape::Cast ? hash_of_cast(results[0].toTensor()) : 0;
         const uint64_t work = bytes + made * products_per_element() * 2 / operations_per_byte();
-        return {this, cast ? inverse(results[0].toTensor()).release() : nullptr, work, cast};
+        Call* back = cast ? inverse(results[0].toTensor()).release() : nullptr;
+        const uint64_t plan = shape_ == Shape::PlannedAttention ? hash_of_inputs() : 0;
+        if (shape_ == Shape::BatchNorm && reuse_statistics(results))
+            return {this, back, bytes, cast, plan, 2};
+        return {this, back, shape_ == Shape::BatchNorm ? bytes * 2 : work, cast, plan, 0};
     }
 
     void replay(void* const* inputs, void** results, size_t result_count) const {
@@ -241,6 +245,25 @@ private:
         return call;
     }
 
+    // On a GPU, batch norm ends in this other operator. Its statistics are saved, and take longer
+    // to find than to apply.
+    bool reuse_statistics(c10::ArrayRef<c10::IValue> results) {
+        constexpr size_t MEAN = 3, EPSILON = 7;
+        const auto is_ours = [](const c10::IValue& it) { return our_storage(it.toTensor()); };
+        const bool has_running = inputs_.back().argument >= MEAN;
+        if (OUR_DEVICE != c10::kCUDA || has_running ||
+            !std::all_of(results.begin(), results.end(), is_ours)) {
+            return false;
+        }
+        static const c10::OperatorHandle applying =
+            c10::Dispatcher::singleton().findSchemaOrThrow("aten::batch_norm_elemt", "");
+        const c10::IValue epsilon = arguments_[EPSILON];
+        op_ = applying;
+        arguments_.resize(MEAN);
+        add(results[1]), add(results[2]), add(epsilon);
+        return true;
+    }
+
     at::Generator default_generator() const {
         return at::globalContext().defaultGenerator(*device_);
     }
@@ -262,6 +285,7 @@ private:
                 return c10::multiply_integers(inputs_[1].sizes) /
                        std::max<int64_t>(inputs_[1].sizes[0], 1);
             case Shape::Attention:
+            case Shape::PlannedAttention:
                 // Two products over the keys.
                 return 2 * inputs_[1].sizes[inputs_[1].sizes.size() - 2];
             default:
@@ -276,16 +300,22 @@ private:
         return c10::elementSize(inputs_[0].dtype) <= 2 ? 200 : 40;
     }
 
+    static uint64_t mix(uint64_t hash, c10::IntArrayRef numbers) {
+        for (const int64_t it : numbers) hash = c10::twang_mix64(hash + uint64_t(it) + 1);
+        return hash | 1;
+    }
+
+    uint64_t hash_of_inputs() const {
+        uint64_t hash = 0;
+        for (const Input& it : inputs_) hash = mix(mix(hash, it.sizes), it.strides);
+        return hash;
+    }
+
     uint64_t hash_of_cast(const at::Tensor& result) const {
         if (inputs_.empty()) return 0;
-        uint64_t hash = 0;
-        const auto add = [&](c10::IntArrayRef numbers) {
-            for (const int64_t it : numbers) hash = c10::twang_mix64(hash + uint64_t(it) + 1);
-        };
         const Input& input = inputs_[0];
-        add({int64_t(input.dtype), int64_t(result.scalar_type()), input.offset});
-        add(input.sizes), add(input.strides), add(result.strides());
-        return hash | 1;
+        const uint64_t hash = mix(hash_of_inputs(), result.strides());
+        return mix(hash, {int64_t(input.dtype), int64_t(result.scalar_type()), input.offset});
     }
 
     c10::OperatorHandle op_;

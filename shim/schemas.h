@@ -23,13 +23,14 @@ constexpr std::string_view REPEATABLE =
     "stack repeat roll flip tril triu constant_pad_nd embedding index_select gather masked_fill "
     "celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish softplus "
     "softshrink _prelu_kernel _softmax _log_softmax _safe_softmax mean sum amax "
-    "native_layer_norm _fused_rms_norm native_group_norm native_batch_norm cudnn_batch_norm "
+    "native_layer_norm _fused_rms_norm native_group_norm cudnn_batch_norm "
     "native_dropout bernoulli avg_pool2d max_pool2d_with_indices upsample_nearest2d "
     "upsample_bilinear2d ";
 constexpr std::string_view PRODUCTS = " mm addmm bmm baddbmm ";
 constexpr std::string_view ATTENTIONS =
     " _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
-    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention ";
+    "_scaled_dot_product_efficient_attention ";
+constexpr std::string_view PLANNED_ATTENTION = "_scaled_dot_product_cudnn_attention";
 // Those on lists that treat each place in their lists by itself, as do their forms in place.
 constexpr std::string_view FOR_EACH =
     " add sub mul div addcmul addcdiv lerp pow sqrt rsqrt reciprocal neg abs sign exp log maximum "
@@ -49,7 +50,8 @@ inline bool takes_tensors(const c10::FunctionSchema& schema) {
     return std::any_of(schema.arguments().begin(), schema.arguments().end(), has_tensors);
 }
 
-enum class Shape { Other, Product, Convolution, Attention, Cast };
+// Those from `Product` on multiply matrices. For a planned attention, cuDNN builds a plan first.
+enum class Shape { Other, Cast, BatchNorm, Product, Convolution, Attention, PlannedAttention };
 
 struct Schema {
     // For each argument.
@@ -114,11 +116,13 @@ struct Schema {
             may_run_in_pieces = is_list(0) && (place("scalars") < 0 || is_list(place("scalars")));
             makes_list = !schema.returns().empty() && name != "_foreach_norm";
         }
-        shape = is_among(PRODUCTS, name)     ? Shape::Product
-                : is_among(ATTENTIONS, name) ? Shape::Attention
-                : name == "convolution"      ? Shape::Convolution
-                : name == "_to_copy"         ? Shape::Cast
-                                             : Shape::Other;
+        shape = is_among(PRODUCTS, name)      ? Shape::Product
+                : is_among(ATTENTIONS, name)  ? Shape::Attention
+                : name == PLANNED_ATTENTION   ? Shape::PlannedAttention
+                : name == "native_batch_norm" ? Shape::BatchNorm
+                : name == "convolution"       ? Shape::Convolution
+                : name == "_to_copy"          ? Shape::Cast
+                                              : Shape::Other;
         is_repeatable =
             shape != Shape::Other || op.hasTag(at::Tag::pointwise) || is_among(REPEATABLE, name);
     }

@@ -9,7 +9,7 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 3;
+constexpr static const uint32_t TABLE_VERSION = 4;
 
 enum class Outcome {
   Done,
@@ -23,6 +23,14 @@ enum class Phase {
   Forward,
   Backward,
   Other,
+};
+
+// Whose hooks get what autograd saves on the calling thread.
+enum class Saver {
+  // Nothing is saved.
+  Nobody,
+  Us,
+  Others,
 };
 
 enum class EventKind {
@@ -47,6 +55,15 @@ enum class Access {
   Write,
   // It may go on using the address after it has returned.
   Keep,
+};
+
+// How the shim keeps a saved tensor.
+enum class Keeping {
+  // Our hooks in Python get it.
+  InPython,
+  Itself,
+  // As another tensor on its storage. That keeps no cycle through its node, and lets it be parked.
+  Alias,
 };
 
 enum class PoolSetting {
@@ -126,8 +143,11 @@ struct ShimCalls {
   // Whether operators are reported that have no watched storage, so that new ones can be watched.
   // If not, and there are no claims, PyTorch's own operators skip the shim.
   void (*set_watching)(bool is_on, bool has_claims);
+  // Says that this thread's innermost saved-tensor hooks are ours.
+  void (*adopt_hooks)();
   Status (*current_stream)(uint32_t device, uint64_t *stream);
   Phase (*current_phase)();
+  Saver (*current_saver)();
   // Whether PyTorch's own code on this thread may hold addresses beside those of its operands.
   bool (*hides_addresses)();
   // Whether a collective has ended, on the device too. It may take the GIL.
@@ -185,6 +205,19 @@ struct Recording {
   uint64_t work;
   // For a cast, a hash of all that decides its result beside the input's content. Otherwise zero.
   uint64_t cast;
+  // If each thread has to build a plan for these shapes before it can make the call, a hash of them.
+  uint64_t plan;
+  // How many of the last results the call does not make, but takes after its other inputs.
+  size_t reused;
+};
+
+// A dense tensor that autograd saves.
+struct SavedTensor {
+  // Either may be null.
+  void *python_object;
+  void *storage;
+  // Whether it has a `grad_fn`.
+  bool has_node;
 };
 
 struct Count {
@@ -263,6 +296,14 @@ struct RuntimeCalls {
   Status (*expose)(uint64_t context);
   // The tensor with this Python object may be about to get another's `.data`.
   void (*before_new_data)(void *python_object);
+  // If it gives a context, an alias is a hold on that storage, which the next three are told of.
+  Keeping (*how_to_keep)(const SavedTensor *saved, uint64_t *context);
+  // Once the alias exists. It counts even if this fails.
+  Status (*hold)(uint64_t context);
+  // Makes the storage usable. The caller has a tensor on it that is no hold.
+  Status (*unpack)(uint64_t context);
+  // Before the alias dies.
+  void (*release)(uint64_t context);
   Status (*record_stream)(uint64_t address, uint64_t stream, uint32_t stream_device);
   // The block that holds an address. Its object is zero if there is none.
   Piece (*block_at)(uint64_t address, uint32_t *device);

@@ -19,15 +19,23 @@ pub(crate) fn claimed(storage: Storage) -> Option<(&'static Device, ObjectId)> {
 
 /// Likewise, if it is large enough to move.
 pub(crate) fn movable(storage: Storage) -> Option<(&'static Device, ObjectId)> {
+    movable_context(storage).and_then(decode)
+}
+
+pub(crate) fn movable_context(storage: Storage) -> Option<u64> {
     let view = storage.view();
-    decode(view.context).filter(|(device, _)| Bytes(view.size) >= device.min_object)
+    decode(view.context).filter(|it| Bytes(view.size) >= it.0.min_object).map(|_| view.context)
 }
 
 /// A claimed storage's context is odd. Any other's is its address, which is even.
-pub(super) fn decode(context: u64) -> Option<(&'static Device, ObjectId)> {
-    let (id, device) =
-        ((context >> 1) / MOST_DEVICES as u64, (context >> 1) as usize % MOST_DEVICES);
-    Some((process::open_device(device).filter(|_| context & 1 == 1)?, ObjectId(id)))
+pub(crate) fn decode(context: u64) -> Option<(&'static Device, ObjectId)> {
+    let (device, id) = split(context);
+    Some((process::open_device(device).filter(|_| context & 1 == 1)?, id))
+}
+
+/// The index of the device in a claimed storage's context, and the object.
+pub(crate) fn split(context: u64) -> (usize, ObjectId) {
+    ((context >> 1) as usize % MOST_DEVICES, ObjectId((context >> 1) / MOST_DEVICES as u64))
 }
 
 pub(crate) fn object_at(addr: Addr) -> Option<(&'static Device, ObjectId)> {

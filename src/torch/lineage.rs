@@ -63,11 +63,15 @@ pub(crate) struct Lineage<C> {
     values: Vec<Value>,
     nodes: Vec<Node<C>>,
     casts: FxHashMap<(ValueId, u64), ValueId>,
+    /// The epoch in which each `Recording::plan` was first seen, and the first of those.
+    plans: FxHashMap<u64, u32>,
+    first_plan: Option<u32>,
 }
 
 impl<C> Default for Lineage<C> {
     fn default() -> Self {
-        Self { epoch: 0, values: Vec::new(), nodes: Vec::new(), casts: FxHashMap::default() }
+        let (epoch, values, nodes, casts, plans, first_plan) = Default::default();
+        Self { epoch, values, nodes, casts, plans, first_plan }
     }
 }
 
@@ -90,6 +94,16 @@ impl<C> Lineage<C> {
 
     pub fn knows(&self, value: ValueId) -> bool {
         value.epoch == self.epoch
+    }
+
+    /// A replay runs on backward's thread, where cuDNN takes tens of milliseconds to build its plan again.
+    /// That pays only for shapes that come back, as the first ones are taken to.
+    pub fn is_worth_planning(&mut self, plan: u64) -> bool {
+        if self.plans.len() >= MOST_NODES {
+            self.plans.clear();
+        }
+        let seen = *self.plans.entry(plan).or_insert(self.epoch);
+        seen != self.epoch || *self.first_plan.get_or_insert(seen) == seen
     }
 
     /// A value of unknown origin.
@@ -250,6 +264,16 @@ mod tests {
         job.call("cast", &[1], 4, 7);
         assert_eq!(job.program(3, &[1, 2]), Some((vec![], vec![2])));
         assert_eq!(job.program(4, &[1, 2]), Some((vec!["cast"], vec![1])));
+    }
+
+    #[test]
+    fn a_plan_for_a_new_shape_is_worth_it_only_in_the_first_epoch() {
+        let mut lineage = Lineage::<()>::default();
+        let answers = [[1, 2], [1, 3], [3, 4]].map(|plans| {
+            lineage.end_epoch();
+            plans.map(|plan| lineage.is_worth_planning(plan))
+        });
+        assert_eq!(answers, [[true, true], [true, false], [true, false]]);
     }
 
     #[test]

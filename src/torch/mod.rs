@@ -1,8 +1,8 @@
 //! The Rust side of the shim, the C++ library in `shim/` that is all that touches PyTorch's C++.
 //!
 //! From the bottom up: `table` and `shim` are the calls across. `ledger` is what is known of one
-//! device's storages, and `process` has the devices. `claims`, `binding`, `rebuilding`, `saving`
-//! and `blocks` change a ledger as the job goes on, and `operators` drives them.
+//! device's storages, and `process` has the devices. `claims`, `binding`, `recording`,
+//! `rebuilding`, `saving` and `blocks` change a ledger as the job goes on, and `operators` drives them.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 pub(crate) mod binding;
@@ -20,9 +20,11 @@ pub(crate) mod pools;
 pub(crate) mod process;
 pub(crate) mod program;
 mod rebuilding;
+pub(crate) mod recording;
 mod saving;
 pub(crate) mod sharing;
 pub(crate) mod shim;
 pub(crate) mod steps;
 pub(crate) mod storage;
 pub(crate) mod table;
+pub(crate) mod triton;

@@ -4,22 +4,16 @@
 //! so its object is *fixed*: it never moves again, and nothing is rebuilt from it.
 
 use std::cell::RefCell;
-use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::collectives::{self, Work};
-use super::ledger::Ledger;
-use super::lineage::{Node, ValueId};
 use super::process::{self, Device};
-use super::program::Call;
+use super::recording::{self, Inputs, Recorded, Use};
 use super::storage::Storage;
-use super::table::{Access, Operand, Recording};
+use super::table::{Access, Operand};
 use super::{binding, blocks, claims, shim};
-use crate::{Addr, Bytes, ObjectId, Result};
-
-/// The small values of unknown origin that an epoch keeps, in units of the least size that moves.
-const KEPT_SOURCES: u64 = 16;
+use crate::{Addr, ObjectId, Result};
 
 /// What kind of thing is running.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,8 +26,6 @@ pub(crate) enum Manner {
     Reader,
 }
 
-type Use = (&'static Device, ObjectId, Access);
-
 /// An operator that is running on this thread, or a function that counts as one.
 struct Running {
     operator: u64,
@@ -44,9 +36,8 @@ struct Running {
     /// may write to them from a parallel loop, where PyTorch forbids the barrier.
     first_block: Option<u64>,
     uses: SmallVec<[Use; 4]>,
-    /// If it is recorded: its inputs, and those of them that it writes.
-    inputs: SmallVec<[ValueId; 3]>,
-    written: SmallVec<[ObjectId; 1]>,
+    /// Only if it is recorded.
+    inputs: Option<Inputs>,
 }
 
 thread_local! {
@@ -75,15 +66,12 @@ pub(crate) fn begin(
         Some((Manner::Graph, is_in_reader, first_block)) => (is_in_reader, first_block),
         Some((_, is_in_reader, _)) => (is_in_reader, None),
     };
-    let (is_in_reader, (uses, inputs, written)) =
-        (is_in_reader || manner == Manner::Reader, Default::default());
-    let mut running =
-        Running { operator, manner, is_in_reader, first_block, uses, inputs, written };
+    let is_in_reader = is_in_reader || manner == Manner::Reader;
     // What runs inside another operator may be written by that one's kernels.
-    let records = may_record
-        && process::records_lineage()
-        && outer == Some(None)
-        && running.note_inputs(operands);
+    let is_wanted = may_record && outer == Some(None) && recording::is_wanted();
+    let inputs = is_wanted.then(|| Inputs::of(operands)).flatten();
+    let (records, uses) = (inputs.is_some(), SmallVec::new());
+    let mut running = Running { operator, manner, is_in_reader, first_block, uses, inputs };
     let mut wanted = SmallVec::<[Use; 8]>::new();
     for &Operand { context, access, .. } in operands {
         match claims::decode(context) {
@@ -101,15 +89,15 @@ pub(crate) fn begin(
 }
 
 /// Ends this thread's innermost operator, and watches those of `results` that are new.
-pub(crate) fn end(results: &[Option<Storage>], recording: Option<([Option<Call>; 2], Recording)>) {
-    let Some(running) = with_running(Vec::pop).flatten() else { return };
+pub(crate) fn end(results: &[Option<Storage>], recorded: Option<Recorded>) {
+    let Some(mut running) = with_running(Vec::pop).flatten() else { return };
     let first_block = running.first_block;
     let born = |result: &Option<Storage>| {
         claims::watch((*result)?, first_block?, binding::is_of_the_job())
     };
     let born: SmallVec<[_; 2]> = results.iter().map(born).collect();
-    if let Some(([Some(call), inverse], recording)) = recording {
-        running.record((call, inverse), recording, &born);
+    if let Some((inputs, recorded)) = running.inputs.take().zip(recorded) {
+        inputs.record(running.operator, &running.uses, recorded, &born);
     }
     running.leave();
 }
@@ -163,30 +151,6 @@ pub(crate) fn expose_unless_borrowed(context: u64) -> Result<()> {
 }
 
 impl Running {
-    /// False if some input has no value that a replay could start from.
-    fn note_inputs(&mut self, operands: &[Operand]) -> bool {
-        let Some(first) = operands.first() else {
-            return process::open_devices().all(|device| !device.is_capturing());
-        };
-        let claimed = |operand: &Operand| claims::decode(operand.context);
-        let Some((device, _)) = claimed(first).filter(|it| !it.0.is_capturing()) else {
-            return false;
-        };
-        let ledger = &mut *device.ledger.lock();
-        operands.iter().all(|operand| {
-            let Some((_, id)) = claimed(operand).filter(|it| it.0.index == device.index) else {
-                return false;
-            };
-            if !operand.is_input {
-                return true;
-            }
-            let value = ledger.value_of(id, device.min_object);
-            self.inputs.extend(value);
-            self.written.extend((operand.access == Access::Write).then_some(id));
-            value.is_some()
-        })
-    }
-
     fn enter(&mut self, wanted: &[Use]) -> Result<()> {
         let Some(&(first, ..)) = wanted.first() else { return Ok(()) };
         if wanted.iter().all(|it| it.0.index == first.index) {
@@ -252,65 +216,5 @@ impl Running {
             let ledger = &mut *uses[0].0.ledger.lock();
             uses.iter().for_each(|&(_, id, access)| ledger.end_use(id, access == Access::Write));
         }
-    }
-
-    fn record(
-        &self,
-        (call, inverse): (Call, Option<Call>),
-        Recording { work, cast, .. }: Recording,
-        born: &[Option<(&'static Device, ObjectId, Bytes)>],
-    ) {
-        let devices = || {
-            let of_results = born.iter().flatten().map(|result| result.0);
-            self.uses.iter().map(|used| used.0).chain(of_results)
-        };
-        let Some(device) = devices().next() else { return };
-        let mut ledger = device.ledger.lock();
-        // An operand is missing from its uses once it is fixed, and from the claims once resized.
-        let is_whole = self.uses.len() >= self.inputs.len()
-            && self.uses.iter().all(|used| ledger.claims.contains_key(&used.1))
-            && self.inputs.iter().all(|&input| ledger.lineage.knows(input));
-        if !is_whole || devices().any(|other| other.index != device.index) {
-            return;
-        }
-        let Ledger { lineage, claims, .. } = &mut *ledger;
-        let results: SmallVec<_> = born.iter().map(|it| it.map(|it| (it.1, it.2))).collect();
-        let made = results.clone().into_iter().flatten().map(|(id, _)| id);
-        lineage.add(Node {
-            call: Arc::new(call),
-            operator: self.operator,
-            work,
-            inputs: self.inputs.clone(),
-            results,
-        });
-        for id in made.chain(self.written.iter().copied()) {
-            if let Some(claim) = claims.get_mut(&id) {
-                claim.value = Some(lineage.result(id, claim.size, cast));
-            }
-        }
-        let result = born.iter().flatten().find_map(|result| claims.get(&result.1)?.value);
-        if let Some((inverse, result)) = inverse.zip(result) {
-            lineage.add_inverse(Arc::new(inverse), result);
-        }
-        if lineage.is_full() {
-            device.end_epoch(ledger);
-        }
-    }
-}
-
-impl Ledger {
-    /// An object's content as it is now.
-    fn value_of(&mut self, id: ObjectId, min_object: Bytes) -> Option<ValueId> {
-        let claim = self.claims.get_mut(&id)?;
-        if let Some(value) = claim.value.filter(|&value| self.lineage.knows(value)) {
-            return Some(value);
-        }
-        // Nothing could make it again, and it may die before what is made from it is saved.
-        let is_passing = claim.size < min_object && claim.born_in == self.lineage.epoch();
-        if is_passing && self.kept_bytes + claim.size <= min_object * KEPT_SOURCES {
-            self.kept_bytes += claim.size.max(Bytes(512));
-            self.kept.extend(claim.storage.retain());
-        }
-        Some(*claim.value.insert(self.lineage.source(id, claim.size)))
     }
 }

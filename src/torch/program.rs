@@ -9,28 +9,56 @@ use smallvec::{SmallVec, smallvec};
 
 use super::shim::calls;
 use super::storage::Retained;
-use crate::{Bytes, Error, ObjectId, Result};
+use crate::{Addr, Bytes, Error, ObjectId, Result};
 
-/// An operator's call, which the shim has recorded.
-pub(crate) struct Call(*mut c_void);
+/// Something that has run, and can be run again on other storages.
+pub(crate) enum Call {
+    Operator(Operator),
+    /// A kernel's launch, given an address for each input. It makes no storage.
+    Launch(Box<Launch>),
+}
+
+type Launch = dyn Fn(&[Addr]) -> Result<()> + Send + Sync;
+
+/// A call that the shim has recorded.
+pub(crate) struct Operator(*mut c_void);
 
 // SAFETY: the shim never changes a call, and it has nothing that belongs to a thread.
-unsafe impl Send for Call {}
+unsafe impl Send for Operator {}
 // SAFETY: as above.
-unsafe impl Sync for Call {}
+unsafe impl Sync for Operator {}
+
+impl Drop for Operator {
+    fn drop(&mut self) {
+        // SAFETY: we own it.
+        unsafe { (calls().forget_call)(self.0) };
+    }
+}
 
 impl Call {
     /// # Safety
     /// It is null or one of a `Recording`'s calls, and nothing else will own that.
     pub unsafe fn adopt(call: *mut c_void) -> Option<Self> {
-        (!call.is_null()).then(|| Self(call))
+        (!call.is_null()).then(|| Self::Operator(Operator(call)))
     }
-}
 
-impl Drop for Call {
-    fn drop(&mut self) {
-        // SAFETY: we own it.
-        unsafe { (calls().forget_call)(self.0) };
+    /// Takes one storage for each of its inputs, and gives those of its first `count` results.
+    fn run(&self, inputs: &[&Retained], count: usize) -> Result<SmallVec<[Option<Retained>; 4]>> {
+        let mut results: SmallVec<[_; 4]> = smallvec![null_mut(); count];
+        match self {
+            Self::Operator(Operator(call)) => {
+                let raw: SmallVec<[_; 4]> = inputs.iter().map(|input| input.raw()).collect();
+                // SAFETY: the storages are alive, and there is room for the results.
+                unsafe { (calls().replay)(*call, raw.as_ptr(), results.as_mut_ptr(), count) }
+                    .result()?;
+            }
+            Self::Launch(launch) => {
+                let address = |input: &&Retained| Addr(input.storage().view().data);
+                launch(&inputs.iter().map(address).collect::<Vec<_>>())?;
+            }
+        }
+        // SAFETY: the shim has given us these references.
+        Ok(results.into_iter().map(|result| unsafe { Retained::adopt(result) }).collect())
     }
 }
 
@@ -91,20 +119,12 @@ impl Program {
         let mut scratch: FxHashMap<ObjectId, Retained> = FxHashMap::default();
         for (index, step) in self.steps.iter().enumerate() {
             let storage = |place: &Place| match *place {
-                Place::Input(index) => Some(inputs[index].raw()),
-                Place::Scratch(object) => scratch.get(&object).map(Retained::raw),
+                Place::Input(index) => Some(inputs[index]),
+                Place::Scratch(object) => scratch.get(&object),
             };
             let reads: Option<SmallVec<[_; 4]>> = step.reads.iter().map(storage).collect();
-            let reads = reads.ok_or_else(astray)?;
-            let mut results: SmallVec<[_; 4]> = smallvec![null_mut(); step.results.len()];
-            // SAFETY: there is a live storage for each of the call's inputs, and room for the results.
-            unsafe {
-                (calls().replay)(step.call.0, reads.as_ptr(), results.as_mut_ptr(), results.len())
-            }
-            .result()?;
+            let results = step.call.run(&reads.ok_or_else(astray)?, step.results.len())?;
             for (result, made) in results.into_iter().zip(&step.results) {
-                // SAFETY: the shim has given us this reference.
-                let result = unsafe { Retained::adopt(result) };
                 scratch.extend(made.map(|(object, _)| object).zip(result));
             }
             scratch.retain(|&object, _| self.needs_after(index, object));

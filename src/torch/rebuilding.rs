@@ -138,20 +138,22 @@ impl Device {
         Ok(())
     }
 
-    /// Keeps an object from being dropped or, if it has been, rebuilds it after its dropped inputs.
+    /// Keeps an object from being dropped. True if it has been already. Any allocation may drop one, on
+    /// any thread, but only under the ledger's lock.
+    pub(super) fn keep_unless_dropped(&self, _: &Ledger, id: ObjectId) -> bool {
+        self.runtime.withdraw(id).is_ok_and(|is_there| !is_there)
+    }
+
+    /// Rebuilds a dropped object, after its dropped inputs.
     pub(super) fn restore(&'static self, id: ObjectId) -> Result<()> {
-        // Any allocation may drop an object, on any thread, but only under the ledger's lock.
-        let is_missing = |_: &Ledger, id| self.runtime.withdraw(id).is_ok_and(|is_there| !is_there);
-        if !is_missing(&self.ledger.lock(), id) {
-            return Ok(());
-        }
         self.runtime.refuse_in_capture(id)?;
         let _alone = self.rebuilding.lock();
         let mut chain = vec![id];
         while let Some(&id) = chain.last() {
             let ledger = self.ledger.lock();
             let offer = ledger.claims.get(&id).and_then(|claim| claim.offer.as_ref());
-            let missing = offer.and_then(|offer| offer.held().find(|&it| is_missing(&ledger, it)));
+            let missing = offer
+                .and_then(|offer| offer.held().find(|&it| self.keep_unless_dropped(&ledger, it)));
             drop(ledger);
             match missing {
                 Some(input) => chain.push(input),

@@ -48,9 +48,14 @@ impl Device {
         Ok(())
     }
 
-    /// Fetches a held storage for autograd, which ends its offer. The caller holds the GIL, since an
-    /// allocation may want it while other threads wait for a rebuild.
-    pub fn unpack(&'static self, id: ObjectId, stream: Stream) -> Result<()> {
+    /// Fetches a held storage for autograd, which ends its offer. A rebuild runs `under_gil`, since an
+    /// allocation may want that while other threads wait for the rebuild.
+    pub fn unpack(
+        &'static self,
+        id: ObjectId,
+        stream: Stream,
+        under_gil: impl FnOnce(&dyn Fn() -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
         let mut ledger = self.ledger.lock();
         let Some(claim) = ledger.claims.get(&id) else { return Ok(()) };
         let has_offer = claim.offer.is_some();
@@ -58,9 +63,12 @@ impl Device {
         if ledger.reach > Reach::Nothing && !claim.is_bound {
             self.switch(&mut ledger, &[], stream)?;
         }
+        let is_missing = has_offer && self.keep_unless_dropped(&ledger, id);
         drop(ledger);
+        if is_missing {
+            under_gil(&|| self.restore(id))?;
+        }
         if has_offer {
-            self.restore(id)?;
             let mut ended = Vec::new();
             let outcome = self.withdraw(&mut self.ledger.lock(), id, &mut ended);
             outcome?;

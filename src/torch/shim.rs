@@ -6,7 +6,9 @@ use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use super::table::{Connect, Outcome, Phase, RuntimeCalls, ShimCalls, Status, TABLE_VERSION};
+use super::table::{
+    Connect, Outcome, Phase, RuntimeCalls, Saver, ShimCalls, Status, TABLE_VERSION,
+};
 use crate::{Error, Result, Stream};
 
 static SHIM: OnceLock<&'static ShimCalls> = OnceLock::new();
@@ -56,6 +58,11 @@ pub(crate) fn current_stream(device: usize) -> Result<Stream> {
 pub(crate) fn current_phase() -> Phase {
     // SAFETY: it only reads this thread's state.
     unsafe { (calls().current_phase)() }
+}
+
+pub(crate) fn current_saver() -> Saver {
+    // SAFETY: it only reads this thread's state.
+    unsafe { (calls().current_saver)() }
 }
 
 pub(crate) fn hides_addresses() -> bool {

@@ -6,7 +6,7 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 3;
+pub const TABLE_VERSION: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
@@ -199,6 +199,37 @@ pub enum Phase {
     Other,
 }
 
+/// Whose hooks get what autograd saves on the calling thread.
+#[allow(dead_code, reason = "only the shim makes some")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub enum Saver {
+    /// Nothing is saved.
+    Nobody,
+    Us,
+    Others,
+}
+
+/// A dense tensor that autograd saves.
+#[repr(C)]
+pub struct SavedTensor {
+    /// Either may be null.
+    pub python_object: *mut c_void,
+    pub storage: *mut c_void,
+    /// Whether it has a `grad_fn`.
+    pub has_node: bool,
+}
+
+/// How the shim keeps a saved tensor.
+#[repr(C)]
+pub enum Keeping {
+    /// Our hooks in Python get it.
+    InPython,
+    Itself,
+    /// As another tensor on its storage. That keeps no cycle through its node, and lets it be parked.
+    Alias,
+}
+
 /// One tensor among an operator's arguments.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -222,6 +253,18 @@ pub struct Recording {
     pub work: u64,
     /// For a cast, a hash of all that decides its result beside the input's content. Otherwise zero.
     pub cast: u64,
+    /// If each thread has to build a plan for these shapes before it can make the call, a hash of them.
+    pub plan: u64,
+    /// How many of the last results the call does not make, but takes after its other inputs.
+    pub reused: usize,
+}
+
+impl Recording {
+    /// For a call that is not the shim's.
+    pub(crate) fn of_work(work: u64) -> Self {
+        let (call, inverse) = (std::ptr::null_mut(), std::ptr::null_mut());
+        Self { call, inverse, work, cast: 0, plan: 0, reused: 0 }
+    }
 }
 
 /// What the shim calls.
@@ -259,6 +302,14 @@ pub struct RuntimeCalls {
     pub expose: extern "C" fn(context: u64) -> Status,
     /// The tensor with this Python object may be about to get another's `.data`.
     pub before_new_data: extern "C" fn(python_object: *mut c_void),
+    /// If it gives a context, an alias is a hold on that storage, which the next three are told of.
+    pub how_to_keep: unsafe extern "C" fn(saved: &SavedTensor, context: &mut u64) -> Keeping,
+    /// Once the alias exists. It counts even if this fails.
+    pub hold: extern "C" fn(context: u64) -> Status,
+    /// Makes the storage usable. The caller has a tensor on it that is no hold.
+    pub unpack: extern "C" fn(context: u64) -> Status,
+    /// Before the alias dies.
+    pub release: extern "C" fn(context: u64),
     pub record_stream: extern "C" fn(address: u64, stream: u64, stream_device: u32) -> Status,
     /// The block that holds an address. Its object is zero if there is none.
     pub block_at: extern "C" fn(address: u64, device: &mut u32) -> Piece,
@@ -311,8 +362,11 @@ pub struct ShimCalls {
     /// Whether operators are reported that have no watched storage, so that new ones can be watched.
     /// If not, and there are no claims, PyTorch's own operators skip the shim.
     pub set_watching: unsafe extern "C" fn(is_on: bool, has_claims: bool),
+    /// Says that this thread's innermost saved-tensor hooks are ours.
+    pub adopt_hooks: unsafe extern "C" fn(),
     pub current_stream: unsafe extern "C" fn(device: u32, stream: &mut u64) -> Status,
     pub current_phase: unsafe extern "C" fn() -> Phase,
+    pub current_saver: unsafe extern "C" fn() -> Saver,
     /// Whether PyTorch's own code on this thread may hold addresses beside those of its operands.
     pub hides_addresses: unsafe extern "C" fn() -> bool,
     /// Whether a collective has ended, on the device too. It may take the GIL.

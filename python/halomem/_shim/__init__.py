@@ -15,7 +15,9 @@ PREBUILT = Path(__file__).with_name("prebuilt")
 
 def load(torch: Torch, is_cuda: bool) -> None:
     path = PREBUILT / torch.shim_name(is_cuda)
-    _native.load_shim(path if path.exists() else _cached(torch, is_cuda), torch.root)
+    # Conda keeps PyTorch's libraries among all others, and only links to them from the package.
+    own = [torch.root, *(torch.root / "lib").glob("*.so")]
+    _native.load_shim(path if path.exists() else _cached(torch, is_cuda), own)
 
 
 def _cached(torch: Torch, is_cuda: bool) -> Path:

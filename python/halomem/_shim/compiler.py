@@ -35,6 +35,11 @@ class Torch:
         major, minor = re.findall(r"\d+", self.version)[:2]
         return int(major), int(minor)
 
+    @property
+    def include(self) -> Path:
+        """Conda keeps the headers beside the folder that the libraries really lie in."""
+        return (self.root / "lib/libc10.so").resolve().parent.with_name("include")
+
     def shim_name(self, is_cuda: bool) -> str:
         """The official builds of a release share a shim, whichever CUDA they are for."""
         public = self.version.partition("+")[0]
@@ -47,7 +52,7 @@ def build(torch: Torch, is_cuda: bool, output: Path, flags: Sequence[str] = ()) 
     """Compile the shim to `output`, or raise one message that says what to install."""
     standard = 20 if torch.release >= (2, 12) else 17
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    headers = [torch.root / "include", *(_cuda_headers() if is_cuda else [])]
+    headers = [torch.include, *(_cuda_headers() if is_cuda else [])]
     needs = []
     if shutil.which(compiler[0]) is None:
         needs.append(f"a C++{standard} compiler (`apt install g++`, or name one in CXX)")

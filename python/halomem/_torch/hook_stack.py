@@ -20,6 +20,7 @@ _Function = Callable[..., None]
 
 def install() -> None:
     _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
+    _native.adopt_hooks()
     _native.on_waking(follow_rest)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from halomem import _gloo, _native, _ranks
 from halomem._imports import after_import
-from halomem._torch import borrowers, hook_stack, lists
+from halomem._torch import borrowers, checkpoints, hook_stack, launches, lists
 
 _Wrap = Callable[[Any], Any]
 
@@ -22,10 +22,8 @@ _TABLE: dict[_Wrap, str] = {
     borrowers.inductor_cpu_loader: """
         torch._inductor.codecache CppPythonBindingsCodeCache.load_pybinding_async
     """,
-    borrowers.writer: """
-        triton.runtime.jit JITFunction.run
-        torch.storage UntypedStorage.resize_
-    """,
+    launches.triton_launcher: "triton.runtime.jit JITFunction.run",
+    borrowers.writer: "torch.storage UntypedStorage.resize_",
     borrowers.reader: """
         torch.storage _StorageBase.clone _StorageBase.to _StorageBase.cuda
         torch.serialization _save _legacy_save
@@ -42,6 +40,10 @@ _TABLE: dict[_Wrap, str] = {
     """,
     borrowers.sharer: "torch.storage UntypedStorage._share_cuda_",
     lists.in_pieces: "torch.optim.* _multi_tensor_*",
+    checkpoints.through_our_hooks: "torch.utils.checkpoint _recomputation_hook",
+    checkpoints.without_unpacking: """
+        torch.utils.checkpoint _CheckpointFrame.check_recomputed_tensors_match
+    """,
     hook_stack.in_new_threads: "threading Thread._bootstrap_inner",
     hook_stack.off_for_torch_func: "torch _C._autograd._saved_tensors_hooks_disable",
     hook_stack.on_after_torch_func: "torch _C._autograd._saved_tensors_hooks_enable",

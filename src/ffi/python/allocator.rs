@@ -1,7 +1,7 @@
 //! The functions that the shim calls. `crate::torch::table` describes each.
 
 use std::cell::RefCell;
-use std::ffi::{CString, c_void};
+use std::ffi::c_void;
 use std::os::fd::AsRawFd;
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering;
@@ -9,13 +9,14 @@ use std::sync::atomic::Ordering;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::guards::{guarded, message_for, report_once};
-use super::{frames, originals};
+use super::guards::{report_once, status};
+use super::{frames, keeping, originals};
 use crate::runtime::PoolOption;
 use crate::torch::collectives::Work;
 use crate::torch::operators::{self, Manner};
 use crate::torch::process::{self, Device};
 use crate::torch::program::Call;
+use crate::torch::recording::Recorded;
 use crate::torch::sharing::{Imports, Server};
 use crate::torch::storage::Storage;
 use crate::torch::table::{
@@ -35,6 +36,10 @@ pub(super) static CALLS: RuntimeCalls = RuntimeCalls {
     piece_size,
     expose,
     before_new_data,
+    how_to_keep: keeping::how_to_keep,
+    hold: keeping::hold,
+    unpack: keeping::unpack,
+    release: keeping::release,
     record_stream,
     block_at,
     empty_cache,
@@ -62,23 +67,8 @@ static SERVER: Mutex<Option<Server>> = Mutex::new(None);
 static IMPORTS: LazyLock<Imports> = LazyLock::new(Imports::default);
 
 thread_local! {
-    /// What this thread's latest answers point into.
-    static MESSAGE: RefCell<CString> = RefCell::default();
+    /// What this thread's latest answer points into.
     static SHARED: RefCell<(Vec<i32>, Vec<u8>)> = RefCell::default();
-}
-
-fn status(work: impl FnOnce() -> Result<()>) -> Status {
-    let Err(error) = guarded(work) else { return Status::DONE };
-    let outcome = if error.is_out_of_memory() { Outcome::OutOfMemory } else { Outcome::Failed };
-    let text = CString::new(message_for(&error).replace('\0', " ")).unwrap_or_default();
-    let keep = |message: &RefCell<CString>| {
-        message.replace(text);
-        message.borrow().as_ptr()
-    };
-    Status {
-        outcome,
-        message: MESSAGE.try_with(keep).unwrap_or(c"halomem: a call failed".as_ptr()),
-    }
 }
 
 fn runtime(device: u32) -> Result<&'static Runtime> {
@@ -144,10 +134,11 @@ unsafe extern "C" fn end_operator(
     let (results, recording) = unsafe {
         let results: SmallVec<[_; 4]> =
             (0..count).map(|index| Storage::from_raw(*results.add(index))).collect();
-        (
-            results,
-            recording.as_ref().map(|&it| ([Call::adopt(it.call), Call::adopt(it.inverse)], it)),
-        )
+        let adopt = |&figures: &Recording| {
+            let inverse = Call::adopt(figures.inverse);
+            Some(Recorded { call: Call::adopt(figures.call)?, inverse, figures })
+        };
+        (results, recording.as_ref().and_then(adopt))
     };
     report_once(|| {
         operators::end(&results, recording);

@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 use rustc_hash::FxHashMap;
 
+use super::guards::with_gil;
 use crate::trace::stacks::{DEEPEST_STACK, source_frame};
 
 /// By the address of a code object, which is kept alive, and a line. `None` for our own frames.
@@ -18,10 +19,7 @@ pub(super) fn python() -> Vec<&'static str> {
     if unsafe { ffi::PyGILState_GetThisThreadState() }.is_null() {
         return Vec::new();
     }
-    let names = Python::try_attach(|py| {
-        // Beneath one of our hooks PyO3 takes the GIL for held, though the operator has released it.
-        // SAFETY: the interpreter is running, and this is released below.
-        let gil = unsafe { ffi::PyGILState_Ensure() };
+    let names = with_gil(|py| {
         let raised = PyErr::take(py);
         // SAFETY: we hold the GIL. A collection would run finalisers in the middle of an operator.
         let collects = unsafe { ffi::PyGC_Disable() } != 0;
@@ -31,8 +29,6 @@ pub(super) fn python() -> Vec<&'static str> {
             unsafe { ffi::PyGC_Enable() };
         }
         raised.into_iter().for_each(|error| error.restore(py));
-        // SAFETY: nothing of Python's is left.
-        unsafe { ffi::PyGILState_Release(gil) };
         names
     });
     names.unwrap_or_default()

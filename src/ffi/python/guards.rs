@@ -1,18 +1,40 @@
 //! Keeping panics and errors from crossing into C++ or Python as they are.
 
-use std::ffi::{c_int, c_void};
+use std::cell::RefCell;
+use std::ffi::{CString, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Once, OnceLock};
 
 use pyo3::prelude::*;
 
 use crate::error::tell;
+use crate::torch::table::{Outcome, Status};
 use crate::{Error, Result};
+
+thread_local! {
+    /// What this thread's latest status points into.
+    static MESSAGE: RefCell<CString> = RefCell::default();
+}
 
 /// Turns a panic into an error.
 pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work))
         .unwrap_or_else(|_| Err(Error::backend("the runtime", "a bug in halomem, described above")))
+}
+
+/// For a call from the shim.
+pub(super) fn status(work: impl FnOnce() -> Result<()>) -> Status {
+    let Err(error) = guarded(work) else { return Status::DONE };
+    let outcome = if error.is_out_of_memory() { Outcome::OutOfMemory } else { Outcome::Failed };
+    let text = CString::new(message_for(&error).replace('\0', " ")).unwrap_or_default();
+    let keep = |message: &RefCell<CString>| {
+        message.replace(text);
+        message.borrow().as_ptr()
+    };
+    Status {
+        outcome,
+        message: MESSAGE.try_with(keep).unwrap_or(c"halomem: a call failed".as_ptr()),
+    }
 }
 
 /// For callers that can't fail. A broken context fails every later call too, so say it once.
@@ -22,6 +44,23 @@ pub(super) fn report_once<T>(work: impl FnOnce() -> Result<T>) -> Option<T> {
         REPORTED.call_once(|| tell(format_args!("in a call that can't fail: {error}")));
     };
     guarded(work).inspect_err(report).ok()
+}
+
+/// Takes the GIL inside one of PyTorch's operators. `None` if the interpreter is shutting down.
+pub(super) fn with_gil<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<T> {
+    struct Held(pyo3::ffi::PyGILState_STATE);
+    impl Drop for Held {
+        fn drop(&mut self) {
+            // SAFETY: it is the state that this thread was given.
+            unsafe { pyo3::ffi::PyGILState_Release(self.0) };
+        }
+    }
+    // Beneath one of our functions PyO3 takes the GIL for held, though the operator has released it.
+    // SAFETY: both may be called from any thread, the second while the interpreter is running.
+    let _held = unsafe {
+        (pyo3::ffi::Py_IsInitialized() != 0).then(|| Held(pyo3::ffi::PyGILState_Ensure()))?
+    };
+    Python::try_attach(work)
 }
 
 /// Has the main thread make a call between two of Python's instructions.

@@ -9,8 +9,8 @@ use pyo3::prelude::*;
 
 use super::guards::{guarded, message_for};
 use super::{
-    allocator, borrowing, builtins, labels, originals, resting, saved, settings, sites, torch_api,
-    traces,
+    allocator, borrowing, builtins, labels, launches, originals, recomputing, resting, saved,
+    settings, sites, torch_api, traces,
 };
 use crate::backend;
 use crate::policy::Registry;
@@ -66,9 +66,11 @@ mod _native {
         borrowing::{call_graph, call_kernel, call_reader, fix_in_fast},
         builtins::{unwrap_builtins, wrap_builtin},
         labels::{can_move, is_binding, label, on_first_period},
+        launches::{call_triton, pointers_written_by, wants_launches},
         originals::saved_tensors,
+        recomputing::{is_short_of_room_for, pack_recomputed},
         resting::{is_resting, on_waking},
-        saved::{Packed, ask_for_each_saved, pack, unpack},
+        saved::{Packed, adopt_hooks, ask_for_each_saved, pack, unpack, unpack_as_it_is},
         settings::{Settings, check_trace},
         sites::name_sites_with,
         traces::{replay, train},
@@ -91,9 +93,9 @@ mod _native {
     }
 
     #[pyfunction]
-    fn load_shim(py: Python<'_>, path: PathBuf, pytorch: PathBuf) -> PyResult<()> {
+    fn load_shim(py: Python<'_>, path: PathBuf, pytorch: Vec<PathBuf>) -> PyResult<()> {
         torch_api::load(py)?;
-        [path.clone(), pytorch].into_iter().for_each(extensions::trust);
+        pytorch.into_iter().chain([path.clone()]).for_each(extensions::trust);
         Ok(shim::load(&path, &allocator::CALLS)?)
     }
 

@@ -1,5 +1,6 @@
-//! The saved-tensor hooks. They are native because a step calls them a thousand times, and because
-//! Python code here would be compiled by Dynamo, and as a finaliser would swallow Ctrl-C.
+//! The saved-tensor hooks that Python sees. They get what the shim does not keep itself: subclasses, and
+//! what a custom `Function` saves. They are native because Python code here would be compiled by
+//! Dynamo, and as a finaliser would swallow Ctrl-C.
 
 use std::sync::{Arc, OnceLock};
 
@@ -13,7 +14,7 @@ use super::sites;
 use super::torch_api::{api, detach, version};
 use crate::torch::process::{self, Device};
 use crate::torch::{claims, shim};
-use crate::{ObjectId, Tier};
+use crate::{ObjectId, Result, SiteId, Tier};
 
 /// Says whether a rule keeps a tensor that is being saved in fast memory, or out of it.
 static KEEPS_FAST: OnceLock<Py<PyAny>> = OnceLock::new();
@@ -93,28 +94,54 @@ fn needs_no_alias(tensor: &Bound<'_, PyAny>, is_tensor: bool) -> PyResult<bool> 
     Ok(stays && !tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?)
 }
 
+/// The site of what is being saved, and whether a rule keeps it in fast memory or out of it.
+pub(super) fn ask_about(py: Python<'_>, device: &Device) -> PyResult<(SiteId, Option<bool>)> {
+    let site = sites::current(py, device)?;
+    Ok((site, KEEPS_FAST.get().map_or(Ok(None), |rules| rules.call0(py)?.extract(py))?))
+}
+
+pub(super) fn save(
+    device: &Device,
+    id: ObjectId,
+    (site, keep_fast): (SiteId, Option<bool>),
+) -> Result<()> {
+    if let Some(fast) = keep_fast.filter(|_| !device.is_bound(id)) {
+        device.runtime.pin(id, if fast { Tier::Fast } else { Tier::Slow })?;
+    }
+    device.save(id, site, shim::current_stream(device.index)?)
+}
+
+/// Says that this thread's innermost hooks are these.
+#[pyfunction]
+pub(super) fn adopt_hooks() {
+    // SAFETY: we hold the GIL, under which autograd's engine is not being made.
+    unsafe { (shim::calls().adopt_hooks)() };
+}
+
 #[pyfunction]
 pub(super) fn pack(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
     let py = tensor.py();
     api().directly_on(tensor, || {
         let packed = hold(tensor)?;
         let Some((device, id)) = packed.hold else { return Ok(packed) };
-        let site = sites::current(py, device)?;
-        let keep_fast: Option<bool> =
-            KEEPS_FAST.get().map_or(Ok(None), |rules| rules.call0(py)?.extract(py))?;
-        let stream = shim::current_stream(device.index)?;
-        guarded(|| {
-            if let Some(fast) = keep_fast.filter(|_| !device.is_bound(id)) {
-                device.runtime.pin(id, if fast { Tier::Fast } else { Tier::Slow })?;
-            }
-            device.save(id, site, stream)
-        })?;
+        let answers = ask_about(py, device)?;
+        guarded(|| save(device, id, answers))?;
         Ok(packed)
     })
 }
 
 #[pyfunction]
 pub(super) fn unpack<'py>(packed: &Bound<'py, Packed>) -> PyResult<Bound<'py, PyAny>> {
+    unpack_if(packed, true)
+}
+
+/// As [`unpack`], even if the tensor has been changed in place. A checkpoint allows that.
+#[pyfunction]
+pub(super) fn unpack_as_it_is<'py>(packed: &Bound<'py, Packed>) -> PyResult<Bound<'py, PyAny>> {
+    unpack_if(packed, false)
+}
+
+fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<Bound<'py, PyAny>> {
     let (py, api, Packed { kept, original, hold, repacked, .. }) =
         (packed.py(), api(), packed.get());
     if let Some((repacked, undo)) = repacked.get() {
@@ -126,13 +153,13 @@ pub(super) fn unpack<'py>(packed: &Bound<'py, Packed>) -> PyResult<Bound<'py, Py
     api.directly_on(kept, || {
         // Hooks switch autograd's own check off.
         let (now, expected) = (version(kept)?, packed.get().version);
-        if now != expected {
+        if is_unchanged && now != expected {
             return Err(modified_in_place(kept, now, expected)?);
         }
         let tensor = if hold.is_some() { detach(kept)? } else { kept.clone() };
         if let Some((device, id)) = hold {
             let device = process::device(device.index)?;
-            guarded(|| device.unpack(id, shim::current_stream(device.index)?))?;
+            guarded(|| device.unpack(id, shim::current_stream(device.index)?, |work| work()))?;
         }
         Ok(tensor)
     })

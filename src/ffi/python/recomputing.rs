@@ -1,0 +1,21 @@
+//! What `_torch/checkpoints.py` needs to have a checkpoint's recomputed tensors saved through us.
+
+use pyo3::prelude::*;
+
+use crate::Bytes;
+use crate::torch::process;
+use crate::torch::recording::IS_RECOMPUTING;
+
+/// Whether one region's saved tensors, of this many bytes, should be able to leave.
+#[pyfunction]
+pub(super) fn is_short_of_room_for(bytes: u64) -> bool {
+    process::is_watching()
+        && process::open_devices().any(|device| Bytes(bytes) > device.runtime.capacity() / 2)
+}
+
+/// Says whether this thread's innermost hooks pass what they get on to ours, and gives what was said
+/// before.
+#[pyfunction]
+pub(super) fn pack_recomputed(is_on: bool) -> bool {
+    IS_RECOMPUTING.replace(is_on)
+}

@@ -1,0 +1,130 @@
+//! Adding a running operator to the lineage.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::ledger::Ledger;
+use super::lineage::{Node, ValueId};
+use super::process::{self, Device};
+use super::program::Call;
+use super::table::{Access, Operand, Recording, Saver};
+use super::{claims, shim};
+use crate::{Bytes, ObjectId};
+
+/// The small values of unknown origin that an epoch keeps, in units of the least size that moves.
+const KEPT_SOURCES: u64 = 16;
+
+pub(super) type Use = (&'static Device, ObjectId, Access);
+/// A result that is a new storage, with its size.
+pub(super) type Born = Option<(&'static Device, ObjectId, Bytes)>;
+
+thread_local! {
+    /// Whether a checkpoint's hooks pass what they get on to ours.
+    pub(crate) static IS_RECOMPUTING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether what this thread computes now may have to be rebuilt.
+pub(crate) fn is_wanted() -> bool {
+    process::records_lineage()
+        && match shim::current_saver() {
+            Saver::Nobody => false,
+            Saver::Us => true,
+            Saver::Others => IS_RECOMPUTING.get(),
+        }
+}
+
+/// A call that can be made again.
+pub(crate) struct Recorded {
+    pub call: Call,
+    pub inverse: Option<Call>,
+    /// Its own two calls are these.
+    pub figures: Recording,
+}
+
+/// What an operator starts from.
+#[derive(Default)]
+pub(super) struct Inputs {
+    values: SmallVec<[ValueId; 3]>,
+    written: SmallVec<[ObjectId; 1]>,
+}
+
+impl Inputs {
+    /// `None` if some operand has no value that a replay could start from.
+    pub fn of(operands: &[Operand]) -> Option<Self> {
+        let mut inputs = Self::default();
+        let Some(first) = operands.first() else {
+            return process::open_devices().all(|it| !it.is_capturing()).then_some(inputs);
+        };
+        let (device, _) = claims::decode(first.context).filter(|it| !it.0.is_capturing())?;
+        let ledger = &mut *device.ledger.lock();
+        for operand in operands {
+            let (_, id) =
+                claims::decode(operand.context).filter(|it| it.0.index == device.index)?;
+            if operand.is_input {
+                inputs.values.push(ledger.value_of(id, device.min_object)?);
+                inputs.written.extend((operand.access == Access::Write).then_some(id));
+            }
+        }
+        Some(inputs)
+    }
+
+    /// Once the operator has run.
+    pub fn record(mut self, operator: u64, uses: &[Use], recorded: Recorded, born: &[Born]) {
+        let Recorded { call, inverse, figures: Recording { work, cast, plan, reused, .. } } =
+            recorded;
+        let devices = || uses.iter().map(|it| it.0).chain(born.iter().flatten().map(|it| it.0));
+        let Some(device) = devices().next() else { return };
+        let mut ledger = device.ledger.lock();
+        // An operand is missing from its uses once it is fixed, and from the claims once resized.
+        let is_whole = uses.len() >= self.values.len()
+            && uses.iter().all(|used| ledger.claims.contains_key(&used.1))
+            && self.values.iter().all(|&input| ledger.lineage.knows(input));
+        if !is_whole || devices().any(|other| other.index != device.index) {
+            return;
+        }
+        if plan != 0 && !ledger.lineage.is_worth_planning(plan) {
+            return;
+        }
+        let (born, reused) = born.split_at(born.len() - reused);
+        for result in reused {
+            let value = result.and_then(|(_, id, _)| ledger.value_of(id, device.min_object));
+            let Some(value) = value else { return };
+            self.values.push(value);
+        }
+        let Ledger { lineage, claims, .. } = &mut *ledger;
+        let results = born.iter().map(|it| it.map(|it| (it.1, it.2))).collect();
+        lineage.add(Node { call: Arc::new(call), operator, work, inputs: self.values, results });
+        for id in born.iter().flatten().map(|it| it.1).chain(self.written) {
+            if let Some(claim) = claims.get_mut(&id) {
+                claim.value = Some(lineage.result(id, claim.size, cast));
+            }
+        }
+        if let Some(inverse) = inverse
+            && let Some(result) = born.iter().flatten().find_map(|it| claims.get(&it.1)?.value)
+        {
+            lineage.add_inverse(Arc::new(inverse), result);
+        }
+        if lineage.is_full() {
+            device.end_epoch(ledger);
+        }
+    }
+}
+
+impl Ledger {
+    /// An object's content as it is now.
+    fn value_of(&mut self, id: ObjectId, min_object: Bytes) -> Option<ValueId> {
+        let claim = self.claims.get_mut(&id)?;
+        if let Some(value) = claim.value.filter(|&value| self.lineage.knows(value)) {
+            return Some(value);
+        }
+        // Nothing could make it again, and it may die before what is made from it is saved.
+        let is_passing = claim.size < min_object && claim.born_in == self.lineage.epoch();
+        if is_passing && self.kept_bytes + claim.size <= min_object * KEPT_SOURCES {
+            self.kept_bytes += claim.size.max(Bytes(512));
+            self.kept.extend(claim.storage.retain());
+        }
+        Some(*claim.value.insert(self.lineage.source(id, claim.size)))
+    }
+}
