@@ -2,7 +2,9 @@
 
 use super::ledger::Ledger;
 use super::process::{self, Device, MOST_DEVICES};
+use super::shim;
 use super::storage::Storage;
+use super::table::{Phase, Saver};
 use crate::{Addr, Allocation, Bytes, ObjectId, Owner, Result, Runtime, Stream};
 
 /// How many of the latest saved storages each hook and allocation looks at. A job may keep
@@ -52,7 +54,15 @@ pub(super) fn watch(
     let view = storage.view();
     let device =
         process::open_device(view.device as usize).filter(|_| view.data == view.context)?;
-    let (size, ledger) = (Bytes(view.size), &mut *device.ledger.lock());
+    let size = Bytes(view.size);
+    // A small storage is watched only so that a recipe can read it.
+    if size < device.min_object
+        && shim::current_phase() == Phase::Backward
+        && shim::current_saver() == Saver::Nobody
+    {
+        return None;
+    }
+    let ledger = &mut *device.ledger.lock();
     // Under the lock, so that no claim is made after a rest has given them all up.
     if !process::is_watching() {
         return None;

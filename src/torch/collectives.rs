@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::extensions;
 use super::process::Device;
 use super::shim::calls;
 use crate::{ObjectId, Result};
@@ -59,8 +60,17 @@ impl Drop for Work {
     }
 }
 
+/// A GPU's collective has its addresses when its operator returns, so the barrier can see who else takes
+/// them. The CPU's takes them later, on a thread of its own.
+fn takes_addresses_at_once(device: &Device) -> bool {
+    device.runtime.backend().spec().kind == "cuda"
+}
+
 /// Takes over these uses, and ends them with `work`.
 pub(super) fn add(work: Work, uses: Vec<(&'static Device, ObjectId)>, is_async: bool) {
+    for &(device, id) in uses.iter().filter(|it| takes_addresses_at_once(it.0)) {
+        device.ledger.lock().set_served(id, true);
+    }
     let waiter = (!is_async).then(|| thread::current().id());
     put_back(InFlight { work, uses, waiter, began: Instant::now(), steps: 0 });
 }
@@ -95,7 +105,18 @@ fn look_at_one(steps: u32) -> Result<bool> {
         }
         next.uses.iter().try_for_each(|&(device, id)| device.fix(id, false))?;
     }
-    next.uses.iter().for_each(|&(device, id)| device.ledger.lock().end_use(id, true));
+    for &(device, id) in &next.uses {
+        let is_served = takes_addresses_at_once(device);
+        // An extension may have taken the address unseen.
+        if !is_served && extensions::are_loaded() {
+            device.fix(id, false)?;
+        }
+        let ledger = &mut *device.ledger.lock();
+        if is_served {
+            ledger.set_served(id, false);
+        }
+        ledger.end_use(id, true);
+    }
     Ok(true)
 }
 

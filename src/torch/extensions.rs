@@ -30,6 +30,12 @@ pub(crate) fn trust(path: PathBuf) {
     EXTENSIONS.lock().trusted.extend(path.canonicalize());
 }
 
+pub(super) fn are_loaded() -> bool {
+    let extensions = &mut *EXTENSIONS.lock();
+    extensions.look();
+    !extensions.code.is_empty()
+}
+
 /// It unwinds the stack, but only in a process that has loaded an extension.
 pub(super) fn is_on_the_stack() -> bool {
     let extensions = &mut *EXTENSIONS.lock();

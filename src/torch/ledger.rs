@@ -80,6 +80,8 @@ pub(crate) struct Claim {
     /// The running operators that have its address, and those of them that have yet to read it.
     pub users: u32,
     pub entering: u32,
+    /// The users that are collectives, and have taken its address already.
+    pub served: u32,
     pub is_bound: bool,
     pub label: Option<SiteId>,
     /// Whether it has been written since the runtime last asked.
@@ -120,7 +122,7 @@ impl Offer {
 impl Claim {
     pub fn begin_use(&mut self) {
         self.users += 1;
-        if self.users == 1 {
+        if self.users == self.served + 1 {
             self.storage.set_barrier(false);
         }
     }
@@ -145,6 +147,7 @@ impl Ledger {
             holds: 0,
             users: 0,
             entering: 0,
+            served: 0,
             is_bound: false,
             label: None,
             was_written: false,
@@ -181,7 +184,20 @@ impl Ledger {
         claim.users -= 1;
         claim.was_written |= has_written;
         self.has_uses_to_end |= claim.is_bound;
-        if claim.users == 0 {
+        if claim.users == claim.served {
+            claim.storage.set_barrier(true);
+        }
+    }
+
+    /// Arms a storage again that a collective goes on using, or takes that back before the use ends.
+    pub fn set_served(&mut self, id: ObjectId, is_served: bool) {
+        let Some(claim) = self.claims.get_mut(&id) else { return };
+        if is_served {
+            claim.served += 1;
+        } else {
+            claim.served -= 1;
+        }
+        if is_served && claim.users == claim.served {
             claim.storage.set_barrier(true);
         }
     }

@@ -269,6 +269,26 @@ def test_the_step_after_a_checkpoint_follows_the_plan(heavy, tmp_path, how):
 
 
 @pytest.mark.quick
+def test_an_extension_takes_an_address_during_a_collective(heavy):
+    def job():
+        distributed = torch.distributed
+        backend = "nccl" if heavy.device == "cuda" else "gloo"
+        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+        model, idle = heavy.model(), heavy.batch(heavy.width)
+        optimizer = torch.optim.AdamW(model.parameters())
+        heavy.train(model, optimizer, 1)
+        work = distributed.all_reduce(idle, async_op=True)
+        address = extension.address_of(idle)
+        work.wait()
+        heavy.train(model, optimizer, 2)
+        assert not (_native.open_devices() and _native.can_move(idle))
+        assert idle.data_ptr() == address
+        return idle
+
+    extension.library()
+    heavy.like_stock(job)
+
+
 def test_an_extension_reads_an_address_and_then_allocates(heavy):
     def job():
         model = heavy.model()

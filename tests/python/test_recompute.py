@@ -343,6 +343,89 @@ def test_the_users_own_checkpoints_run_as_they_would(rebuilding, machine):
     rebuilding.like_stock(job, budget=machine.budget + 2 * MIB)
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_what_a_large_checkpoint_recomputes_is_dropped_too(rebuilding, machine, reentrant):
+    def job():
+        model, calls = machine.mlp(), []
+        model[4].register_forward_pre_hook(lambda *_: calls.append(1))
+
+        def loss_of(_):
+            x = machine.batch().requires_grad_()
+            return checkpoint(model, x, use_reentrant=reentrant).square().mean()
+
+        return machine.train(model, 4, loss_of), len(calls)
+
+    stats = rebuilding.like_stock(job, budget=machine.budget + 4 * machine.activation)
+    assert stats["bytes_recomputed"] > stats["bytes_moved"]
+
+
+def test_a_large_checkpoint_allows_and_refuses_what_it_did(rebuilding, machine):
+    def job():
+        model, widths = machine.mlp(), iter([WIDTH, WIDTH - 1])
+
+        def overwriting(x):
+            hidden = model(x) * 2
+            result = hidden.sin()
+            hidden.add_(1)
+            return result.cos()
+
+        def unsteady(x):
+            return model(x)[:, : next(widths)].sin().sum()
+
+        for _ in range(3):
+            checkpoint(overwriting, machine.batch(), use_reentrant=False).sum().backward()
+        with pytest.raises(torch.utils.checkpoint.CheckpointError, match="different metadata"):
+            checkpoint(unsteady, machine.batch(), use_reentrant=False).backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    rebuilding.like_stock(job, budget=machine.budget + 4 * machine.activation)
+
+
+def test_the_activations_of_a_sharded_model(rebuilding, machine):
+    def job():
+        from torch.distributed.fsdp import fully_shard
+
+        distributed = torch.distributed
+        backend = "nccl" if machine.device == "cuda" else "gloo"
+        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+        model = machine.mlp(8, extra=lambda: nn.LayerNorm(WIDTH))
+        mesh = distributed.init_device_mesh(machine.device, (1,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+
+        def step():
+            model(machine.batch()).square().mean().backward()
+
+        for _ in range(3):
+            step()
+        [rebuilt] = growth(step, "bytes_recomputed")
+        assert rebuilt >= 8 * machine.activation or not _native.open_devices()
+        return [parameter.grad.to_local() for parameter in model.parameters()]
+
+    rebuilding.like_stock(job)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("affine", [False, True])
+def test_batch_norm_without_cudnn(rebuilding, machine, layout, dtype, affine):
+    def job():
+        torch.backends.cudnn.enabled = False
+        norms = [nn.BatchNorm2d(8, affine=affine).to(machine.device) for _ in range(12)]
+        gradients = []
+        for _ in range(3):
+            x = first = images(machine.batch(4 / dtype.itemsize)).to(dtype, memory_format=layout)
+            first.requires_grad_()
+            for norm in norms:
+                x = norm(x).sin()
+            x.sum().backward()
+            gradients.append(first.grad)
+        return gradients, [norm.state_dict() for norm in norms]
+
+    rebuilding.like_stock(job, budget=machine.budget + 4 * machine.activation)
+
+
 class Overwrite(torch.autograd.Function):
     """Uses what it saved as its workspace, as fused kernels do."""
 

@@ -25,7 +25,8 @@ _MOST_SCANS = 16
 _scans = 0
 # By each parameter's id. A weak reference would make `torch.utils.swap_tensors` refuse it.
 _names: dict[int, str] = {}
-_optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+# The ids of the state that each had when it was last labelled.
+_labelled: "weakref.WeakKeyDictionary[Optimizer, list[int]]" = weakref.WeakKeyDictionary()
 
 
 def parts_of(tensor: Tensor) -> Iterator[Tensor]:
@@ -82,12 +83,13 @@ def before_step(optimizer: Optimizer) -> None:
 
 def after_step(optimizer: Optimizer) -> None:
     _find_names(optimizer)
-    is_new = optimizer not in _optimizers
-    _optimizers.add(optimizer)
     parameters = list(_parameters(optimizer))
     state = [(parameter, it) for parameter in parameters for it in _state(optimizer, parameter)]
-    for parameter, tensor in state:
-        label(tensor, "state", parameter)
+    is_new, ids = optimizer not in _labelled, [id(tensor) for _, tensor in state]
+    if rules.exist() or _labelled.get(optimizer) != ids:
+        _labelled[optimizer] = ids
+        for parameter, tensor in state:
+            label(tensor, "state", parameter)
     if is_new:
         rules.check_budget(
             [(name_of(it), it) for it in parameters], state=[(name_of(p), it) for p, it in state]

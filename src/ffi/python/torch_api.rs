@@ -56,6 +56,9 @@ impl Api {
     /// Likewise for any object: a storage, or a tensor of any class that has one.
     pub fn any_storage(&self, object: &Bound<'_, PyAny>) -> Option<Storage> {
         let (py, kind) = (object.py(), object.get_type());
+        if kind.is(&self.tensor_type) || kind.is(&self.parameter_type) {
+            return self.storage(object);
+        }
         let address = if kind.is(&self.storage_type) {
             object.getattr(intern!(py, "_cdata"))
         } else if kind.is_subclass(self.tensor_type.bind(py)).ok()? {

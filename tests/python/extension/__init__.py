@@ -6,6 +6,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from halomem._torch import compat
+
 import torch
 
 
@@ -16,7 +18,8 @@ def library():
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
-        flags = f"-std=c++20 -shared -fPIC -Wall -Wextra -Werror -isystem{root}/include".split()
+        headers = compat.installed().include
+        flags = f"-std=c++20 -shared -fPIC -Wall -Wextra -Werror -isystem{headers}".split()
         libraries = [f"-L{root}/lib", "-ltorch_cpu", "-lc10"]
         subprocess.run(["c++", *flags, source, "-o", partial, *libraries], check=True)
         partial.replace(path)
@@ -29,3 +32,10 @@ def copy_after_allocating(tensor, count):
     tensors = (ctypes.c_void_p(it._cdata) for it in (tensor, copy))
     ctypes.PyDLL(library()).copy_after_allocating(*tensors, count)
     return copy
+
+
+def address_of(tensor):
+    """As an extension takes it that means to keep it."""
+    function = ctypes.PyDLL(library()).address_of
+    function.restype = ctypes.c_void_p
+    return function(ctypes.c_void_p(tensor._cdata))

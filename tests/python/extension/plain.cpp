@@ -26,3 +26,5 @@ extern "C" void copy_after_allocating(c10::TensorImpl* from, c10::TensorImpl* to
                             .target_device(source.device())
                             .make_tensor());
 }
+
+extern "C" void* address_of(c10::TensorImpl* tensor) { return tensor->mutable_data(); }

@@ -5,7 +5,9 @@
 
 use std::collections::VecDeque;
 
+use super::moves::Plan;
 use crate::Bytes;
+use crate::policy::halo::record::{Habit, Slot, Trace};
 use crate::timing::Cost;
 
 /// The seconds of copying that are kept queued.
@@ -18,6 +20,18 @@ pub(crate) fn pace(costs: &[Cost], link: f64) -> Vec<Bytes> {
         Some(Bytes((*seconds * link) as u64))
     });
     ends.collect()
+}
+
+/// With no times to go by, as for new sizes: all of it is started halfway to where its room is needed.
+/// A new size often loads a kernel in the first layer, and that waits for all that has been queued.
+pub(crate) fn even_pace(plan: &Plan) -> Vec<Bytes> {
+    let Plan { course: Trace { slots, demand, .. }, write_backs, ceiling, .. } = plan;
+    let is_due = |&(index, slot): &(usize, &Slot)| {
+        slot.habit == Habit::Updated && write_backs.contains(&(index, 0))
+    };
+    let total: Bytes = slots.iter().enumerate().filter(is_due).map(|(_, slot)| slot.size).sum();
+    let fitting = demand.iter().take_while(|demand| demand.0 as i64 <= *ceiling).count() as u64;
+    (0..fitting / 2).map(|interval| total * (interval + 1) / (fitting / 2)).collect()
 }
 
 pub(crate) struct Backlog<T> {
@@ -42,7 +56,7 @@ impl<T> Backlog<T> {
         self.waiting.push_back((item, size));
     }
 
-    /// The next, if the link is ready for it. With no pace to go by, it always is.
+    /// The next, if the link is ready for it. Beyond the end of the pace, it always is.
     pub fn pop_due(&mut self, pace: &[Bytes], interval: usize) -> Option<T> {
         if pace.get(interval).is_some_and(|&bytes| self.started >= bytes) {
             return None;
@@ -71,6 +85,15 @@ impl<T> Backlog<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn without_times_they_are_spread_over_half_of_the_way_to_the_first_excess() {
+        let mut course = Trace::stack(&[10; 12]);
+        (0..3).for_each(|slot| course.slots[slot].habit = Habit::Updated);
+        let write_backs = [(0, 0), (2, 0), (3, 0)].into_iter().collect();
+        let plan = Plan { course, write_backs, ceiling: 80, ..Plan::default() };
+        assert_eq!(even_pace(&plan), [5, 10, 15, 20].map(Bytes));
+    }
 
     #[test]
     fn copies_start_as_the_link_gets_to_them() {

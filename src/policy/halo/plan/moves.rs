@@ -16,7 +16,7 @@ pub(crate) struct Plan {
     pub early_copies: FxHashSet<(usize, u32)>,
     /// For each gap that a fetch ends, that access.
     pub next_uses: FxHashMap<(usize, u32), usize>,
-    /// For the write-backs that are due from the start. Empty if there are no times to go by.
+    /// For the write-backs that are due from the start.
     pub pace: Vec<Bytes>,
     /// In the order in which they start.
     pub prefetches: Vec<Prefetch>,

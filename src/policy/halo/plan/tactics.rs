@@ -164,7 +164,7 @@ impl Problem<'_> {
     fn copies(&self, course: Trace, ending: Ending) -> Plan {
         let plan = copies::plan(course, self.order, self.base, self.limit, ending);
         let pace = self.costs.as_ref().map(|costs| backlog::pace(costs, self.link));
-        Plan { pace: pace.unwrap_or_default(), overflows: true, ..plan }
+        Plan { pace: pace.unwrap_or_else(|| backlog::even_pace(&plan)), overflows: true, ..plan }
     }
 }
 
