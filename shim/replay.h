@@ -56,8 +56,10 @@ private:
             at::Context& it = at::globalContext();
             visit(at::get_num_threads(), at::set_num_threads);
             visit(it.userEnabledMkldnn(), [&](bool value) { it.setUserEnabledMkldnn(value); });
-            visit(_MM_GET_FLUSH_ZERO_MODE() != 0, [&](bool value) { it.setFlushDenormal(value); });
         }
+        // The host rounds the numbers among a GPU kernel's arguments too.
+        visit(_MM_GET_FLUSH_ZERO_MODE() != 0,
+              [](bool value) { at::globalContext().setFlushDenormal(value); });
         if (has_all_) for_each_precision(visit);
     }
 

@@ -14,6 +14,8 @@ use crate::Result;
 
 /// The steps for which the peak has to stand.
 const CALM_STEPS: u32 = 3;
+/// To copy this part of the budget in a step costs less than binding would cost the host.
+const TRIFLES_PER_BUDGET: u64 = 16;
 
 pub(crate) fn end() -> Result<()> {
     collectives::end_step()?;
@@ -34,7 +36,8 @@ impl Device {
         let now = self.runtime.pressure();
         let before = std::mem::replace(&mut ledger.pressure, now);
         // State would move once a step, and activations move in each of its passes.
-        let accumulates = now.moved > before.moved && now.passes > before.passes + 1;
+        let moves_much = now.moved > before.moved + self.runtime.capacity() / TRIFLES_PER_BUDGET;
+        let accumulates = moves_much && now.passes > before.passes + 1;
         if accumulates || now.spilled > before.spilled {
             ledger.widen(Reach::Unsaved);
         }

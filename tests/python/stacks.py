@@ -93,7 +93,7 @@ def assert_like(job, reference, *, moved=()):
     for stats in job.stats:
         assert stats is not None, "a rank ran untiered"
         assert stats["fast"]["reserved"]["high_water"] <= stats["fast"]["budget"]
-        assert stats["bytes_moved"] > 0, "the budget forced no move"
+        assert stats["bytes_moved"] + stats["bytes_recomputed"] > 0, "the budget forced nothing"
         for kind in moved:
             sites = [site for site in stats["sites"] if site["name"].endswith(f"({kind})")]
             assert any(site["bytes_moved"] for site in sites), f"no {kind} moved"

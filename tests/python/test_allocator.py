@@ -10,7 +10,7 @@ import threading
 
 import halomem
 import pytest
-from jobs import MIB, in_use
+from jobs import COPIES_ONLY, MIB, in_use
 from torch.cuda import _memory_viz
 
 import torch
@@ -354,7 +354,7 @@ def test_a_capture_that_does_not_fit_spills_and_tensors_move_again_after_it(card
         gc.collect()
         return spilled, in_use()
 
-    (spilled, left), stats = card.run(job, budget="32MiB")
+    (spilled, left), stats = card.run(job, budget="32MiB", config=COPIES_ONLY)
     assert spilled == stats["bytes_spilled"] == 40 * MIB and left < MIB
     assert stats["bytes_moved"] > 0
 
@@ -370,5 +370,5 @@ def test_the_job_goes_on_after_a_capture_that_fails(card):
         freed = before - in_use()
         return freed, saved_chain(24, 2 * MIB).is_cuda
 
-    result, stats = card.run(job, budget="32MiB")
+    result, stats = card.run(job, budget="32MiB", config=COPIES_ONLY)
     assert result == [8 * MIB, True] and stats["bytes_moved"] > 0 == stats["bytes_spilled"]

@@ -4,7 +4,7 @@ import os
 
 import halomem
 import pytest
-from jobs import MIB, in_child
+from jobs import COPIES_ONLY, MIB, in_child
 
 import torch
 
@@ -31,7 +31,7 @@ def test_it_pins_little_more_than_it_offloads(machine):
         y.sum().backward()
         return x.grad
 
-    slow = machine.like_stock(job)["slow"]
+    slow = machine.like_stock(job, config=COPIES_ONLY)["slow"]
     assert slow["used"]["high_water"] >= count * machine.activation
     assert slow["reserved"]["high_water"] < 1.05 * slow["used"]["high_water"]
 

@@ -213,9 +213,10 @@ def test_an_outlier_and_a_new_branch_in_a_job_that_fits_are_met_by_dropping(rebu
         for share in [0.6, 0.55, 0.6, 0.5]:
             step(share)
         assert figure("bytes_recomputed") == 0
-        copies_nothing(lambda: step(1.1))
-        step(0.6)
-        copies_nothing(lambda: model[1:](machine.batch(1.1)).sum().backward())
+        for odd in [lambda: step(1.1), lambda: model[1:](machine.batch(1.1)).sum().backward()]:
+            # Only the batch has no recipe.
+            assert growth(odd, "bytes_written_back")[0] <= 1.1 * machine.activation
+            step(0.6)
         return [parameter.grad for parameter in model.parameters()]
 
     rebuilding.like_stock(job, budget=36 * machine.activation + 4 * MIB)

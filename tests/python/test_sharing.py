@@ -6,7 +6,7 @@ import os
 import fake_cuda
 import halomem
 import pytest
-from jobs import MIB, TIMEOUT, in_child, in_use
+from jobs import COPIES_ONLY, MIB, TIMEOUT, in_child, in_use
 from test_allocator import Keep, block, saved_chain
 from torch.multiprocessing.reductions import reduce_tensor
 
@@ -117,7 +117,7 @@ def test_a_shared_tensor_stays_though_only_autograd_has_it(card):
         crowd = saved_chain(16, 4 * MIB)
         return shared.grad_fn.saved_tensors[0].data_ptr() == address, crowd.is_cuda, len(handle)
 
-    result, stats = card.run(job, budget="32MiB")
+    result, stats = card.run(job, budget="32MiB", config=COPIES_ONLY)
     assert result[0] and stats["bytes_moved"] > 0
 
 
