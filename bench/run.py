@@ -109,6 +109,7 @@ def main() -> None:
     parser.add_argument(
         "--patience", type=float, default=60, help="seconds before a row is cut short"
     )
+    parser.add_argument("--timed", type=int, help="the most steps to time in a row")
     parser.add_argument("--json", type=Path, help="also write every figure here")
     options = parser.parse_args()
     if torch.cuda.device_count() == 0:
@@ -118,6 +119,7 @@ def main() -> None:
     print(f"{card_name()}, PyTorch {torch.__version__}, link {link / 1e9:.1f} GB/s. Sizes in GiB.")
     print(COLUMNS.format(*HEADER.split()), flush=True)
     for name, budgets in options.workloads or map(parse_workload, WORKLOADS):
+        WORKLOADS[name].timed = WORKLOADS[name].timed[: options.timed]
         stock = measure(Row(name, "stock"), None, options.patience)
         others = (
             measure(row, options.config, options.patience)
