@@ -1,17 +1,20 @@
 // What autograd keeps for a saved tensor while our hooks are the innermost.
 //
-// A step saves thousands, and a call through Python for each would cost the host more than all else
-// that halomem does. So a plain tensor is kept here, and only the others go to the hooks in Python.
+// A tensor that can't move gets no hooks at all. A step saves thousands of the others, and a call
+// through Python for each is slow, so most are kept here.
 #pragma once
 
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
+#include <ATen/core/VariableHooksInterface.h>
 #include <c10/core/AutogradState.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <list>
 
 #include "storages.h"
+#include "virtuals.h"
 
 namespace halomem {
 
@@ -38,28 +41,45 @@ inline Saver current_saver() noexcept {
     return are_ours_innermost() ? Saver::Us : Saver::Others;
 }
 
+inline Keeping how_to_keep(const at::TensorBase& tensor, uint64_t& context) {
+    c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    // A dispatch mode, such as a tracer, may know tensors by their identity.
+    const bool is_observed = c10::impl::TorchDispatchModeTLS::stack_len() > 0 ||
+                             c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch);
+    if (is_forked || is_observed || typeid(impl) != typeid(c10::TensorImpl))
+        return Keeping::AsStock;
+    void* const object = python_object_of(*impl.pyobj_slot()).address;
+    return runtime->how_to_keep(object, storage_of(&impl), &context);
+}
+
+// Whether a tensor that is being saved is a result of the node that saves it.
+inline bool is_result(const at::Tensor& tensor) {
+    const auto is_latest = [](const auto& node, uint64_t back) {
+        return node && node->sequence_nr() + back == at::sequence_number::peek();
+    };
+    // An input that is a view may have got a new node just now. A write to one makes its base's
+    // too.
+    return is_latest(tensor.grad_fn(), 1) &&
+           (!tensor.is_view() || is_latest(tensor._base().grad_fn(), 2));
+}
+
 class Saved final : public SavedVariableHooks {
 public:
     ~Saved() override { let_go(); }
 
     void call_pack_hook(const at::Tensor& tensor) override {
-        c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-        if (is_forked || typeid(impl) != typeid(c10::TensorImpl) || impl.is_python_dispatch())
-            return give_to_python(tensor);
-        const auto& node = tensor.grad_fn();
-        const SavedTensor saved = {python_object_of(*impl.pyobj_slot()).address, storage_of(&impl),
-                                   node != nullptr};
-        const Keeping keeping = runtime->how_to_keep(&saved, &context_);
-        if (keeping == Keeping::InPython) return give_to_python(tensor);
-        version_ = impl.version_counter().current_version();
-        kept_ = keeping == Keeping::Itself ? tensor : alias_of(tensor);
+        uint64_t context = 0;
+        if (how_to_keep(tensor, context) != Keeping::Alias) return give_to_python(tensor);
+        version_ = tensor.unsafeGetTensorImpl()->version_counter().current_version();
+        has_node_ = tensor.grad_fn() != nullptr;
+        requires_grad_ = tensor.requires_grad();
+        kept_ = alias_of(tensor);
         // Of a node's own result, autograd too keeps only the content.
-        const bool is_result = node && node->sequence_nr() + 1 == at::sequence_number::peek();
-        if (keeping == Keeping::Alias && !is_result) {
+        if (!is_result(tensor)) {
             const std::lock_guard held(barrier_mutex);
             input_ = inputs.insert(inputs.end(), {Weak(tensor.getIntrusivePtr()), {}});
         }
-        if (context_ != 0) check(runtime->hold(context_));
+        check(runtime->hold(context_ = context));
     }
 
     at::Tensor call_unpack_hook() override {
@@ -75,7 +95,8 @@ public:
                     "; expected version ", version_,
                     " instead. To find the operation, run under "
                     "torch.autograd.set_detect_anomaly(True).");
-        if (context_ == 0 || followed.defined()) return kept;
+        if (input_) check_unchanged((*input_)->tensor.lock());
+        if (followed.defined()) return kept;
         // While only holds reach the storage, it may be parked again.
         at::Tensor tensor = alias_of(kept);
         check(runtime->unpack(context_));
@@ -116,6 +137,20 @@ private:
         return at::Tensor(impl.shallow_copy_and_detach(impl.version_counter(), false));
     }
 
+    // Hooks hide from autograd what has become of an input since.
+    void check_unchanged(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> impl) const {
+        if (!impl) return;
+        const at::Tensor input(std::move(impl));
+        TORCH_CHECK(
+            !has_node_ || input.requires_grad(),
+            "Trying to use a saved tensor that has been detached in-place, i.e. with "
+            ".detach_(). This is not supported, please use out-of-place `.detach()` instead");
+        TORCH_CHECK(requires_grad_ || !input.requires_grad() || !c10::GradMode::is_enabled(),
+                    "halomem: a tensor began to require a gradient after it was saved, and a "
+                    "backward with create_graph=True would miss that. Call requires_grad_() before "
+                    "the forward, or make the tensor a Parameter.");
+    }
+
     at::Tensor followed_input() const {
         if (!input_) return {};
         const std::lock_guard held(barrier_mutex);
@@ -147,37 +182,41 @@ private:
         kept_.reset();
     }
 
-    // The tensor, or an alias of it. While the storage is parked that has no data.
+    // An alias, which is a hold on the storage with this context. While that is parked it has no
+    // data.
     at::Tensor kept_;
-    uint32_t version_ = 0;
-    // That of the storage, if the alias counts among its holds.
     uint64_t context_ = 0;
+    // As the tensor was saved.
+    uint32_t version_ = 0;
+    bool has_node_ = false, requires_grad_ = false;
     std::optional<std::list<Input>::iterator> input_;
     std::unique_ptr<SavedVariableHooks> python_;
 };
 
-inline std::unique_ptr<SavedVariableHooks> hooks_for_next_tensor(Engine* engine) {
-    if (are_ours_innermost()) return std::make_unique<Saved>();
-    return innermost_hooks(engine);
+// Autograd does not say which tensor it wants hooks for, but has just asked whether that is a leaf.
+// Were this about another tensor, the cost would be only time.
+inline thread_local bool needs_no_hooks = false;
+inline bool (*stock_is_leaf)(const at::impl::VariableHooksInterface*, const at::TensorBase&);
+
+inline bool is_leaf(const at::impl::VariableHooksInterface* self, const at::TensorBase& tensor) {
+    uint64_t context = 0;
+    needs_no_hooks = tensor.defined() && are_ours_innermost() &&
+                     how_to_keep(tensor, context) == Keeping::AsStock;
+    return stock_is_leaf(self, tensor);
 }
 
-// Autograd asks its engine for each saved tensor's hooks, and Python's engine can't be derived
-// from. So that gets a copy of its table of virtual functions, in which one is ours.
+inline std::unique_ptr<SavedVariableHooks> hooks_for_next_tensor(Engine* engine) {
+    if (!are_ours_innermost()) return innermost_hooks(engine);
+    return std::exchange(needs_no_hooks, false) ? nullptr : std::make_unique<Saved>();
+}
+
 inline void adopt_hooks() noexcept {
-    constexpr size_t BEFORE = 2, FUNCTIONS = 32;
-    static void* table[BEFORE + FUNCTIONS];
     if (our_hooks != nullptr) return;
     our_hooks = new PythonHooks(at::SavedTensorDefaultHooks::get_tls_state().stack.top());
-    // A pointer to a virtual function begins with one more than its offset in the table.
-    const auto function = &Engine::get_default_saved_variable_hooks;
-    uintptr_t offset = 0;
-    std::memcpy(&offset, &function, sizeof(offset));
-    void**& in_use = *reinterpret_cast<void***>(&Engine::get_default_engine());
-    std::memcpy(table, in_use - BEFORE, sizeof(table));
-    void*& entry = table[BEFORE + offset / sizeof(void*)];
-    innermost_hooks = reinterpret_cast<decltype(innermost_hooks)>(entry);
-    entry = reinterpret_cast<void*>(&hooks_for_next_tensor);
-    in_use = table + BEFORE;
+    replace_virtual(*at::impl::GetVariableHooks(), &at::impl::VariableHooksInterface::is_leaf,
+                    &is_leaf, stock_is_leaf);
+    replace_virtual(Engine::get_default_engine(), &Engine::get_default_saved_variable_hooks,
+                    &hooks_for_next_tensor, innermost_hooks);
 }
 
 }  // namespace halomem

@@ -57,11 +57,12 @@ enum class Access {
   Keep,
 };
 
-// How the shim keeps a saved tensor.
+// How a saved tensor is kept.
 enum class Keeping {
+  // With no hooks.
+  AsStock,
   // Our hooks in Python get it.
   InPython,
-  Itself,
   // As another tensor on its storage. That keeps no cycle through its node, and lets it be parked.
   Alias,
 };
@@ -211,15 +212,6 @@ struct Recording {
   size_t reused;
 };
 
-// A dense tensor that autograd saves.
-struct SavedTensor {
-  // Either may be null.
-  void *python_object;
-  void *storage;
-  // Whether it has a `grad_fn`.
-  bool has_node;
-};
-
 struct Count {
   uint64_t current;
   uint64_t peak;
@@ -296,8 +288,9 @@ struct RuntimeCalls {
   Status (*expose)(uint64_t context);
   // The tensor with this Python object may be about to get another's `.data`.
   void (*before_new_data)(void *python_object);
-  // If it gives a context, an alias is a hold on that storage, which the next three are told of.
-  Keeping (*how_to_keep)(const SavedTensor *saved, uint64_t *context);
+  // For a dense tensor's Python object and storage, of which either may be null. An alias is a hold on
+  // the storage, whose context the next three take.
+  Keeping (*how_to_keep)(void *python_object, void *storage, uint64_t *context);
   // Once the alias exists. It counts even if this fails.
   Status (*hold)(uint64_t context);
   // Makes the storage usable. The caller has a tensor on it that is no hold.

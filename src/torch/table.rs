@@ -210,22 +210,13 @@ pub enum Saver {
     Others,
 }
 
-/// A dense tensor that autograd saves.
-#[repr(C)]
-pub struct SavedTensor {
-    /// Either may be null.
-    pub python_object: *mut c_void,
-    pub storage: *mut c_void,
-    /// Whether it has a `grad_fn`.
-    pub has_node: bool,
-}
-
-/// How the shim keeps a saved tensor.
+/// How a saved tensor is kept.
 #[repr(C)]
 pub enum Keeping {
+    /// With no hooks.
+    AsStock,
     /// Our hooks in Python get it.
     InPython,
-    Itself,
     /// As another tensor on its storage. That keeps no cycle through its node, and lets it be parked.
     Alias,
 }
@@ -302,8 +293,13 @@ pub struct RuntimeCalls {
     pub expose: extern "C" fn(context: u64) -> Status,
     /// The tensor with this Python object may be about to get another's `.data`.
     pub before_new_data: extern "C" fn(python_object: *mut c_void),
-    /// If it gives a context, an alias is a hold on that storage, which the next three are told of.
-    pub how_to_keep: unsafe extern "C" fn(saved: &SavedTensor, context: &mut u64) -> Keeping,
+    /// For a dense tensor's Python object and storage, of which either may be null. An alias is a hold on
+    /// the storage, whose context the next three take.
+    pub how_to_keep: unsafe extern "C" fn(
+        python_object: *mut c_void,
+        storage: *mut c_void,
+        context: &mut u64,
+    ) -> Keeping,
     /// Once the alias exists. It counts even if this fails.
     pub hold: extern "C" fn(context: u64) -> Status,
     /// Makes the storage usable. The caller has a tensor on it that is no hold.

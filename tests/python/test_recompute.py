@@ -367,8 +367,10 @@ def test_a_large_checkpoint_allows_and_refuses_what_it_did(rebuilding, machine):
 
         def overwriting(x):
             hidden = model(x) * 2
-            result = hidden.sin()
+            factors = machine.batch().view(-1, WIDTH, WIDTH)
+            result = hidden.sin().view_as(factors) * factors
             hidden.add_(1)
+            factors.transpose_(1, 2)
             return result.cos()
 
         def unsteady(x):

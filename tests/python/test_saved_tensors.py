@@ -2,6 +2,7 @@
 
 import pytest
 from jobs import WIDTH, digest, in_use
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch
 
@@ -297,5 +298,72 @@ def test_hooks_on_one_saved_tensor(machine):
             saved.register_hooks(lambda it: it, lambda it: it)
         y.square().mean().backward()
         return [p.grad for p in model.parameters()]
+
+    machine.like_stock(job)
+
+
+def sines(x, count=24):
+    for _ in range(count):
+        x = x.sin()
+    return x
+
+
+@pytest.mark.quick
+def test_what_cannot_move_is_saved_as_stock_saves_it(machine):
+    def job():
+        x = machine.batch().requires_grad_()
+        frozen, small = torch.nn.Parameter(machine.batch(), False), x[0] * 2
+        product, other = x * frozen, small.sin()
+        assert product.grad_fn._saved_other is frozen and other.grad_fn._saved_self is small
+        loss = sines(product).sum()
+        frozen.requires_grad_()
+        torch.autograd.grad(loss, x, create_graph=True)[0].sum().backward()
+        return frozen.grad
+
+    machine.like_stock(job)
+
+
+def test_an_input_that_is_detached_or_thawed_after_it_was_saved(machine):
+    def job():
+        x, plain = machine.batch().requires_grad_(), machine.batch()
+        hidden = x * 2
+        first, second = hidden.sin().sum(), (x * plain).sum()
+        hidden.detach_()
+        with pytest.raises(RuntimeError, match="detached in-place"):
+            first.backward()
+        plain.requires_grad_()
+        with pytest.raises(RuntimeError, match="began to require a gradient"):
+            torch.autograd.grad(second, x, create_graph=True, retain_graph=True)
+        return torch.autograd.grad(second, x)[0].equal(plain)
+
+    assert machine.run(job)[0]
+
+
+def test_replaced_data_is_followed_for_a_view_whose_base_has_changed(machine):
+    def job():
+        weight, base = machine.batch().requires_grad_(), machine.batch().requires_grad_() * 2
+        view = base[:]
+        base.add_(1)
+        loss = sines(view * weight).sum()
+        view.data = machine.batch()
+        loss.backward()
+        return weight.grad
+
+    machine.like_stock(job)
+
+
+@pytest.mark.quick
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("tracer", ["make_fx", "TorchScript"])
+def test_a_trace_through_backward_has_no_saved_tensor_as_a_constant(machine, tracer):
+    def gradient(x):
+        return torch.autograd.grad(sines(x).sum(), x, create_graph=True)[0]
+
+    def job():
+        example, other = (machine.batch().requires_grad_() for _ in range(2))
+        if tracer == "make_fx":
+            return make_fx(gradient)(example)(other)
+        with torch.jit.optimized_execution(False):
+            return torch.jit.trace(gradient, example, check_trace=False)(other)
 
     machine.like_stock(job)

@@ -20,16 +20,28 @@ class _Table(weakref.WeakKeyDictionary[Any, Any]):
 
     def __init__(self, describe: Callable[[Tensor], Any]) -> None:
         super().__init__()
-        self.describe, self.gives_descriptions = describe, False
+        self.describe, self.gives_descriptions, self.packs = describe, False, False
+
+    @never_compiled
+    def keep(self, store: Callable[[Tensor], Tensor], tensor: Tensor) -> Any:
+        # Of any other, the table has the script's own object, and sees a change of its shape.
+        self.packs = tensor.requires_grad
+        return _native.pack(store(tensor)) if self.packs else store(tensor)
 
     @never_compiled
     def __setitem__(self, handle: Any, tensor: Tensor) -> None:
-        super().__setitem__(handle, (self.describe(tensor), _native.pack(tensor)))
+        entry = (self.describe(tensor), _native.pack(tensor)) if self.packs else (None, tensor)
+        super().__setitem__(handle, entry)
 
     @never_compiled
     def __getitem__(self, handle: Any) -> Any:
-        description, packed = super().__getitem__(handle)
-        return description if self.gives_descriptions else _native.unpack_as_it_is(packed)
+        description, kept = super().__getitem__(handle)
+        return (description or self.describe(kept)) if self.gives_descriptions else _unpack(kept)
+
+
+@never_compiled
+def _unpack(kept: Any) -> Any:
+    return _native.unpack_as_it_is(kept) if isinstance(kept, _native.Packed) else kept
 
 
 def _saved_bytes(frame: Any) -> int:
@@ -49,10 +61,10 @@ def through_our_hooks(hooks: Any) -> Any:
             frame, keep = frame_ref(), self.pack_hook  # type: ignore[has-type]
             self.is_ours = _native.is_short_of_room_for(_saved_bytes(frame))
             if self.is_ours:
-                frame.recomputed[backward] = _Table(frame.metadata_fn)
-                pack = never_compiled(lambda tensor: _native.pack(keep(tensor)))
-                self.pack_hook = functools.update_wrapper(pack, keep)
-                self.unpack_hook = _native.unpack_as_it_is
+                table = frame.recomputed[backward] = _Table(frame.metadata_fn)
+                # The recomputed graph keeps its hooks, and must not keep the table.
+                pack = functools.partial(_Table.keep, weakref.proxy(table), keep)
+                self.pack_hook, self.unpack_hook = functools.update_wrapper(pack, keep), _unpack
 
         def __enter__(self) -> None:
             super().__enter__()

@@ -60,6 +60,21 @@ def in_new_threads(bootstrap: _Function) -> _Function:
     return with_hooks
 
 
+def off_for_tracing(trace: Callable[..., Any]) -> Callable[..., Any]:
+    """TorchScript's tracer knows tensors by their identity, which hooks change."""
+
+    @functools.wraps(trace)
+    def tracing(*args: Any, **kwargs: Any) -> Any:
+        was_on = _pop()
+        try:
+            return trace(*args, **kwargs)
+        finally:
+            if was_on and not _has_hooks():
+                _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
+
+    return tracing
+
+
 def off_for_torch_func(disable: _Function) -> _Function:
     """`torch.func.grad` disables hooks while it runs, which raises if any are in place."""
 

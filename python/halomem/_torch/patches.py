@@ -45,6 +45,10 @@ _TABLE: dict[_Wrap, str] = {
         torch.utils.checkpoint _CheckpointFrame.check_recomputed_tensors_match
     """,
     hook_stack.in_new_threads: "threading Thread._bootstrap_inner",
+    hook_stack.off_for_tracing: """
+        torch.jit._trace _trace_impl trace_module ONNXTracedModule.forward
+        torch.jit trace_module
+    """,
     hook_stack.off_for_torch_func: "torch _C._autograd._saved_tensors_hooks_disable",
     hook_stack.on_after_torch_func: "torch _C._autograd._saved_tensors_hooks_enable",
     hook_stack.beneath_hooks_on_one_tensor: "torch _C._autograd.SavedTensor.register_hooks",

@@ -8,7 +8,7 @@ use super::guards::{report_once, status, with_gil};
 use super::saved;
 use super::torch_api::api;
 use crate::torch::storage::Storage;
-use crate::torch::table::{Keeping, SavedTensor, Status};
+use crate::torch::table::{Keeping, Status};
 use crate::torch::{claims, process, shim};
 use crate::{Error, Result};
 
@@ -17,28 +17,25 @@ unsafe extern "C" {
     fn PyGILState_Check() -> c_int;
 }
 
-pub(super) unsafe extern "C" fn how_to_keep(saved: &SavedTensor, context: &mut u64) -> Keeping {
-    let is_a = |kind: &pyo3::Py<_>| {
-        // SAFETY: a tensor keeps its Python object alive, and that its type.
-        let of = |object: *mut c_void| unsafe { ffi::Py_TYPE(object.cast()) };
-        !saved.python_object.is_null() && of(saved.python_object).cast() == kind.as_ptr()
+pub(super) unsafe extern "C" fn how_to_keep(
+    object: *mut c_void,
+    storage: *mut c_void,
+    context: &mut u64,
+) -> Keeping {
+    // SAFETY: the shim keeps the tensor alive, which keeps both, and its object keeps its type.
+    let (is_plain, storage) = unsafe {
+        let is_tensor = || ffi::Py_TYPE(object.cast()).cast() == api().tensor_type.as_ptr();
+        (object.is_null() || is_tensor(), Storage::from_raw(storage))
     };
+    // The script can reach a parameter anyway, and a subclass may keep pointers of its own.
+    let Some(movable) = storage.filter(|_| is_plain).and_then(claims::movable_context) else {
+        return Keeping::AsStock;
+    };
+    *context = movable;
     // PyTorch's operators release the GIL. A custom `Function` holds it, and may ask for the very
     // objects that it has saved.
     // SAFETY: it may be called from any thread.
-    if unsafe { PyGILState_Check() } != 0 {
-        return Keeping::InPython;
-    }
-    if is_a(&api().parameter_type) && !saved.has_node {
-        return Keeping::Itself;
-    }
-    if !saved.python_object.is_null() && !is_a(&api().tensor_type) {
-        return Keeping::InPython;
-    }
-    // SAFETY: the shim keeps the tensor alive.
-    let storage = unsafe { Storage::from_raw(saved.storage) };
-    *context = storage.and_then(claims::movable_context).unwrap_or(0);
-    if *context == 0 && !saved.has_node { Keeping::Itself } else { Keeping::Alias }
+    if unsafe { PyGILState_Check() } == 0 { Keeping::Alias } else { Keeping::InPython }
 }
 
 pub(super) extern "C" fn hold(context: u64) -> Status {

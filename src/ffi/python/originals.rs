@@ -4,6 +4,7 @@
 //! follows it if its `.data` is replaced. With them it gets a new tensor on what was packed.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
@@ -29,9 +30,12 @@ type Originals = FxHashMap<usize, SmallVec<[Weak<Original>; 1]>>;
 /// By the address of the tensor's Python object.
 static ORIGINALS: Mutex<Option<Originals>> = Mutex::new(None);
 
+type Unpacked = (Py<PyAny>, bool);
+
 thread_local! {
-    /// While a custom `Function` asks for its saved tensors, what each unpack would have liked to give.
-    static UNPACKED: RefCell<Option<Vec<Option<Py<PyAny>>>>> = const { RefCell::new(None) };
+    /// While a custom `Function` asks for its saved tensors, what each unpack has given, and whether that
+    /// is the script's own object.
+    static UNPACKED: RefCell<Option<VecDeque<Unpacked>>> = const { RefCell::new(None) };
 }
 
 impl Original {
@@ -92,9 +96,10 @@ pub(super) fn follow(address: usize) -> PyResult<()> {
     })
 }
 
-pub(super) fn note_unpacked(original: impl FnOnce() -> Option<Py<PyAny>>) {
-    UNPACKED
-        .with_borrow_mut(|all| all.iter_mut().zip([original]).for_each(|(all, it)| all.push(it())));
+pub(super) fn note_unpacked(tensor: &Bound<'_, PyAny>, is_own: bool) {
+    UNPACKED.with_borrow_mut(|all| {
+        all.iter_mut().for_each(|all| all.push_back((tensor.clone().unbind(), is_own)));
+    });
 }
 
 /// A custom `Function`'s saved tensors as `getter` gives them, with the script's own objects.
@@ -103,20 +108,20 @@ pub(super) fn saved_tensors<'py>(
     getter: &Bound<'py, PyAny>,
     context: &Bound<'py, PyAny>,
 ) -> PyResult<Bound<'py, PyTuple>> {
-    let outer = UNPACKED.replace(Some(Vec::new()));
+    let outer = UNPACKED.replace(Some(VecDeque::new()));
     let tensors = getter.call1((context,));
-    let originals = UNPACKED.replace(outer).unwrap_or_default();
+    let mut unpacked = UNPACKED.replace(outer).unwrap_or_default();
     let (py, tensors) = (context.py(), tensors?.cast_into::<PyTuple>()?);
-    let count = tensors.iter().filter(|tensor| !tensor.is_none()).count();
-    // The script's own hooks may have unpacked some of ours.
-    if originals.len() != count || originals.iter().all(Option::is_none) {
+    if !unpacked.iter().any(|&(_, is_own)| is_own) {
         return Ok(tensors);
     }
-    let mut originals = originals.into_iter();
+    // Some were saved with no hooks, and the script's own hooks may have unpacked others of ours.
     let own = |tensor: Bound<'py, PyAny>| {
-        let original = if tensor.is_none() { None } else { originals.next().flatten() };
-        let is_it = |it: &Bound<'py, PyAny>| api().have_same_storage(it, &tensor);
-        original.map(|it| it.into_bound(py)).filter(is_it).unwrap_or(tensor)
+        let is_it = |(it, _): &Unpacked| api().is_same_view(it.bind(py), &tensor);
+        match unpacked.iter().position(is_it).and_then(|place| unpacked.remove(place)) {
+            Some((original, true)) => original.into_bound(py),
+            _ => tensor,
+        }
     };
     PyTuple::new(py, tensors.iter().map(own).collect::<Vec<_>>())
 }

@@ -1,5 +1,5 @@
-//! The saved-tensor hooks that Python sees. They get what the shim does not keep itself: subclasses, and
-//! what a custom `Function` saves. They are native because Python code here would be compiled by
+//! The saved-tensor hooks that Python sees. They get what a custom `Function` or a large checkpoint
+//! saves, and the shim keeps the rest. They are native because Python code here would be compiled by
 //! Dynamo, and as a finaliser would swallow Ctrl-C.
 
 use std::sync::{Arc, OnceLock};
@@ -145,11 +145,10 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
     let (py, api, Packed { kept, original, hold, repacked, .. }) =
         (packed.py(), api(), packed.get());
     if let Some((repacked, undo)) = repacked.get() {
-        return undo.bind(py).call1((repacked,)).inspect(|_| originals::note_unpacked(|| None));
+        return undo.bind(py).call1((repacked,));
     }
     let own = original.as_ref().map_or(Some(kept), |original| original.followed.get());
     let (kept, hold) = (own.unwrap_or(kept).bind(py), hold.filter(|_| own.is_none()));
-    originals::note_unpacked(|| own.map(|own| own.clone_ref(py)));
     api.directly_on(kept, || {
         // Hooks switch autograd's own check off.
         let (now, expected) = (version(kept)?, packed.get().version);
@@ -161,6 +160,7 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
             let device = process::device(device.index)?;
             guarded(|| device.unpack(id, shim::current_stream(device.index)?, |work| work()))?;
         }
+        originals::note_unpacked(&tensor, own.is_some());
         Ok(tensor)
     })
 }

@@ -70,8 +70,12 @@ impl Api {
         unsafe { Storage::from_raw(address.ok()?.extract::<usize>().ok()? as _) }
     }
 
-    pub fn have_same_storage(&self, one: &Bound<'_, PyAny>, other: &Bound<'_, PyAny>) -> bool {
-        self.any_storage(one) == self.any_storage(other)
+    /// Whether two plain tensors have the same elements of one storage.
+    pub fn is_same_view(&self, one: &Bound<'_, PyAny>, other: &Bound<'_, PyAny>) -> bool {
+        let is_set_to = || one.call_method1(intern!(one.py(), "is_set_to"), (other,))?.is_truthy();
+        other.get_type().is(&self.tensor_type)
+            && self.storage(one).is_some_and(|storage| self.storage(other) == Some(storage))
+            && self.directly(one.py(), is_set_to).unwrap_or(false)
     }
 
     /// The sequence number of the next node that autograd makes on this thread.
