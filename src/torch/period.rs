@@ -35,9 +35,10 @@ struct Pass {
     clock: Bytes,
     seen: FxHashMap<u64, Bytes>,
     has_backward: bool,
-    /// What a forward has read before any backward, and whether some of it was written after one.
+    /// What a forward has read before any backward, and what of that was written after one and lives on.
+    /// FSDP writes and frees its gathered weights for each batch.
     weights: FxHashSet<ObjectId>,
-    is_updated: bool,
+    updated: FxHashSet<ObjectId>,
     /// What backward has made or written, and is still alive.
     gradients: FxHashMap<ObjectId, Bytes>,
     gradient_bytes: Bytes,
@@ -62,7 +63,8 @@ impl Period {
         let only_reads = moment.uses.iter().all(|&(_, writes)| !writes);
         let is_forward = moment.phase == Phase::Forward && (is_save || (repeats && only_reads));
         // While gradients are being accumulated, the step goes on.
-        is_forward && (pass.is_updated || (!self.is_hinted && pass.gradient_bytes < capacity / 8))
+        is_forward
+            && (!pass.updated.is_empty() || (!self.is_hinted && pass.gradient_bytes < capacity / 8))
     }
 
     pub(super) fn note(&mut self, moment: &Moment<'_>) {
@@ -77,8 +79,8 @@ impl Period {
         for &(id, writes) in moment.uses {
             if !pass.has_backward && moment.phase == Phase::Forward && !writes {
                 pass.weights.insert(id);
-            } else if pass.has_backward && writes {
-                pass.is_updated |= pass.weights.contains(&id);
+            } else if pass.has_backward && writes && pass.weights.contains(&id) {
+                pass.updated.insert(id);
             }
         }
     }
@@ -93,6 +95,7 @@ impl Period {
 
     pub(super) fn forget(&mut self, id: ObjectId) {
         self.pass.weights.remove(&id);
+        self.pass.updated.remove(&id);
         self.pass.gradient_bytes -= self.pass.gradients.remove(&id).unwrap_or_default();
     }
 
@@ -163,6 +166,15 @@ mod tests {
             }
             assert_eq!(job.starts, [("forward", 0); 2]);
         }
+    }
+
+    #[test]
+    fn a_weight_that_is_written_and_freed_is_no_update() {
+        let mut job = Job::default();
+        job.train(true).each_layer("gather", Phase::Backward, true);
+        (0..LAYERS).for_each(|layer| job.period.forget(ObjectId(layer)));
+        job.train(true);
+        assert_eq!(job.starts, []);
     }
 
     #[test]

@@ -33,7 +33,9 @@ def test_what_a_kernel_writes_is_read_from_its_code(name, constants, written):
             for it in kernel.arg_names
         }
         source = triton.compiler.ASTSource(kernel, signature, constants)
-        return triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32)).asm["ttir"]
+        return triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32)).asm[
+            "ttir"
+        ]
 
     assert _native.pointers_written_by(in_child(code)) == written
 

@@ -105,6 +105,31 @@ pub(crate) fn plan(
     plan
 }
 
+/// Has each bound object that leaves copied out as soon as it was last written, even if it is read in
+/// between. What many short operators have just read, as DDP's buckets are, then leaves at once.
+pub(super) fn copy_early(plan: &mut Plan) {
+    let Plan { course: trace, write_backs, early_copies, .. } = plan;
+    let writes = trace.writes.iter().map(|&(access, slot)| (access, slot, None));
+    let last =
+        |gap: &Gap| gap.wraps_from.map(|(start, accesses)| (start, gap.slot, Some(accesses)));
+    let starts = trace.gaps.iter().map(|gap| (gap.start, gap.slot, Some(gap.after_accesses)));
+    let mut events: Vec<_> =
+        writes.chain(starts).chain(trace.gaps.iter().filter_map(last)).collect();
+    // A gap starts after the accesses before it, and before the one that has its number.
+    events.sort_by_key(|&(access, _, gap)| (access, gap.is_none()));
+    let mut first_since_write = vec![None; trace.slots.len()];
+    for (_, slot, gap) in events.into_iter().filter(|it| trace.slots[it.1].habit != Habit::Saved) {
+        let Some(gap) = gap.filter(|&accesses| accesses > 0) else {
+            first_since_write[slot] = None;
+            continue;
+        };
+        let first = *first_since_write[slot].get_or_insert(gap);
+        if write_backs.contains(&(slot, gap)) && !write_backs.contains(&(slot, first)) {
+            early_copies.insert((slot, first));
+        }
+    }
+}
+
 /// Brings each of the `chosen` back as soon as what is `left` in each interval allows.
 fn prefetches(
     plan: &Plan,
@@ -155,6 +180,29 @@ mod tests {
         let plan = plan(&Trace::stack(&[10; 8]), Bytes(100), Bytes(160));
         assert_eq!(plan.write_backs, [(0, 1), (1, 1)].into_iter().collect());
         assert!(plan.prefetches.iter().map(|p| (p.at, p.slot)).eq([(9, 1), (10, 0)]));
+    }
+
+    #[test]
+    fn a_copy_starts_in_the_first_gap_after_the_last_write() {
+        let mut course = Trace::stack(&[10; 8]);
+        let first = course.gaps[0];
+        course.slots[0].habit = Habit::Made;
+        // Accesses 0 and 4 write it, and 2, 6 and 8 read it.
+        course.writes = vec![(0, 0), (4, 0)];
+        let gap = |nth: usize| Gap {
+            after_accesses: nth as u32,
+            start: nth * 2 - 1,
+            end: nth * 2,
+            ..first
+        };
+        course.gaps = (1..=5).map(gap).collect();
+        let early = |leaves: &[u32]| {
+            let write_backs = leaves.iter().map(|&gap| (0, gap)).collect();
+            let mut plan = Plan { course: course.clone(), write_backs, ..Plan::default() };
+            copy_early(&mut plan);
+            plan.early_copies.into_iter().map(|(_, gap)| gap).collect::<Vec<_>>()
+        };
+        assert_eq!([early(&[5]), early(&[2]), early(&[3, 5])], [vec![3], vec![1], vec![]]);
     }
 
     #[test]

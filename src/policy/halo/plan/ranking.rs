@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::policy::halo::record::{Gap, Trace};
+use crate::policy::halo::record::{Gap, Habit, Trace};
 use crate::{Bytes, Kind, SiteId};
 
 #[derive(Clone)]
@@ -81,10 +81,22 @@ impl Ranking {
 
 /// The indices of the gaps, the first to leave first.
 pub(crate) fn order(trace: &Trace, scores: Option<&Vec<f64>>) -> Vec<usize> {
-    // What is never fetched costs one copy, not two.
-    let by_idle = |gap: &Gap| gap.idle as f64 * if gap.fetched { 1.0 } else { 2.0 };
-    let score =
-        |&index: &usize| scores.map_or_else(|| by_idle(&trace.gaps[index]), |scores| scores[index]);
+    by_score(trace, |index, gap| scores.map_or_else(|| idle_per_copy(gap), |scores| scores[index]))
+}
+
+/// Likewise, where a weight is taken to leave with no transfer.
+pub(crate) fn with_weights_sooner(trace: &Trace) -> Vec<usize> {
+    let is_weight = |gap: &Gap| trace.slots[gap.slot].habit == Habit::Read;
+    by_score(trace, |_, gap| idle_per_copy(gap) * if is_weight(gap) { 2.0 } else { 1.0 })
+}
+
+/// What is never fetched costs one copy, not two.
+fn idle_per_copy(gap: &Gap) -> f64 {
+    gap.idle as f64 * if gap.fetched { 1.0 } else { 2.0 }
+}
+
+fn by_score(trace: &Trace, score: impl Fn(usize, &Gap) -> f64) -> Vec<usize> {
+    let score = |&index: &usize| score(index, &trace.gaps[index]);
     let mut order: Vec<usize> = (0..trace.gaps.len()).collect();
     order.sort_by(|a, b| score(b).total_cmp(&score(a)));
     order

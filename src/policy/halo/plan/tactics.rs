@@ -19,6 +19,9 @@ struct Mix {
     /// Where the device waits for the host, a few large rebuilds beat many small ones.
     host_weight: f64,
     ending: Ending,
+    /// Whether bound objects are copied out after their last write, and not only as they leave.
+    copies_early: bool,
+    weights_sooner: bool,
 }
 
 /// It serves alone when there are no times to go by.
@@ -28,6 +31,8 @@ const USUAL: Mix = Mix {
     largest_first: false,
     host_weight: 0.0,
     ending: Ending::PLAIN,
+    copies_early: false,
+    weights_sooner: false,
 };
 const OTHER_COPIED: [f64; 3] = [0.0, 0.3, 1.0];
 const SPENT_GRADIENTS: [f64; 3] = [0.7, 0.35, 1.0];
@@ -53,6 +58,8 @@ pub(crate) struct Problem<'a> {
     pub trace: &'a Trace,
     /// The indices of the gaps, the first to leave first.
     pub order: &'a [usize],
+    /// The same with weights sooner, unless the user has chosen the order.
+    pub other_order: Option<&'a [usize]>,
     /// For each slot, how to rebuild it.
     pub rebuilds: Vec<Option<Rebuild>>,
     /// The job's work in each interval.
@@ -76,7 +83,7 @@ impl Problem<'_> {
         }
         let plan = self.fastest();
         let only_copies = (self.may_spill(&plan) && !plan.drops.is_empty())
-            .then(|| self.copies(self.trace.clone(), USUAL.ending));
+            .then(|| self.copies(self.trace.clone(), USUAL));
         only_copies.filter(|plan| !self.may_spill(plan)).unwrap_or(plan)
     }
 
@@ -105,6 +112,10 @@ impl Problem<'_> {
             }
         };
         if !self.trace.switch_points.is_empty() {
+            vary(&|mix| Mix { copies_early: true, ..mix });
+            if self.other_order.is_some() {
+                vary(&|mix| Mix { weights_sooner: true, ..mix });
+            }
             let has_spent = !spent_gradients(self.trace).is_empty();
             for gradients in SPENT_GRADIENTS.into_iter().filter(|_| has_spent) {
                 vary(&|mix| Mix { ending: Ending::Deferred { gradients }, ..mix });
@@ -152,17 +163,16 @@ impl Problem<'_> {
         };
         let (drops, rest) = drops::choose(trace, &self.rebuilds, aims, link);
         let dropped_slots = drops.iter().map(|dropped| (dropped.slot, dropped.needed)).collect();
-        Plan {
-            drops,
-            dropped_slots,
-            hidden: Bytes(aims.copied as u64),
-            ..self.copies(rest, mix.ending)
-        }
+        Plan { drops, dropped_slots, hidden: Bytes(aims.copied as u64), ..self.copies(rest, mix) }
     }
 
     /// The copies for the pass as it is with its drops.
-    fn copies(&self, course: Trace, ending: Ending) -> Plan {
-        let plan = copies::plan(course, self.order, self.base, self.limit, ending);
+    fn copies(&self, course: Trace, mix: Mix) -> Plan {
+        let order = self.other_order.filter(|_| mix.weights_sooner).unwrap_or(self.order);
+        let mut plan = copies::plan(course, order, self.base, self.limit, mix.ending);
+        if mix.copies_early {
+            copies::copy_early(&mut plan);
+        }
         let pace = self.costs.as_ref().map(|costs| backlog::pace(costs, self.link));
         Plan { pace: pace.unwrap_or_else(|| backlog::even_pace(&plan)), overflows: true, ..plan }
     }
@@ -186,6 +196,7 @@ mod tests {
         let plan = Problem {
             trace,
             order: &order(trace, None),
+            other_order: None,
             rebuilds: (0..40).map(rebuild).collect(),
             costs: Some(vec![Cost { device: work, host: 0.0 }; 80]),
             base: Bytes::ZERO,
@@ -212,6 +223,7 @@ mod tests {
         let plan = Problem {
             trace,
             order,
+            other_order: None,
             rebuilds,
             costs: Some(costs.clone()),
             base,

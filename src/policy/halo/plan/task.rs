@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::ending::Ending;
 use super::forecast::forecast;
 use super::moves::Plan;
-use super::ranking::{Scores, order};
+use super::ranking::{Scores, order, with_weights_sooner};
 use super::tactics::{CLEARLY_FASTER, Problem};
 use super::{copies, ladder};
 use crate::policy::halo::record::{Rebuild, Trace};
@@ -89,7 +89,11 @@ impl Task {
         let plan = match limit {
             None => copies::plan(trace.clone(), &[], base, self.capacity, Ending::PLAIN),
             Some(limit) => {
-                Problem { trace, order, rebuilds, costs, base, limit, link, spills }.solve()
+                let may_vary = self.scores.get().is_none() && !trace.switch_points.is_empty();
+                let other_order = may_vary.then(|| with_weights_sooner(trace));
+                let other_order = other_order.as_deref();
+                Problem { trace, order, other_order, rebuilds, costs, base, limit, link, spills }
+                    .solve()
             }
         };
         Plan { rungs: ladder::rungs(trace, &plan, order, link), ..plan }
