@@ -8,8 +8,6 @@ DOCS = Path(__file__).parents[1] / "docs"
 LABELS = {
     "halo": "halomem",
     "checkpoint": "hand-picked checkpointing",
-    "copies-only": "halomem, never recomputing",
-    "prefer-fast": "fill the card, then spill",
     "save_on_cpu": "save_on_cpu",
     "trl": "TRL's offloading",
 }
@@ -32,7 +30,7 @@ def main() -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "halomem"})
     figure, axes = plt.subplots(figsize=(6.4, 3.6), layout="constrained")
     found = points()
-    for (method, label), marker in zip(LABELS.items(), "osD^vP", strict=True):
+    for (method, label), marker in zip(LABELS.items(), "osvP", strict=True):
         if method in found:
             axes.plot(*zip(*sorted(found[method]), strict=True), marker=marker, label=label)
     axes.set(xlabel="Peak use of the card (GiB)", ylabel="Speed (stock PyTorch is 1)")

@@ -110,10 +110,16 @@ def main() -> None:
         "--patience", type=float, default=60, help="seconds before a row is cut short"
     )
     parser.add_argument("--timed", type=int, help="the most steps to time in a row")
+    parser.add_argument(
+        "--exact", action="store_true", help="use deterministic kernels, and compare the last loss"
+    )
     parser.add_argument("--json", type=Path, help="also write every figure here")
     options = parser.parse_args()
     if torch.cuda.device_count() == 0:
         parser.error("the benchmark needs a GPU")
+    if options.exact:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
 
     link, results = link_speed(), []
     print(f"{card_name()}, PyTorch {torch.__version__}, link {link / 1e9:.1f} GB/s. Sizes in GiB.")
@@ -126,6 +132,8 @@ def main() -> None:
             for row in rows(stock, budgets, options.methods)
         )
         for row in itertools.chain([stock], others):
+            if options.exact and row.stats:
+                row.note += "stock's loss" if row.loss == stock.loss else "ANOTHER LOSS"
             show(row, stock, link)
             results.append(dataclasses.asdict(row))
             if options.json:

@@ -180,6 +180,39 @@ def test_a_transformer_with_its_cache_dropout_and_new_lengths(rebuilding, machin
     rebuilding.like_stock(job, budget=32 * machine.activation + 3 * MIB)
 
 
+def test_what_backward_gets_has_stocks_bits_with_the_default_kernels(rebuilding, machine):
+    """Their gradients differ from run to run on a GPU, but their forward does not."""
+
+    def job():
+        torch.use_deterministic_algorithms(False)
+        model, seen = language_model(machine, "llama"), []
+
+        def look(node, _):
+            names = [name for name in dir(node) if name.startswith("_saved_")]
+            saved = [getattr(node, name) for name in names]
+            # Attention pads its statistics, and leaves its seeds unset without dropout.
+            large = [it for it in saved if torch.is_tensor(it) and it.dim() > 1]
+            seen.extend(digest([it for it in large if it.numel() >= 512 * 16]))
+
+        for _ in range(4):
+            tokens = torch.randint(128, (8 * machine.scale, 64), device=machine.device)
+            with torch.autocast(machine.device, torch.bfloat16):
+                loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+            waiting, nodes = [loss.grad_fn], set()
+            while waiting:
+                if (node := waiting.pop()) is not None and node not in nodes:
+                    nodes.add(node)
+                    waiting += [it for it, _ in node.next_functions]
+            hooks = [node.register_prehook(partial(look, node)) for node in nodes]
+            loss.backward()
+            for hook in hooks:
+                hook.remove()
+        assert len(seen) > 300
+        return seen
+
+    rebuilding.like_stock(job, budget=32 * machine.activation + 3 * MIB)
+
+
 def test_a_plan_is_scaled_to_a_size_that_is_new(rebuilding, machine):
     def job():
         model, shares = machine.mlp(24), iter([1, 1, 0.9, 0.8, 1.1, 0.85, 1.05])

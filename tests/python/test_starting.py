@@ -178,3 +178,11 @@ def test_the_tasks_of_a_slurm_step_share_their_nodes_host_budget(monkeypatch, li
 def test_a_list_of_tasks_that_makes_no_sense(listed):
     step = {"SLURM_STEP_TASKS_PER_NODE": listed, "SLURM_NODEID": "2"}
     assert f"is {listed!r}" in refusal(lambda: os.environ.update(step), backend="cpu")
+
+
+def test_the_headers_are_found_where_conda_keeps_them(tmp_path):
+    package = tmp_path / "lib/site-packages/torch"
+    (package / "lib").mkdir(parents=True)
+    (tmp_path / "lib/libc10.so").touch()
+    (package / "lib/libc10.so").symlink_to("../../../libc10.so")
+    assert Torch(package, "2.13.0", "Unknown").include == tmp_path.resolve() / "include"
