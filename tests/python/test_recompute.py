@@ -210,7 +210,7 @@ def test_what_backward_gets_has_stocks_bits_with_the_default_kernels(rebuilding,
         assert len(seen) > 300
         return seen
 
-    rebuilding.like_stock(job, budget=32 * machine.activation + 3 * MIB)
+    rebuilding.like_stock(job, budget=16 * machine.activation + 3 * MIB)
 
 
 def test_a_plan_is_scaled_to_a_size_that_is_new(rebuilding, machine):
