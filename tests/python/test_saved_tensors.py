@@ -356,6 +356,9 @@ def test_replaced_data_is_followed_for_a_view_whose_base_has_changed(machine):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("tracer", ["make_fx", "TorchScript"])
 def test_a_trace_through_backward_has_no_saved_tensor_as_a_constant(machine, tracer):
+    if tracer == "TorchScript" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this release has no TorchScript")
+
     def gradient(x):
         return torch.autograd.grad(sines(x).sum(), x, create_graph=True)[0]
 
