@@ -19,7 +19,7 @@ _Function = Callable[..., None]
 
 
 def install() -> None:
-    _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
+    _push()
     _native.adopt_hooks()
     _native.on_waking(follow_rest)
 
@@ -30,7 +30,7 @@ def follow_rest() -> None:
     if _native.is_resting():
         _pop()
     elif _autograd._saved_tensors_hooks_is_enabled() and not _has_hooks():
-        _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
+        _push()
 
 
 def _has_hooks() -> bool:
@@ -42,6 +42,10 @@ def _is_innermost() -> bool:
     return top is not None and top[0] is _native.pack
 
 
+def _push() -> None:
+    _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
+
+
 def _pop() -> bool:
     if not _is_innermost():
         return False
@@ -51,7 +55,7 @@ def _pop() -> bool:
 
 def in_new_threads(bootstrap: _Function) -> _Function:
     def with_hooks(thread: threading.Thread) -> None:
-        _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
+        _push()
         try:
             bootstrap(thread)
         finally:
@@ -70,7 +74,7 @@ def off_for_tracing(trace: Callable[..., Any]) -> Callable[..., Any]:
             return trace(*args, **kwargs)
         finally:
             if was_on and not _has_hooks():
-                _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
+                _push()
 
     return tracing
 
@@ -92,7 +96,7 @@ def on_after_torch_func(enable: _Function) -> _Function:
     def _saved_tensors_hooks_enable() -> None:
         enable()
         if vars(_thread).pop("popped", False):
-            _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
+            _push()
 
     return _named_as_pytorchs(_saved_tensors_hooks_enable)
 
