@@ -289,6 +289,7 @@ def test_an_extension_takes_an_address_during_a_collective(heavy):
     heavy.like_stock(job)
 
 
+@pytest.mark.quick
 def test_an_extension_reads_an_address_and_then_allocates(heavy):
     def job():
         model = heavy.model()

@@ -247,8 +247,9 @@ def test_an_outlier_and_a_new_branch_in_a_job_that_fits_are_met_by_dropping(rebu
             step(share)
         assert figure("bytes_recomputed") == 0
         for odd in [lambda: step(1.1), lambda: model[1:](machine.batch(1.1)).sum().backward()]:
-            # Only the batch has no recipe.
-            assert growth(odd, "bytes_written_back")[0] <= 1.1 * machine.activation
+            # A GPU copies the batch, which alone has no recipe.
+            most = 1.1 * machine.activation if machine.device == "cuda" else 0
+            assert growth(odd, "bytes_written_back")[0] <= most
             step(0.6)
         return [parameter.grad for parameter in model.parameters()]
 
