@@ -76,6 +76,14 @@ def trl(job: Job) -> Trainer:
     return trainer
 
 
+def liger(job: Job) -> Trainer:
+    """It changes the model's code, and its bits."""
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    _apply_liger_kernel_to_instance(job.model)
+    return plain(job)
+
+
 def torchao(job: Job) -> Trainer:
     del sys.modules["torchao"]  # Hidden by run.py.
     from torchao.optim import CPUOffloadOptimizer
@@ -93,4 +101,10 @@ def fsdp2(job: Job) -> Trainer:
 
 
 # The peers that take no budget.
-OFFLOADERS = {"save_on_cpu": save_on_cpu, "trl": trl, "torchao": torchao, "fsdp2": fsdp2}
+OFFLOADERS = {
+    "save_on_cpu": save_on_cpu,
+    "trl": trl,
+    "torchao": torchao,
+    "fsdp2": fsdp2,
+    "liger": liger,
+}

@@ -87,8 +87,25 @@ def _small() -> Job:
     return _llama((768, 2048, 12, 12, 12), batch=2)
 
 
-def _activations() -> Job:
-    return _llama((2048, 8192, 16, 32, 8), batch=8)
+def _activations(habit: Callable[[Any, list[Any]], Any] | None = None) -> Job:
+    return _llama((2048, 8192, 16, 32, 8), batch=8, habit=habit)
+
+
+def _long() -> Job:
+    config = LlamaConfig(
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    with torch.device("cuda"):
+        model = LlamaForCausalLM._from_config(config, dtype=torch.bfloat16)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return Job(model.train(), list(model.model.layers), _predicting(model, 1, 32768))
 
 
 def _cached() -> Job:
@@ -249,5 +266,8 @@ WORKLOADS = {
     "big": Workload(_big, [76], []),
     "frozen": Workload(_frozen, [7], ["fsdp2"]),
     "qlora": Workload(lambda: _frozen(habits.nf4), ["50%"], []),
-    "sft": Workload(_sft, [44, 35, 26], ["checkpoint"], [SEQUENCE] * 4, [SEQUENCE] * 12),
+    "sft": Workload(
+        _sft, [44, 35, 26, 16], ["checkpoint", "liger"], [SEQUENCE] * 4, [SEQUENCE] * 12
+    ),
+    "long": Workload(_long, [24, 16, 14], ["liger"]),
 }

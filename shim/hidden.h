@@ -11,7 +11,7 @@ namespace halomem {
 // These are made of other operators, so no watcher sees them, and yet they hold a constant address
 // while they call those. The host reads it, so this matters only where its own memory moves.
 constexpr std::string_view READING_COMPOSITES =
-    " lstm.data gru.data rnn_tanh.data rnn_relu.data _pad_packed_sequence "
+    " max_pool1d lstm.data gru.data rnn_tanh.data rnn_relu.data _pad_packed_sequence "
     "_pack_padded_sequence_backward tensor_split.tensor_indices_or_sections ctc_loss.Tensor "
     "choose_qparams_optimized _rowwise_prune _saturate_weight_to_fp16 _sobol_engine_draw "
     "_sobol_engine_ff_ _sobol_engine_scramble_ _sobol_engine_initialize_state_ "

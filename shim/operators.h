@@ -7,7 +7,7 @@
 #include "collectives.h"
 #include "hidden.h"
 #include "pieces.h"
-#include "replay.h"
+#include "row_wise.h"
 #include "saved.h"
 
 namespace halomem {
@@ -30,7 +30,7 @@ class Watcher final : public c10::OperatorKernel {
 public:
     // With `selects_backend`, it takes the place of the kernel that does that for a factory.
     Watcher(const c10::OperatorHandle& op, bool selects_backend)
-        : schema_(op), selects_backend_(selects_backend) {}
+        : schema_(op), form_(form_of(op)), selects_backend_(selects_backend) {}
 
     void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) {
@@ -42,12 +42,26 @@ public:
         keys = keys & BENEATH_WATCHERS;
         if (is_unwatched) return op.redispatchBoxed(keys, stack);
         if (has_new_operators && !is_forked) watch_new_operators();
+        if (form_ != Form::None && run_row_wise(op, keys, *stack)) return;
+        // It looks at no content, and makes its result through other operators.
+        if (form_ == Form::Zeros) return op.redispatchBoxed(keys, stack);
         const auto whole = [&](torch::jit::Stack* call) { run(op, keys, call); };
         const bool may_split = schema_.may_run_in_pieces && is_watching;
         if (!may_split || !run_in_pieces(schema_, *stack, whole)) whole(stack);
     }
 
 private:
+    bool run_row_wise(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                      torch::jit::Stack& stack) {
+        if (!is_watching || c10::ParallelGuard::is_enabled()) return false;
+        const size_t first = stack.size() - schema_.accesses.size();
+        const auto results = RowWiseCall(op, schema_, form_, keys, stack.data() + first).run();
+        if (!results) return false;
+        stack.resize(first);
+        stack.insert(stack.end(), results->begin(), results->end());
+        return true;
+    }
+
     void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
         const size_t first = stack->size() - schema_.accesses.size();
         const c10::IValue* arguments = stack->data() + first;
@@ -137,6 +151,7 @@ private:
     }
 
     const Schema schema_;
+    const Form form_;
     const bool selects_backend_;
 };
 

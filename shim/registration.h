@@ -15,7 +15,7 @@ namespace halomem {
 // These look at no tensor's content. Those that make one do so through other operators.
 constexpr std::string_view METADATA =
     " record_stream is_pinned is_set_to is_same_size _has_same_storage_numel new_empty "
-    "new_empty_strided new_zeros new_ones new_full empty_like zeros_like ones_like full_like "
+    "new_empty_strided new_ones new_full empty_like zeros_like ones_like full_like "
     "rand_like randn_like _unsafe_view _assert_tensor_metadata ";
 
 inline void add_kernel(const c10::OperatorHandle& op, c10::DispatchKey key,
@@ -36,6 +36,13 @@ inline void hold_still_for(const c10::OperatorHandle& op) {
         c10::KernelFunction composite;
         void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                         torch::jit::Stack* stack) {
+            // The barrier computes a deferred tensor.
+            for (const c10::IValue& argument :
+                 torch::jit::last(*stack, op.schema().arguments().size())) {
+                for_each_tensor(argument, [](const at::Tensor& it) {
+                    if (is_deferred(it)) it.mutable_data_ptr();
+                });
+            }
             const Hiding hiding;
             composite.callBoxed(op, keys, stack);
         }

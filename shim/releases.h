@@ -5,6 +5,7 @@
 #pragma once
 
 #include <ATen/Context.h>
+#include <ATen/core/Tensor.h>
 #include <c10/core/impl/PyObjectSlot.h>
 
 #include <algorithm>
@@ -53,6 +54,13 @@ inline PythonObject python_object_of(c10::impl::PyObjectSlot& slot) {
         object.counts_as_user = object.is_held = object.address != nullptr && !it.owns_pyobj();
     });
     return object;
+}
+
+inline bool has_names(const at::Tensor& tensor) {
+    bool has_any = false;
+    if_release_has(tensor,
+                   [&](auto& it) -> decltype(void(it.has_names())) { has_any = it.has_names(); });
+    return has_any;
 }
 
 // An explicit instantiation may name a private member, for which no public call stands in.

@@ -6,6 +6,7 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/accumulate.h>
 #include <c10/util/hash.h>
+#include <c10/util/strides.h>
 #include <xmmintrin.h>
 
 #include <memory>
@@ -65,6 +66,31 @@ private:
 
     bool has_all_;
     c10::SmallVector<int, 16> values_;
+};
+
+// A tensor without its storage.
+struct Geometry {
+    c10::ScalarType dtype;
+    c10::DimVector sizes, strides;
+    int64_t offset;
+
+    static Geometry of(const at::Tensor& tensor) {
+        return {tensor.scalar_type(), c10::DimVector(tensor.sizes()),
+                c10::DimVector(tensor.strides()), tensor.storage_offset()};
+    }
+
+    static Geometry contiguous(c10::ScalarType dtype, c10::IntArrayRef sizes) {
+        return {dtype, c10::DimVector(sizes), c10::contiguous_strides(sizes), 0};
+    }
+
+    at::Tensor on(c10::StorageImpl& storage) const {
+        const auto key = c10::computeDispatchKey(dtype, c10::kStrided, storage.device());
+        auto impl = c10::make_intrusive<c10::TensorImpl>(
+            c10::Storage(StrongStorage::reclaim_copy(&storage)), c10::DispatchKeySet(key),
+            c10::scalarTypeToTypeMeta(dtype));
+        impl->set_sizes_and_strides(c10::IntArrayRef(sizes), c10::IntArrayRef(strides), offset);
+        return at::Tensor(std::move(impl));
+    }
 };
 
 class Call {
@@ -130,7 +156,22 @@ public:
         return {this, back, shape_ == Shape::BatchNorm ? bytes * 2 : work, cast, plan, 0};
     }
 
+    bool follows_default_dtype() const { return may_use_default_dtype_; }
+
     void replay(void* const* inputs, void** results, size_t result_count) const {
+        c10::SmallVector<at::Tensor, 4> tensors;
+        for (const Input& input : inputs_) tensors.push_back(input.on(as_storage(*inputs++)));
+        for (const c10::IValue& result : run(tensors)) {
+            for_each_tensor(result, [&](const at::Tensor& tensor) {
+                if (result_count == 0) return;
+                result_count--;
+                *results++ = StrongStorage::reclaim_copy(our_storage(tensor)).release();
+            });
+        }
+    }
+
+    // Makes the call on other tensors, and gives its results.
+    torch::jit::Stack run(c10::ArrayRef<at::Tensor> tensors) const {
         const Unwatched unwatched;
         const c10::impl::ForceDispatchKeyGuard as_then(local_keys_.included_,
                                                        local_keys_.excluded_);
@@ -138,8 +179,9 @@ public:
         const c10::AutoGradMode no_gradients(false);
         const c10::OptionalDeviceGuard device(device_);
         torch::jit::Stack stack = arguments_;
+        auto next = tensors.begin();
         for (const Input& input : inputs_) {
-            const at::Tensor tensor = input.on(as_storage(*inputs++));
+            const at::Tensor& tensor = *next++;
             c10::IValue& argument = stack[input.argument];
             if (!input.is_in_list) {
                 argument = tensor;
@@ -158,35 +200,17 @@ public:
         const auto restore = c10::make_scope_exit([&] { now.apply(); });
         precision_.apply();
         generator_ ? run_seeded(stack) : op_.redispatchBoxed(keys_, &stack);
-        for (const c10::IValue& result : stack) {
-            for_each_tensor(result, [&](const at::Tensor& tensor) {
-                if (result_count == 0) return;
-                result_count--;
-                *results++ = StrongStorage::reclaim_copy(our_storage(tensor)).release();
-            });
-        }
+        return stack;
     }
 
 private:
     // A tensor among the arguments, without its storage.
-    struct Input {
+    struct Input : Geometry {
         size_t argument;
         bool is_in_list;
-        c10::ScalarType dtype;
-        c10::DimVector sizes, strides;
-        int64_t offset;
         uint64_t bytes;
         // Whether it has each byte of its storage, once.
         bool is_whole;
-
-        at::Tensor on(c10::StorageImpl& storage) const {
-            const auto key = c10::computeDispatchKey(dtype, c10::kStrided, storage.device());
-            auto impl = c10::make_intrusive<c10::TensorImpl>(
-                c10::Storage(StrongStorage::reclaim_copy(&storage)), c10::DispatchKeySet(key),
-                c10::scalarTypeToTypeMeta(dtype));
-            impl->set_sizes_and_strides(c10::IntArrayRef(sizes), c10::IntArrayRef(strides), offset);
-            return at::Tensor(std::move(impl));
-        }
     };
 
     Call(const c10::OperatorHandle& op, const Schema& schema, c10::DispatchKeySet keys)
@@ -212,9 +236,8 @@ private:
             if (!is_plain) return;
             device_ = tensor.device();
             inputs_.push_back(
-                {arguments_.size(), value.isList(), tensor.scalar_type(),
-                 c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides()),
-                 tensor.storage_offset(), std::min(tensor.nbytes(), storage->nbytes()),
+                {Geometry::of(tensor), arguments_.size(), value.isList(),
+                 std::min(tensor.nbytes(), storage->nbytes()),
                  tensor.nbytes() == storage->nbytes() && tensor.is_non_overlapping_and_dense()});
         });
         arguments_.push_back(has_tensors ? c10::IValue() : value);

@@ -9,7 +9,10 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 4;
+constexpr static const uint32_t TABLE_VERSION = 5;
+
+// Deferred storages have addresses from here on, where no memory can be.
+constexpr static const uint64_t NOWHERE = 4611686018427387904;
 
 enum class Outcome {
   Done,
@@ -31,6 +34,14 @@ enum class Saver {
   Nobody,
   Us,
   Others,
+};
+
+// What a new storage holds.
+enum class Content {
+  Any,
+  Zeros,
+  // Nothing: it has no memory.
+  Deferred,
 };
 
 enum class EventKind {
@@ -55,6 +66,22 @@ enum class Access {
   Write,
   // It may go on using the address after it has returned.
   Keep,
+};
+
+// What a row-wise operator makes of a matrix.
+enum class RowKind {
+  // Another of its shape.
+  Map,
+  Softmax,
+  InPlace,
+  // A matrix of zeros, with its rows among them.
+  Spread,
+  // A few values for each row.
+  Reduce,
+  // Likewise, by way of a temporary as large as the matrix.
+  LogSumExp,
+  // One number, for which it needs the matrix whole.
+  Total,
 };
 
 // How a saved tensor is kept.
@@ -97,6 +124,13 @@ struct StorageUsers {
   bool has_others;
   // Its Python object, or null.
   void *python_object;
+};
+
+// The first of some rows in a storage, and the bytes from each to the next.
+struct Place {
+  void *storage;
+  uint64_t offset;
+  uint64_t stride;
 };
 
 // PyTorch's name for a private pool, of which one half is zero. Both are for no pool.
@@ -180,6 +214,12 @@ struct ShimCalls {
   // reference to the storage of each of its first `result_count` results, or null.
   Status (*replay)(void *call, void *const *inputs, void **results, size_t result_count);
   void (*forget_call)(void *call);
+  // Gives a strong reference.
+  Status (*new_storage)(uint32_t device, uint64_t size, Content content, void **made);
+  Status (*copy_rows)(const Place *to, const Place *from, uint64_t size, uint64_t rows);
+  // Makes a row-wise call on a tile of each input. It gives a strong reference to the result's storage.
+  Status (*run_on_rows)(void *call, const Place *inputs, uint64_t rows, void **result);
+  void (*forget_row_call)(void *call);
   // It is called under the runtime's locks.
   void (*record)(const Event *event);
   // From the pool's own allocator. The address is zero if that has no memory.
@@ -210,6 +250,40 @@ struct Recording {
   uint64_t plan;
   // How many of the last results the call does not make, but takes after its other inputs.
   size_t reused;
+};
+
+// Where the rows of a tensor lie in its storage, in bytes. They come in runs of `run` rows.
+struct Rows {
+  uint64_t offset;
+  uint64_t size;
+  uint64_t stride;
+  uint64_t run;
+  // With one run, it is `stride` times `run`.
+  uint64_t run_stride;
+};
+
+struct RowInput {
+  void *storage;
+  Rows rows;
+};
+
+// A call of an operator that gives the same bits on a tile of rows as on the whole.
+struct RowWise {
+  RowKind kind;
+  uint32_t device;
+  // The matrix, in elements, and the fewest rows that a tile should have.
+  uint64_t rows;
+  uint64_t width;
+  uint64_t least_rows;
+  // The bytes of the result for each row.
+  uint64_t row_size;
+  // Null for a spread or a total. The runtime gives it to `forget_row_call` in the end.
+  void *call;
+  const RowInput *inputs;
+  size_t input_count;
+  // How many rows a spread's input has, and where they go.
+  uint64_t spread_rows;
+  Rows spread;
 };
 
 struct Count {
@@ -284,6 +358,11 @@ struct RuntimeCalls {
   Status (*outlast_operator)(const Operand *operands, size_t count, void *work, bool is_async);
   // The bytes of the pieces in which an operator on lists should run, or zero to run it whole.
   uint64_t (*piece_size)(uint32_t device, uint64_t new_bytes);
+  // Whether to describe a call, of which only the fields up to `least_rows` are set. It `goes_on` with a
+  // chain if one of its tensors is deferred.
+  bool (*wants_row_wise)(const RowWise *wise, bool goes_on);
+  // Takes over the call. It gives a strong reference to its result's storage, or null to have it run whole.
+  Status (*run_row_wise)(const RowWise *wise, void **result);
   // The barrier: something takes an armed storage's address. Unless it fails, it disarms that.
   Status (*expose)(uint64_t context);
   // The tensor with this Python object may be about to get another's `.data`.

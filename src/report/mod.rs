@@ -44,6 +44,8 @@ pub struct Stats {
     pub bytes_spilled: Bytes,
     /// Bytes that were dropped and computed again.
     pub bytes_recomputed: Bytes,
+    /// Bytes of results that were computed in tiles, and never existed whole.
+    pub bytes_tiled: Bytes,
     /// New mappings made to join scattered pages.
     pub remaps: u64,
     /// Requests refused because no tier had room.

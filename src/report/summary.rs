@@ -27,6 +27,9 @@ impl Display for Stats {
             writeln!(f, "  moved    {out} out and {back} back, {late} of it on demand")?;
             writeln!(f, "  stalls   {}, {:.3} s in all", self.stalls.count, self.stalls.seconds)?;
         }
+        if self.bytes_tiled > Bytes::ZERO {
+            writeln!(f, "  tiled    {} that never had to exist whole", self.bytes_tiled)?;
+        }
         if self.bytes_recomputed > Bytes::ZERO {
             writeln!(f, "  rebuilt  {} by computing them again", self.bytes_recomputed)?;
         }

@@ -33,6 +33,7 @@ impl Runtime {
             bytes_on_demand: counts.on_demand,
             bytes_spilled: counts.spilled,
             bytes_recomputed: counts.recomputed,
+            bytes_tiled: counts.tiled,
             remaps: fast.remaps(),
             out_of_memory: counts.out_of_memory,
             stalls: engine.stalls(),

@@ -126,6 +126,8 @@ struct Pass {
     saved: usize,
     /// Whether the fast tier has ever run out of room.
     has_overflowed: bool,
+    /// Whether the job has ever been kept from that by tiles.
+    has_tiles: bool,
     /// The latest pass that wrote an object back only when its room was needed.
     last_late_write: Option<u64>,
     /// The bytes a second at which objects have been written back so far.
@@ -139,6 +141,7 @@ struct Counts {
     on_demand: Bytes,
     spilled: Bytes,
     recomputed: Bytes,
+    tiled: Bytes,
     out_of_memory: u64,
 }
 

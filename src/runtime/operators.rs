@@ -102,8 +102,12 @@ impl Runtime {
             return Ok(());
         }
         state.note_stream(stream);
-        let has_switched = !state.objects.bound.ids.is_empty() && !state.graphs.is_capturing();
-        if has_switched { state.attempt(|state| state.follow_the_job(stream)) } else { Ok(()) }
+        let has_own_work = !state.objects.bound.ids.is_empty() || state.pass.has_tiles;
+        if has_own_work && !state.graphs.is_capturing() {
+            state.attempt(|state| state.follow_the_job(stream))
+        } else {
+            Ok(())
+        }
     }
 
     /// Makes later work on `stream` follow all that is now queued on `other`.
@@ -116,15 +120,46 @@ impl Runtime {
         state.attempt(|state| state.order.follow(stream, other))
     }
 
+    /// Queues `work` on `stream` after all that the job's streams have, and before all that they get.
+    pub(crate) fn among_all_streams<T>(
+        &self,
+        stream: Stream,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        self.state.lock().attempt(|state| state.follow_the_job(stream))?;
+        let outcome = work();
+        let lead = |State { streams, order, .. }: &mut State| {
+            streams.iter().try_for_each(|&other| order.follow(other, stream))
+        };
+        self.state.lock().attempt(lead).and(outcome)
+    }
+
+    /// Whether the job has ever run out of room, or would with `more` bytes.
+    pub(crate) fn is_short_of(&self, more: Bytes) -> bool {
+        let state = &mut *self.state.lock();
+        state.pass.has_overflowed || state.fast.assured_room() < more
+    }
+
+    /// Says that operators on `stream` are deferred, or run in tiles.
+    pub(crate) fn begin_tiles(&self, stream: Stream) -> Result<()> {
+        self.state.lock().pass.has_tiles = true;
+        self.meet_stream(stream)
+    }
+
+    pub(crate) fn count_tiled(&self, size: Bytes) {
+        self.state.lock().counts.tiled += size;
+    }
+
     pub(crate) fn fast_used(&self) -> Bytes {
         self.state.lock().fast.used()
     }
 
     /// The job's peak, if it has always been far from its budget and nobody needs to hear of its uses.
     pub(crate) fn calm_peak(&self) -> Option<Bytes> {
-        let State { fast, slow, objects, residency, watch, .. } = &*self.state.lock();
+        let State { fast, slow, objects, residency, watch, pass, .. } = &*self.state.lock();
         let peak = Bytes(fast.usage.used.high_water);
         let is_plain = objects.bound.ids.is_empty() && residency.copies() && !watch.is_recording();
-        (is_plain && slow.usage.used.high_water == 0 && peak * 2 <= fast.capacity()).then_some(peak)
+        let was_short = pass.has_tiles || slow.usage.used.high_water > 0;
+        (is_plain && !was_short && peak * 2 <= fast.capacity()).then_some(peak)
     }
 }

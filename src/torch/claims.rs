@@ -11,6 +11,10 @@ use crate::{Addr, Allocation, Bytes, ObjectId, Owner, Result, Runtime, Stream};
 /// thousands reachable, and those are looked at only when memory is short.
 pub(super) const RECENT: usize = 256;
 
+/// What a deferred storage's context has in place of a device.
+pub(super) const DEFERRED: usize = MOST_DEVICES;
+const OWNERS: u64 = 2 * MOST_DEVICES as u64;
+
 pub(super) type Fetch =
     fn(&Runtime, ObjectId, Stream, Option<&mut dyn Owner>) -> Result<Allocation>;
 
@@ -37,7 +41,11 @@ pub(crate) fn decode(context: u64) -> Option<(&'static Device, ObjectId)> {
 
 /// The index of the device in a claimed storage's context, and the object.
 pub(crate) fn split(context: u64) -> (usize, ObjectId) {
-    ((context >> 1) as usize % MOST_DEVICES, ObjectId((context >> 1) / MOST_DEVICES as u64))
+    (((context >> 1) % OWNERS) as usize, ObjectId((context >> 1) / OWNERS))
+}
+
+pub(super) fn context(device: usize, id: ObjectId) -> u64 {
+    (id.0 * OWNERS + device as u64) << 1 | 1
 }
 
 pub(crate) fn object_at(addr: Addr) -> Option<(&'static Device, ObjectId)> {
@@ -91,7 +99,7 @@ impl Device {
     ) -> Option<ObjectId> {
         let &mut (id, ref mut number) = ledger.at_address.get_mut(&at.0)?;
         number.take_if(|number| *number >= older)?;
-        let storage = storage.claim((id.0 * MOST_DEVICES as u64 + self.index as u64) << 1 | 1);
+        let storage = storage.claim(context(self.index, id));
         storage.set_barrier(true);
         ledger.add_claim(id, storage, at, at.1 >= self.min_object);
         Some(id)

@@ -3,7 +3,7 @@
 //! An extension can read a tensor's address through `const_data_ptr()`, which nothing reports, and
 //! then allocate before it launches its kernel. So no storage is switched beneath one.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -13,6 +13,12 @@ const DEEPEST_STACK: usize = 1024;
 // Tags in a library's dynamic section.
 const NEEDED: i64 = 1;
 const STRINGS: i64 = 5;
+const STRINGS_SIZE: i64 = 10;
+// Parts of the names of PyTorch's functions that work on tensors, that get the tensor in a Python
+// object, and that define operators.
+const TENSORS: [&str; 2] = ["2at6Tensor", "TensorImpl"];
+const UNWRAPPING: [&str; 2] = ["THPVariable", "type_casterIN2at6Tensor"];
+const DEFINING: [&str; 1] = ["5torch7Library"];
 
 struct Extensions {
     /// PyTorch's own folder, and our shim.
@@ -20,10 +26,11 @@ struct Extensions {
     /// How many libraries had been loaded at the last look.
     loads: u64,
     code: Vec<Range<usize>>,
+    has_plain: bool,
 }
 
 static EXTENSIONS: Mutex<Extensions> =
-    Mutex::new(Extensions { trusted: Vec::new(), loads: 0, code: Vec::new() });
+    Mutex::new(Extensions { trusted: Vec::new(), loads: 0, code: Vec::new(), has_plain: false });
 
 /// Says that the library at this path, or those beneath it, are no extensions.
 pub(crate) fn trust(path: PathBuf) {
@@ -34,6 +41,13 @@ pub(super) fn are_loaded() -> bool {
     let extensions = &mut *EXTENSIONS.lock();
     extensions.look();
     !extensions.code.is_empty()
+}
+
+/// Whether any may be called with tensors in another way than as an operator.
+pub(super) fn are_any_plain() -> bool {
+    let extensions = &mut *EXTENSIONS.lock();
+    extensions.look();
+    extensions.has_plain
 }
 
 /// It unwinds the stack, but only in a process that has loaded an extension.
@@ -63,7 +77,12 @@ impl Extensions {
         }
         self.code.clear();
         for_each_library(&mut |library| {
-            if uses_pytorch(library) && !self.trusts(library) {
+            if let Some(names) = names_if_linked_to_pytorch(library)
+                && !self.trusts(library)
+            {
+                let names = String::from_utf8_lossy(names);
+                let has = |parts: &[&str]| parts.iter().any(|it| names.contains(it));
+                self.has_plain |= has(&UNWRAPPING) || (has(&TENSORS) && !has(&DEFINING));
                 let loaded = segments(library).iter().filter(|it| it.p_type == libc::PT_LOAD);
                 self.code.extend(loaded.map(|segment| {
                     let start = (library.dlpi_addr + segment.p_vaddr) as usize;
@@ -99,21 +118,18 @@ fn segments(library: &libc::dl_phdr_info) -> &[libc::Elf64_Phdr] {
     unsafe { std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()) }
 }
 
-/// Whether it is linked to one of PyTorch's libraries.
-fn uses_pytorch(library: &libc::dl_phdr_info) -> bool {
-    let Some(dynamic) = segments(library).iter().find(|it| it.p_type == libc::PT_DYNAMIC) else {
-        return false;
-    };
+/// The names that a library uses and defines, if it is linked to one of PyTorch's.
+fn names_if_linked_to_pytorch(library: &libc::dl_phdr_info) -> Option<&[u8]> {
+    let dynamic = segments(library).iter().find(|it| it.p_type == libc::PT_DYNAMIC)?;
     let first = (library.dlpi_addr + dynamic.p_vaddr) as *const [i64; 2];
     // SAFETY: the section is mapped, and is pairs of a tag and a value until a tag of zero.
     let entries = (0..).map(|index| unsafe { *first.add(index) }).take_while(|entry| entry[0] != 0);
     let values = |tag| entries.clone().filter(move |it| it[0] == tag).map(|it| it[1] as u64);
-    let Some(strings) = values(STRINGS).next() else { return false };
+    let (strings, size) = (values(STRINGS).next()?, values(STRINGS_SIZE).next()?);
     // The loader adds the library's address to this one, unless the section is read-only.
     let strings = if strings < library.dlpi_addr { strings + library.dlpi_addr } else { strings };
-    values(NEEDED).any(|offset| {
-        // SAFETY: it is an offset into the table of strings.
-        let name = unsafe { CStr::from_ptr((strings + offset) as *const c_char) }.to_bytes();
-        name.starts_with(b"libtorch") || name.starts_with(b"libc10")
-    })
+    // SAFETY: the table of strings is mapped.
+    let names = unsafe { std::slice::from_raw_parts(strings as *const u8, size as usize) };
+    let mut needed = values(NEEDED).filter_map(|offset| names.get(offset as usize..));
+    needed.any(|name| name.starts_with(b"libtorch") || name.starts_with(b"libc10")).then_some(names)
 }

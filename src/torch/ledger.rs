@@ -5,6 +5,7 @@
 //! saved one is parked once only autograd's holds can reach it. Any other is bound once it is old.
 
 use std::collections::VecDeque;
+use std::sync::Weak;
 
 use rustc_hash::FxHashMap;
 
@@ -12,6 +13,8 @@ use super::lineage::{Lineage, ValueId};
 use super::period::Period;
 use super::program::{Call, Program};
 use super::storage::{Claimed, Retained, Watched};
+use super::tiles::Leaf;
+use super::widths::Widths;
 use crate::runtime::Pressure;
 use crate::{Addr, Bytes, ObjectId, SiteId, Stream};
 
@@ -46,6 +49,7 @@ pub(crate) struct Ledger {
     /// As the latest step ended.
     pub pressure: Pressure,
     pub rest: Rest,
+    pub widths: Widths,
 }
 
 /// Which of the storages that the script can reach are bound. It only ever widens.
@@ -97,6 +101,8 @@ pub(crate) struct Claim {
     pub readers: Vec<ObjectId>,
     /// The stream of a rebuild that has read it, which the job does not know to wait for.
     pub replayed_on: Option<Stream>,
+    /// What deferred operators read it through.
+    pub leaf: Weak<Leaf>,
 }
 
 /// A program for a saved object. It lasts as long as the holds on that, or until it is unpacked.
@@ -131,6 +137,11 @@ impl Claim {
         self.offer.is_some() || !self.readers.is_empty()
     }
 
+    /// Whether anything has to be done before it is written.
+    pub fn is_relied_on(&self) -> bool {
+        self.is_needed_to_rebuild() || self.replayed_on.is_some() || self.leaf.strong_count() > 0
+    }
+
     pub fn can_be_bound(&self) -> bool {
         self.may_move && !self.is_bound && self.addr.is_some()
     }
@@ -158,6 +169,7 @@ impl Ledger {
             offer: None,
             readers: Vec::new(),
             replayed_on: None,
+            leaf: Weak::new(),
         };
         self.claims.insert(id, claim);
     }

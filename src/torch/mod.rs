@@ -3,13 +3,16 @@
 //! From the bottom up: `table` and `shim` are the calls across. `ledger` is what is known of one
 //! device's storages, and `process` has the devices. `claims`, `binding`, `recording`,
 //! `rebuilding`, `saving` and `blocks` change a ledger as the job goes on, and `operators` drives them.
+//! `deferred` puts row-wise operators off, and runs their `tiles` as one operator.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 pub(crate) mod binding;
 pub(crate) mod blocks;
 pub(crate) mod claims;
 pub(crate) mod collectives;
+pub(crate) mod deferred;
 pub(crate) mod extensions;
+mod leaves;
 pub(crate) mod ledger;
 pub(crate) mod lineage;
 pub(crate) mod occupancy;
@@ -27,4 +30,6 @@ pub(crate) mod shim;
 pub(crate) mod steps;
 pub(crate) mod storage;
 pub(crate) mod table;
+pub(crate) mod tiles;
 pub(crate) mod triton;
+mod widths;

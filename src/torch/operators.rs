@@ -48,6 +48,10 @@ fn with_running<T>(work: impl FnOnce(&mut Vec<Running>) -> T) -> Option<T> {
     RUNNING.try_with(|running| work(&mut running.borrow_mut())).ok()
 }
 
+pub(super) fn is_any_running() -> bool {
+    with_running(|all| all.is_empty()) != Some(true)
+}
+
 /// Starts an operator. True if it can be recorded, and should be.
 pub(crate) fn begin(
     operator: u64,
@@ -203,9 +207,7 @@ impl Running {
         for &(_, id, _) in wanted.iter().filter(|it| it.2 != Access::Read) {
             let Some(claim) = ledger.claims.get_mut(&id) else { continue };
             claim.value = None;
-            relied_on.extend(
-                (claim.is_needed_to_rebuild() || claim.replayed_on.is_some()).then_some(id),
-            );
+            relied_on.extend(claim.is_relied_on().then_some(id));
         }
         drop(ledger);
         relied_on.into_iter().try_for_each(|id| device.before_write(id, stream))

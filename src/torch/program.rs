@@ -130,7 +130,7 @@ impl Program {
             scratch.retain(|&object, _| self.needs_after(index, object));
         }
         match self.target {
-            Place::Input(index) => inputs[index].copy(),
+            Place::Input(index) => inputs[index].storage().copy(),
             Place::Scratch(object) => scratch.remove(&object).ok_or_else(astray),
         }
     }

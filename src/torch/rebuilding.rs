@@ -94,7 +94,11 @@ impl Device {
         let Some(claim) = ledger.claims.get_mut(&id) else { return Ok(()) };
         claim.value = None;
         let (is_needed, replayed_on) = (claim.is_needed_to_rebuild(), claim.replayed_on.take());
+        let is_leaf = claim.leaf.strong_count() > 0;
         drop(ledger);
+        if is_leaf {
+            self.replace_leaf(id, stream)?;
+        }
         if is_needed {
             self.free_from_offers(id, stream)?;
         }
@@ -118,7 +122,7 @@ impl Device {
         ledger.claims.entry(id).and_modify(Claim::begin_use);
         let copy = MutexGuard::unlocked(&mut ledger, || {
             let original = original;
-            self.runtime.refuse_in_capture(id).and_then(|()| original.copy())
+            self.runtime.refuse_in_capture(id).and_then(|()| original.storage().copy())
         });
         ledger.end_use(id, false);
         let copy = copy?;

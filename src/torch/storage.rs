@@ -4,8 +4,8 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicIsize, Ordering};
 
 use super::shim::calls;
-use super::table::{StorageUsers, StorageView};
-use crate::{Addr, Error, Result};
+use super::table::{Content, Status, StorageUsers, StorageView};
+use crate::{Addr, Bytes, Error, Result};
 
 /// Where the list of weak references is in a storage's Python object. Python says so.
 static WEAK_LIST_OFFSET: AtomicIsize = AtomicIsize::new(0);
@@ -35,6 +35,12 @@ impl Storage {
     pub fn view(self) -> StorageView {
         // SAFETY: the storage is alive.
         unsafe { (calls().view_storage)(self.0) }
+    }
+
+    /// A new storage with the same content, on this thread's current stream.
+    pub fn copy(self) -> Result<Retained> {
+        // SAFETY: the storage is alive.
+        Retained::made_by(|copy| unsafe { (calls().copy_storage)(self.0, copy) })
     }
 
     /// Makes the death of its memory, or a resize, call our deleter with `context`, whatever its
@@ -80,6 +86,11 @@ impl Claimed {
         unsafe { (calls().retain_storage)(self.storage) }.then(|| Retained(self.storage))
     }
 
+    pub fn is_dead(&self) -> bool {
+        // SAFETY: we have a weak reference.
+        unsafe { (calls().view_storage)(self.storage) }.data == 0
+    }
+
     /// A view of it that is valid until this is dropped.
     pub fn watch(&self) -> Watched {
         Watched { storage: self.storage, context: self.context }
@@ -115,14 +126,22 @@ impl Retained {
         Storage(self.0)
     }
 
-    /// A new storage with the same content, on this thread's current stream.
-    pub fn copy(&self) -> Result<Self> {
-        let mut copy = std::ptr::null_mut();
-        // SAFETY: it is alive, and the shim gives us the reference to the copy.
-        unsafe {
-            (calls().copy_storage)(self.0, &mut copy).result()?;
-            Self::adopt(copy).ok_or_else(|| Error::backend("PyTorch", "it made no copy"))
-        }
+    pub fn into_raw(self) -> *mut c_void {
+        std::mem::ManuallyDrop::new(self).0
+    }
+
+    pub fn new(device: usize, size: Bytes, content: Content) -> Result<Self> {
+        // SAFETY: the shim checks the device.
+        Self::made_by(|made| unsafe { (calls().new_storage)(device as u32, size.0, content, made) })
+    }
+
+    /// From a call of the shim's that gives a strong reference.
+    pub(super) fn made_by(call: impl FnOnce(&mut *mut c_void) -> Status) -> Result<Self> {
+        let mut made = std::ptr::null_mut();
+        call(&mut made).result()?;
+        (!made.is_null())
+            .then(|| Self(made))
+            .ok_or_else(|| Error::backend("PyTorch", "it made no storage"))
     }
 }
 

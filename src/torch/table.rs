@@ -6,7 +6,9 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 4;
+pub const TABLE_VERSION: u32 = 5;
+/// Deferred storages have addresses from here on, where no memory can be.
+pub const NOWHERE: u64 = 0x4000_0000_0000_0000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
@@ -258,6 +260,82 @@ impl Recording {
     }
 }
 
+/// Where the rows of a tensor lie in its storage, in bytes. They come in runs of `run` rows.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Rows {
+    pub offset: u64,
+    pub size: u64,
+    pub stride: u64,
+    pub run: u64,
+    /// With one run, it is `stride` times `run`.
+    pub run_stride: u64,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct RowInput {
+    pub storage: *mut c_void,
+    pub rows: Rows,
+}
+
+/// What a row-wise operator makes of a matrix.
+#[allow(dead_code, reason = "only the shim makes them")]
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+pub enum RowKind {
+    /// Another of its shape.
+    Map,
+    Softmax,
+    InPlace,
+    /// A matrix of zeros, with its rows among them.
+    Spread,
+    /// A few values for each row.
+    Reduce,
+    /// Likewise, by way of a temporary as large as the matrix.
+    LogSumExp,
+    /// One number, for which it needs the matrix whole.
+    Total,
+}
+
+/// A call of an operator that gives the same bits on a tile of rows as on the whole.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct RowWise {
+    pub kind: RowKind,
+    pub device: u32,
+    /// The matrix, in elements, and the fewest rows that a tile should have.
+    pub rows: u64,
+    pub width: u64,
+    pub least_rows: u64,
+    /// The bytes of the result for each row.
+    pub row_size: u64,
+    /// Null for a spread or a total. The runtime gives it to `forget_row_call` in the end.
+    pub call: *mut c_void,
+    pub inputs: *const RowInput,
+    pub input_count: usize,
+    /// How many rows a spread's input has, and where they go.
+    pub spread_rows: u64,
+    pub spread: Rows,
+}
+
+/// The first of some rows in a storage, and the bytes from each to the next.
+#[repr(C)]
+pub struct Place {
+    pub storage: *mut c_void,
+    pub offset: u64,
+    pub stride: u64,
+}
+
+/// What a new storage holds.
+#[repr(C)]
+pub enum Content {
+    Any,
+    Zeros,
+    /// Nothing: it has no memory.
+    Deferred,
+}
+
 /// What the shim calls.
 #[repr(C)]
 pub struct RuntimeCalls {
@@ -289,6 +367,11 @@ pub struct RuntimeCalls {
     ) -> Status,
     /// The bytes of the pieces in which an operator on lists should run, or zero to run it whole.
     pub piece_size: extern "C" fn(device: u32, new_bytes: u64) -> u64,
+    /// Whether to describe a call, of which only the fields up to `least_rows` are set. It `goes_on` with a
+    /// chain if one of its tensors is deferred.
+    pub wants_row_wise: extern "C" fn(wise: &RowWise, goes_on: bool) -> bool,
+    /// Takes over the call. It gives a strong reference to its result's storage, or null to have it run whole.
+    pub run_row_wise: unsafe extern "C" fn(wise: &RowWise, result: &mut *mut c_void) -> Status,
     /// The barrier: something takes an armed storage's address. Unless it fails, it disarms that.
     pub expose: extern "C" fn(context: u64) -> Status,
     /// The tensor with this Python object may be about to get another's `.data`.
@@ -400,6 +483,22 @@ pub struct ShimCalls {
         result_count: usize,
     ) -> Status,
     pub forget_call: unsafe extern "C" fn(call: *mut c_void),
+    /// Gives a strong reference.
+    pub new_storage: unsafe extern "C" fn(
+        device: u32,
+        size: u64,
+        content: Content,
+        made: &mut *mut c_void,
+    ) -> Status,
+    pub copy_rows: unsafe extern "C" fn(to: &Place, from: &Place, size: u64, rows: u64) -> Status,
+    /// Makes a row-wise call on a tile of each input. It gives a strong reference to the result's storage.
+    pub run_on_rows: unsafe extern "C" fn(
+        call: *mut c_void,
+        inputs: *const Place,
+        rows: u64,
+        result: &mut *mut c_void,
+    ) -> Status,
+    pub forget_row_call: unsafe extern "C" fn(call: *mut c_void),
     /// It is called under the runtime's locks.
     pub record: unsafe extern "C" fn(event: &Event),
     /// From the pool's own allocator. The address is zero if that has no memory.

@@ -1,6 +1,7 @@
 """The PyTorch adapter. The shim reports what happens, and the Rust runtime decides."""
 
 import atexit
+import os
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -47,6 +48,8 @@ def install(backend: str) -> None:
     _native.on_first_period(labels.label_all_models)
     register_optimizer_step_pre_hook(_before_optimizer_step)
     register_optimizer_step_post_hook(_after_optimizer_step)
+    if backend == "cpu":
+        os.register_at_fork(before=_native.settle_all)
     atexit.register(rules.warn_of_unused)
 
 

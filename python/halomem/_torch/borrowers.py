@@ -57,6 +57,18 @@ def sharer(share: _Function) -> _Function:
     return sharing
 
 
+def settler(function: _Function) -> _Function:
+    """For one after which a deferred tensor could be read unseen, or could not be computed."""
+
+    @functools.wraps(function)
+    @passed_through
+    def settling(*args: Any, **kwargs: Any) -> Any:
+        _native.settle_all()
+        return function(*args, **kwargs)
+
+    return settling
+
+
 def inductor_launcher(run: _Function) -> _Function:
     @functools.wraps(run)
     @passed_through

@@ -23,7 +23,9 @@ _TABLE: dict[_Wrap, str] = {
         torch._inductor.codecache CppPythonBindingsCodeCache.load_pybinding_async
     """,
     launches.triton_launcher: "triton.runtime.jit JITFunction.run",
-    borrowers.writer: "torch.storage UntypedStorage.resize_",
+    borrowers.writer: """
+        torch.storage UntypedStorage.resize_ UntypedStorage._share_f*_cpu_
+    """,
     borrowers.reader: """
         torch.storage _StorageBase.clone _StorageBase.to _StorageBase.cuda
         torch.serialization _save _legacy_save
@@ -39,6 +41,11 @@ _TABLE: dict[_Wrap, str] = {
         accelerate.accelerator Accelerator.save_model
     """,
     borrowers.sharer: "torch.storage UntypedStorage._share_cuda_",
+    borrowers.settler: """
+        torch.cuda.graphs CUDAGraph.capture_begin
+        importlib.machinery ExtensionFileLoader.create_module
+        ctypes CDLL.__init__
+    """,
     lists.in_pieces: "torch.optim.* _multi_tensor_*",
     checkpoints.through_our_hooks: "torch.utils.checkpoint _recomputation_hook",
     checkpoints.without_unpacking: """

@@ -9,8 +9,9 @@ use std::sync::atomic::Ordering;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::deferring::settled;
 use super::guards::{report_once, status};
-use super::{frames, keeping, originals};
+use super::{deferring, frames, keeping, originals};
 use crate::runtime::PoolOption;
 use crate::torch::collectives::Work;
 use crate::torch::operators::{self, Manner};
@@ -23,7 +24,7 @@ use crate::torch::table::{
     CopyRequest, Count, Operand, Outcome, Piece, PoolId, PoolSetting, Recording, Request,
     RuntimeCalls, Segment, Shared, Statistics, Status,
 };
-use crate::torch::{blocks, claims, pools};
+use crate::torch::{blocks, claims, deferred, pools};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, GraphPool, Result, Runtime, Stream, Tier};
 
@@ -34,6 +35,8 @@ pub(super) static CALLS: RuntimeCalls = RuntimeCalls {
     end_operator,
     outlast_operator,
     piece_size,
+    wants_row_wise: deferring::wants_row_wise,
+    run_row_wise: deferring::run_row_wise,
     expose,
     before_new_data,
     how_to_keep: keeping::how_to_keep,
@@ -108,7 +111,8 @@ extern "C" fn allocate(request: &Request, address: &mut u64) -> Status {
 
 extern "C" fn free(context: u64) -> bool {
     // A forked child can't tell whose the block is, and leaks it.
-    process::is_forked() || report_once(|| blocks::free(context)).unwrap_or(true)
+    let free = || Ok(deferred::free(context) || blocks::free(context)?);
+    process::is_forked() || report_once(free).unwrap_or(true)
 }
 
 unsafe extern "C" fn begin_operator(
@@ -120,7 +124,7 @@ unsafe extern "C" fn begin_operator(
     // SAFETY: the shim passes a vector's content.
     let operands = unsafe { std::slice::from_raw_parts(operands, count) };
     status(|| {
-        *wants_recording = operators::begin(id, Manner::Operator, operands, *wants_recording)?;
+        *wants_recording = deferring::begin(id, Manner::Operator, operands, *wants_recording)?;
         Ok(())
     })
 }
@@ -163,7 +167,7 @@ extern "C" fn piece_size(device: u32, new_bytes: u64) -> u64 {
 }
 
 extern "C" fn expose(context: u64) -> Status {
-    status(|| operators::expose(context))
+    status(|| operators::expose(settled(context)?))
 }
 
 extern "C" fn before_new_data(python_object: *mut c_void) {
@@ -175,7 +179,11 @@ extern "C" fn before_new_data(python_object: *mut c_void) {
 
 extern "C" fn record_stream(address: u64, stream: u64, stream_device: u32) -> Status {
     status(|| {
-        let Some((device, id)) = claims::object_at(Addr(address)) else { return Ok(()) };
+        let object = match deferred::context_at(address) {
+            Some(context) => claims::decode(settled(context)?),
+            None => claims::object_at(Addr(address)),
+        };
+        let Some((device, id)) = object else { return Ok(()) };
         let (stream, is_own) = (Stream(stream), device.index == stream_device as usize);
         device.runtime.record_stream(id, if is_own { stream } else { stream.on_gpu(stream_device) })
     })

@@ -3,12 +3,14 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
+use super::deferring;
 use super::guards::guarded;
 use super::torch_api::api;
+use crate::torch::claims;
 use crate::torch::operators::{self, Manner};
+use crate::torch::process::{self, Device};
 use crate::torch::storage::Storage;
 use crate::torch::table::{Access, Operand};
-use crate::torch::{claims, process};
 
 /// The storages among some values, and in their lists.
 fn storages(values: &Bound<'_, PyAny>, found: &mut Vec<Storage>) -> PyResult<()> {
@@ -46,7 +48,7 @@ impl<'py> Call<'_, 'py> {
                 |it: &Storage| Operand { context: it.view().context, access, is_input: true };
             operands.extend(found[operands.len()..].iter().map(operand));
         }
-        guarded(|| operators::begin(operator, manner, &operands, false))?;
+        guarded(|| deferring::begin(operator, manner, &operands, false))?;
         let result = function.call(arguments, Some(keywords));
         // It may have emptied a list, or given a tensor another storage.
         found.clear();
@@ -81,8 +83,9 @@ pub(super) fn call_kernel<'py>(
 /// Fixes a storage, in fast memory if room can be made, whatever a rule says.
 #[pyfunction]
 pub(super) fn fix_in_fast(storage: &Bound<'_, PyAny>) -> PyResult<()> {
-    let claimed = api().any_storage(storage).and_then(claims::claimed);
-    Ok(guarded(|| claimed.map_or(Ok(()), |(device, id)| device.fix(id, true)))?)
+    let context = api().any_storage(storage).map_or(0, |it| it.view().context);
+    let fix = |(device, id): (&Device, _)| device.fix(id, true);
+    Ok(guarded(|| claims::decode(deferring::settled(context)?).map_or(Ok(()), fix))?)
 }
 
 /// Calls a compiled graph, whose kernels each say what they use.

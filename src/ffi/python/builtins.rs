@@ -12,6 +12,7 @@ use pyo3::ffi::{self, PyMethodDef, PyMethodDefPointer, PyObject};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
+use super::deferring::settled;
 use super::guards::guarded;
 use super::torch_api::api;
 use crate::Error;
@@ -100,6 +101,7 @@ impl Wrapped {
         });
         let Some(context) = context.flatten() else { return original() };
         let outcome = guarded(|| {
+            let context = settled(context)?;
             if !self.only_reads {
                 return operators::expose_unless_borrowed(context).map(|()| original());
             }

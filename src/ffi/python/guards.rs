@@ -63,6 +63,13 @@ pub(super) fn with_gil<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<T> {
     Python::try_attach(work)
 }
 
+/// For work under a lock that a thread with the GIL may wait for. An allocation in it may want the GIL.
+pub(super) fn under_gil<T>(work: impl FnOnce() -> T) -> T {
+    let mut work = Some(work);
+    let mut run = || work.take().map(|work| work());
+    with_gil(|_| run()).unwrap_or_else(run).expect("it has run once")
+}
+
 /// Has the main thread make a call between two of Python's instructions.
 pub(super) fn call_soon(callback: &'static OnceLock<Py<PyAny>>) {
     extern "C" fn call(callback: *mut c_void) -> c_int {

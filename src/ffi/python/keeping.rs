@@ -4,13 +4,13 @@ use std::ffi::{c_int, c_void};
 
 use pyo3::ffi;
 
-use super::guards::{report_once, status, with_gil};
+use super::guards::{report_once, status, under_gil, with_gil};
 use super::saved;
 use super::torch_api::api;
+use crate::Error;
 use crate::torch::storage::Storage;
 use crate::torch::table::{Keeping, Status};
 use crate::torch::{claims, process, shim};
-use crate::{Error, Result};
 
 unsafe extern "C" {
     // Every CPython has it, though its limited API does not.
@@ -53,8 +53,7 @@ pub(super) extern "C" fn hold(context: u64) -> Status {
 pub(super) extern "C" fn unpack(context: u64) -> Status {
     status(|| {
         let (index, id) = claims::split(context);
-        let under_gil = |work: &dyn Fn() -> Result<()>| with_gil(|_| work()).unwrap_or_else(work);
-        process::device(index)?.unpack(id, shim::current_stream(index)?, under_gil)
+        process::device(index)?.unpack(id, shim::current_stream(index)?, |work| under_gil(work))
     })
 }
 

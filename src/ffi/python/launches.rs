@@ -4,6 +4,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
+use super::deferring;
 use super::guards::{guarded, with_gil};
 use super::torch_api::api;
 use crate::torch::operators::{self, Manner};
@@ -75,7 +76,7 @@ pub(super) fn call_triton<'py>(
         })
         .collect();
     let id = kernel.as_ptr() as u64;
-    let records = guarded(|| operators::begin(id, Manner::Operator, &operands, true))?;
+    let records = guarded(|| deferring::begin(id, Manner::Operator, &operands, true))?;
     let launched = function.call(arguments, Some(keywords));
     let recorded = (records && launched.as_ref().is_ok_and(|it| it.is(kernel))).then(|| {
         let relaunch = Relaunch(Some(relaunch));

@@ -3,6 +3,7 @@
 mod allocator;
 mod borrowing;
 mod builtins;
+mod deferring;
 mod frames;
 mod guards;
 mod keeping;

@@ -9,8 +9,8 @@ use pyo3::prelude::*;
 
 use super::guards::{guarded, message_for};
 use super::{
-    allocator, borrowing, builtins, labels, launches, originals, recomputing, resting, saved,
-    settings, sites, torch_api, traces,
+    allocator, borrowing, builtins, deferring, labels, launches, originals, recomputing, resting,
+    saved, settings, sites, torch_api, traces,
 };
 use crate::backend;
 use crate::policy::Registry;
@@ -65,6 +65,7 @@ mod _native {
         HalomemError,
         borrowing::{call_graph, call_kernel, call_reader, fix_in_fast},
         builtins::{unwrap_builtins, wrap_builtin},
+        deferring::settle_all,
         labels::{can_move, is_binding, label, on_first_period},
         launches::{call_triton, pointers_written_by, wants_launches},
         originals::saved_tensors,

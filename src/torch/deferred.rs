@@ -1,0 +1,302 @@
+//! Large results of row-wise operators that get no memory until something needs them whole.
+//!
+//! A *deferred* storage is armed, and has an address that nothing is mapped at. A row-wise operator on
+//! it is deferred too or, if its result is small, runs in tiles. Any other use *settles* it.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::claims::{self, DEFERRED};
+use super::operators::{self, Manner};
+use super::process::{self, Device};
+use super::storage::{Claimed, Retained, Storage};
+use super::table::{Access, Content, NOWHERE, Operand, Phase, RowKind, RowWise, Rows};
+use super::tiles::{Chain, Leaf, Node, Output, RowCall, Source, Work};
+use super::{binding, extensions, shim};
+use crate::{Addr, Bytes, Error, ObjectId, Result, Stream};
+
+/// Narrower rows are no vocabulary.
+const NARROWEST: u64 = 1024;
+/// A chain begins only with a matrix that would take this part of the fast tier in float32.
+const CHAINS_PER_BUDGET: u64 = 64;
+/// A longer chain is no loss, but a loop that updates a tensor.
+const MOST_NODES: usize = 32;
+/// A chain keeps at most so many bytes of leaves for each of its elements.
+const MOST_KEPT: u64 = 8;
+/// A tile of float32 takes at least this part of the fast tier.
+const TILES_PER_BUDGET: u64 = 256;
+/// An input whose writes go unseen is copied, if it has at most one byte for so many elements.
+const COPIED: u64 = 16;
+
+struct Deferred {
+    storage: Claimed,
+    device: &'static Device,
+    /// `None` once it is settled. Another thread may still come with its old context.
+    node: Option<Arc<Node>>,
+    /// What a failure has left of its settling. That may have overwritten a leaf.
+    output: Option<Output>,
+    width: u64,
+    least_rows: u64,
+    stream: Stream,
+}
+
+#[derive(Default)]
+struct All {
+    storages: FxHashMap<ObjectId, Deferred>,
+    latest: u64,
+}
+
+/// No other lock is taken under it, and no storage dies there.
+static ALL: Mutex<Option<All>> = Mutex::new(None);
+
+fn with_all<T>(work: impl FnOnce(&mut All) -> T) -> T {
+    work(ALL.lock().get_or_insert_default())
+}
+
+fn id_of(context: u64) -> Option<ObjectId> {
+    let (device, id) = claims::split(context);
+    (context & 1 == 1 && device == DEFERRED).then_some(id)
+}
+
+pub(crate) fn is_deferred(context: u64) -> bool {
+    id_of(context).is_some()
+}
+
+/// The context of the deferred storage with this address.
+pub(crate) fn context_at(address: u64) -> Option<u64> {
+    address.checked_sub(NOWHERE).map(|offset| claims::context(DEFERRED, ObjectId(offset >> 9)))
+}
+
+/// The contexts of all that have no memory.
+pub(crate) fn contexts() -> Vec<u64> {
+    with_all(|all| {
+        let waiting = all.storages.iter().filter(|(_, it)| it.node.is_some());
+        waiting.map(|(&id, _)| claims::context(DEFERRED, id)).collect()
+    })
+}
+
+fn has_width(width: u64) -> bool {
+    with_all(|all| all.storages.values().any(|it| it.node.is_some() && it.width == width))
+}
+
+/// Forgets a storage that has died. False if it was not deferred.
+pub(crate) fn free(context: u64) -> bool {
+    let Some(id) = id_of(context) else { return false };
+    let dead = with_all(|all| all.storages.remove(&id));
+    if let Some(Deferred { device, node: Some(node), .. }) = &dead {
+        device.runtime.count_tiled(Bytes(node.rows * node.row_size));
+    }
+    true
+}
+
+fn node_of(context: u64) -> Option<Arc<Node>> {
+    let id = id_of(context)?;
+    with_all(|all| all.storages.get(&id).filter(|it| it.output.is_none())?.node.clone())
+}
+
+/// Whether a row-wise operator should be deferred, or run in tiles. Tiles cost less for each byte than
+/// a rebuild or a copy, so a chain begins whenever memory is short.
+pub(crate) fn is_wanted(wise: &RowWise, goes_on: bool) -> bool {
+    let &RowWise { kind, rows, width, .. } = wise;
+    let Some(device) = process::open_device(wise.device as usize).filter(|_| width >= NARROWEST)
+    else {
+        return false;
+    };
+    let size = Bytes(rows.saturating_mul(width).min(1 << 56) * 4);
+    let starts = || {
+        let phase = shim::current_phase();
+        // A whole loss has three such matrices at its peak.
+        let to_come = if kind == RowKind::Map && phase != Phase::Backward { 3 } else { 2 };
+        let may_start = device.ledger.lock().widths.may_start(width, kind, phase);
+        may_start
+            && (device.runtime.is_short_of(size * to_come)
+                || (phase == Phase::Backward && has_width(width)))
+    };
+    (goes_on || (size >= device.runtime.capacity() / CHAINS_PER_BUDGET && starts()))
+        && !device.is_capturing()
+        && !operators::is_any_running()
+        // Nothing would report that one of them reads a deferred storage.
+        && !extensions::are_any_plain()
+}
+
+/// Takes over a row-wise operator. Gives the storage of its result, unless it has to run whole.
+pub(crate) fn run(
+    wise: &RowWise,
+    call: Option<RowCall>,
+    inputs: &[(Storage, Rows)],
+) -> Result<Option<Retained>> {
+    let device = process::device(wise.device as usize)?;
+    let _alone = device.rebuilding.lock();
+    let elements = wise.rows * wise.width;
+    let Some(sources) = device.sources(inputs, elements)? else { return Ok(None) };
+    let nodes = || sources.iter().filter_map(|it| it.0.node());
+    let is_softmax = matches!(wise.kind, RowKind::Softmax | RowKind::LogSumExp);
+    let (has_softmax, goes_on) =
+        (is_softmax || nodes().any(|it| it.has_softmax), nodes().count() > 0);
+    let is_last = matches!(wise.kind, RowKind::Reduce | RowKind::LogSumExp | RowKind::Total);
+    if is_last && has_softmax {
+        device.ledger.lock().widths.note_loss(wise.width);
+    }
+    let work = match (wise.kind, call) {
+        (RowKind::Spread, _) => Work::Spread(wise.spread_rows, wise.spread),
+        (RowKind::InPlace, Some(call)) if is_all_of_a_node(&sources[0], wise) => {
+            Work::InPlace(call)
+        }
+        (RowKind::InPlace, _) | (_, None) => return Ok(None),
+        (_, Some(call)) => Work::Call(call),
+    };
+    let node =
+        Node { work, inputs: sources, rows: wise.rows, row_size: wise.row_size, has_softmax };
+    let chain = Chain::of(&node);
+    if is_last {
+        let mut output = device.output_for(&node)?;
+        device.compute(&chain, &node, wise.width, wise.least_rows, &mut output)?;
+        return Ok(Some(output.storage));
+    }
+    let kept: u64 = chain.leaves.iter().map(|it| it.0.lock().storage().view().size).sum();
+    // A chain that begins by shrinking its input would keep more than it spares.
+    let most = if goes_on { elements * MOST_KEPT } else { wise.rows * wise.row_size * 9 / 8 };
+    if chain.len() > MOST_NODES || kept > most {
+        return Ok(None);
+    }
+    match wise.kind {
+        RowKind::InPlace => Ok(overwrite(inputs[0].0, node)),
+        _ => device.defer(node, wise).map(Some),
+    }
+}
+
+fn is_all_of_a_node((source, at): &(Source, Rows), wise: &RowWise) -> bool {
+    source.node().is_some_and(|node| node.rows == wise.rows && at.run == wise.rows)
+}
+
+fn overwrite(storage: Storage, node: Node) -> Option<Retained> {
+    let (id, mut node) = (id_of(storage.view().context)?, Some(Arc::new(node)));
+    with_all(|all| {
+        let deferred = all.storages.get_mut(&id)?;
+        std::mem::swap(&mut deferred.node, &mut node);
+        deferred.storage.retain()
+    })
+}
+
+/// Computes a deferred storage whole. Gives the context that it has from then on.
+pub(crate) fn settle(context: u64) -> Result<u64> {
+    let Some(id) = id_of(context) else { return Ok(context) };
+    let find = |all: &mut All| {
+        let &Deferred { ref storage, device, width, least_rows, stream, .. } =
+            all.storages.get(&id)?;
+        Some((storage.retain()?, device, width, least_rows, stream))
+    };
+    let Some((storage, device, width, least_rows, home)) = with_all(find) else { return Ok(0) };
+    let _alone = device.rebuilding.lock();
+    let take = |it: &mut Deferred| Some((it.node.clone()?, it.output.take()));
+    let Some((node, output)) = with_all(|all| all.storages.get_mut(&id).and_then(take)) else {
+        return Ok(storage.storage().view().context);
+    };
+    device.ledger.lock().widths.note_settled(width, node.has_softmax);
+    let chain = Chain::of(&node);
+    let spare = || chain.spare_leaf(&node).filter(|_| Arc::strong_count(&node) == 2);
+    let reused = || Some(Output { storage: device.give_up_leaf(spare()?)?, rows: 0 });
+    let mut output = output.or_else(reused).map_or_else(|| device.output_for(&node), Ok)?;
+    if let Err(error) = device.compute(&chain, &node, width, least_rows, &mut output) {
+        with_all(|all| all.storages.get_mut(&id).map(|it| it.output = Some(output)));
+        return Err(error);
+    }
+    let _spent = with_all(|all| all.storages.get_mut(&id).map(|it| it.node.take()));
+    let block = device.hand_over(output.storage, storage.storage());
+    // The script takes it to have been made there.
+    device.object_at(block).map_or(Ok(()), |object| device.runtime.record_stream(object, home))?;
+    Ok(storage.storage().view().context)
+}
+
+impl Source {
+    fn node(&self) -> Option<&Node> {
+        if let Self::Node(node) = self { Some(node) } else { None }
+    }
+}
+
+impl Device {
+    /// `None` if one of them could change unseen.
+    fn sources(
+        &self,
+        inputs: &[(Storage, Rows)],
+        elements: u64,
+    ) -> Result<Option<Vec<(Source, Rows)>>> {
+        let source = |&(storage, at): &(Storage, Rows)| {
+            let context = storage.view().context;
+            if let Some(node) = node_of(context).filter(|node| at.are_rows_of(node.row_size)) {
+                return Ok(Some((Source::Node(node), at)));
+            }
+            let mut leaf = claims::decode(settle(context)?).and_then(|(_, id)| self.leaf(id));
+            if leaf.is_none() && storage.view().size <= elements / COPIED {
+                let copy = as_operator(&[(storage, Access::Read)], || storage.copy())?;
+                leaf = Some(Arc::new(Leaf(Mutex::new(copy))));
+            }
+            Ok(leaf.map(|leaf| (Source::Leaf(leaf), at)))
+        };
+        inputs.iter().map(source).collect()
+    }
+
+    fn defer(&'static self, node: Node, wise: &RowWise) -> Result<Retained> {
+        let stream = shim::current_stream(self.index)?;
+        self.runtime.begin_tiles(stream)?;
+        let result =
+            Retained::new(self.index, Bytes(node.rows * node.row_size), Content::Deferred)?;
+        let _settled: Vec<_> = with_all(|all| {
+            all.latest += 1;
+            let id = ObjectId(all.latest);
+            let storage = result.storage().claim(claims::context(DEFERRED, id));
+            storage.repoint(Addr(NOWHERE + (id.0 << 9)));
+            storage.set_barrier(true);
+            let (node, RowWise { width, least_rows, .. }) = (Some(Arc::new(node)), *wise);
+            all.storages.insert(
+                id,
+                Deferred { storage, device: self, node, output: None, width, least_rows, stream },
+            );
+            all.storages.extract_if(|_, it| it.node.is_none() && it.storage.is_dead()).collect()
+        });
+        Ok(result)
+    }
+
+    fn output_for(&self, node: &Node) -> Result<Output> {
+        let storage = Retained::new(self.index, Bytes(node.rows * node.row_size), Content::Any)?;
+        claims::watch(storage.storage(), 0, binding::is_of_the_job());
+        Ok(Output { storage, rows: 0 })
+    }
+
+    /// Runs a chain as one operator. The script has ordered its streams for the moment at which the
+    /// chain was deferred, and so this comes after all of them, and they after this.
+    fn compute(
+        &self,
+        chain: &Chain,
+        last: &Node,
+        width: u64,
+        least_rows: u64,
+        output: &mut Output,
+    ) -> Result<()> {
+        if self.is_capturing() {
+            let problem = "a tensor that had not been computed yet can't be used during a capture";
+            return Err(Error::Config(problem.into()));
+        }
+        let stream = shim::current_stream(self.index)?;
+        let rows = least_rows.max(self.runtime.capacity().0 / TILES_PER_BUDGET / (width * 4));
+        let leaves = chain.leaves.iter().map(|it| (it.0.lock().storage(), Access::Read));
+        let uses: Vec<_> = leaves.chain([(output.storage.storage(), Access::Write)]).collect();
+        self.runtime.begin_tiles(stream)?;
+        let run = || as_operator(&uses, || chain.run(last, self.index, rows, output));
+        self.runtime.among_all_streams(stream, run)
+    }
+}
+
+fn as_operator<T>(uses: &[(Storage, Access)], work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let operand = |&(it, access): &(Storage, _)| Operand {
+        context: it.view().context,
+        access,
+        is_input: true,
+    };
+    operators::begin(0, Manner::Operator, &uses.iter().map(operand).collect::<Vec<_>>(), false)?;
+    let outcome = work();
+    operators::end(&[], None);
+    outcome
+}
