@@ -112,7 +112,7 @@ private:
         c10::SmallVector<Operand, 2> kept;
         references.for_each_kept(results, [&](c10::StorageImpl& storage) {
             const std::lock_guard held(barrier_mutex);
-            kept.push_back({context_of(storage), Access::Keep, false});
+            kept.push_back({context_of(storage), Access::Keep, false, false});
         });
         if (kept.empty()) return;
         bool wants_recording = false;
@@ -133,11 +133,13 @@ private:
         bool has_claimed = false;
         const std::lock_guard held(barrier_mutex);
         for (size_t index = 0; index < schema_.accesses.size(); index++) {
+            const bool fills = schema_.fills_last && index + 1 == schema_.accesses.size() &&
+                               is_whole(arguments[index].toTensor());
             const auto add = [&](c10::StorageImpl* storage) {
                 if (storage == nullptr) return;
                 if (is_forked) return is_claimed(context_of(*storage)) ? disarm(*storage) : void();
                 operands.push_back({context_of(*storage), schema_.access(arguments, index),
-                                    !schema_.updates(arguments, index)});
+                                    !schema_.updates(arguments, index), fills});
                 has_claimed |= is_claimed(operands.back().context);
             };
             if (arguments[index].isStorage())

@@ -108,6 +108,9 @@ public:
             if (at::globalContext().benchmarkCuDNN()) has_tuned = true;
             if (has_tuned || arguments[TRANSPOSED].toBool()) return nullptr;
         }
+        // One that is not of the result's size gets other memory.
+        if (schema.fills_last && !has_size_of_product(arguments, schema.accesses.size()))
+            return nullptr;
         std::unique_ptr<Call> call(new Call(op, schema, keys));
         for (size_t index = 0; index < schema.accesses.size(); index++) {
             const bool is_left_out = schema.updates(arguments, index);
@@ -209,12 +212,15 @@ private:
         size_t argument;
         bool is_in_list;
         uint64_t bytes;
-        // Whether it has each byte of its storage, once.
         bool is_whole;
     };
 
     Call(const c10::OperatorHandle& op, const Schema& schema, c10::DispatchKeySet keys)
-        : op_(op), keys_(keys), shape_(schema.shape), precision_(schema.shape) {
+        : op_(op),
+          keys_(keys),
+          shape_(schema.shape),
+          fills_last_(schema.fills_last),
+          precision_(schema.shape) {
         arguments_.reserve(schema.accesses.size());
     }
 
@@ -235,13 +241,23 @@ private:
                         (value.isTensor() || value.isTensorList());
             if (!is_plain) return;
             device_ = tensor.device();
-            inputs_.push_back(
-                {Geometry::of(tensor), arguments_.size(), value.isList(),
-                 std::min(tensor.nbytes(), storage->nbytes()),
-                 tensor.nbytes() == storage->nbytes() && tensor.is_non_overlapping_and_dense()});
+            inputs_.push_back({Geometry::of(tensor), arguments_.size(), value.isList(),
+                               std::min(tensor.nbytes(), storage->nbytes()), is_whole(tensor)});
         });
         arguments_.push_back(has_tensors ? c10::IValue() : value);
         return is_plain;
+    }
+
+    // Whether the last tensor has the size of the product of the two before it.
+    static bool has_size_of_product(const c10::IValue* arguments, size_t count) {
+        c10::SmallVector<c10::IntArrayRef, 4> sizes;
+        for (const c10::IValue& it : c10::ArrayRef<c10::IValue>(arguments, count)) {
+            if (it.isTensor()) sizes.push_back(it.toTensor().sizes());
+        }
+        const c10::IntArrayRef left = sizes.end()[-3], right = sizes.end()[-2], out = sizes.back();
+        const size_t last = out.size() - 1;
+        return !out.empty() && left.size() == out.size() && !right.empty() &&
+               out.back() == right.back() && out.slice(0, last).equals(left.slice(0, last));
     }
 
     bool has_floats() const {
@@ -305,7 +321,7 @@ private:
     uint64_t products_per_element() const {
         switch (shape_) {
             case Shape::Product:
-                return inputs_[inputs_.size() - 2].sizes.back();
+                return inputs_[inputs_.size() - 2 - fills_last_].sizes.back();
             case Shape::Convolution:
                 return c10::multiply_integers(inputs_[1].sizes) /
                        std::max<int64_t>(inputs_[1].sizes[0], 1);
@@ -347,6 +363,7 @@ private:
     c10::DispatchKeySet keys_;
     c10::impl::LocalDispatchKeySet local_keys_ = c10::impl::tls_local_dispatch_key_set();
     Shape shape_;
+    bool fills_last_;
     Precision precision_;
     bool may_use_default_dtype_ = false;
     // With None in place of the inputs.

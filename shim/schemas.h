@@ -63,6 +63,8 @@ struct Schema {
     bool takes_tensors;
     bool is_repeatable = false;
     bool is_seeded;
+    // Whether it is a product that overwrites its last argument, as a compiled graph's do.
+    bool fills_last;
     bool may_run_in_pieces = false;
     // Whether it returns tensors as large as those of its first list.
     bool makes_list = false;
@@ -106,7 +108,8 @@ struct Schema {
             are_statistics.push_back(!is_backward && is_among(STATISTICS, argument.name()));
             has_out |= argument.is_out();
         }
-        if (!is_built_in || has_out) return;
+        fills_last = has_out && is_built_in && is_among(PRODUCTS, name);
+        if (!is_built_in || (has_out && !fills_last)) return;
         may_run_in_pieces = is_among(FUSED, name);
         if (name.back() == '_') name.pop_back();
         if (name.rfind("_foreach_", 0) == 0 && is_among(FOR_EACH, name.substr(9))) {
@@ -166,6 +169,13 @@ inline c10::StorageImpl* our_storage(const at::Tensor& tensor) {
         tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
     const bool is_ours = storage != nullptr && storage->device_type() == OUR_DEVICE;
     return is_ours && storage->_mutable_data_ptr_no_checks().get() != nullptr ? storage : nullptr;
+}
+
+// Whether it has each byte of its storage, once.
+inline bool is_whole(const at::Tensor& tensor) {
+    const c10::StorageImpl* storage = our_storage(tensor);
+    return storage != nullptr && tensor.nbytes() == storage->nbytes() &&
+           tensor.is_non_overlapping_and_dense();
 }
 
 }  // namespace halomem

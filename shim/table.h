@@ -234,6 +234,8 @@ struct Operand {
   Access access;
   // Whether the results depend on its content, so that a replay needs it.
   bool is_input;
+  // Whether every byte of its storage is written, with no regard to what was there.
+  bool is_filled;
 };
 
 // An operator's call, kept so that it can be made again.

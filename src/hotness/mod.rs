@@ -99,7 +99,6 @@ impl Sites {
         })
     }
 
-    #[cfg(feature = "python")]
     pub fn name(&self, site: SiteId) -> &str {
         self.sites.get(site.0 as usize).map_or("", |site| &site.name)
     }

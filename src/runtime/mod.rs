@@ -226,7 +226,6 @@ impl Runtime {
         site
     }
 
-    #[cfg(feature = "python")]
     pub(crate) fn site_name(&self, site: SiteId) -> String {
         self.state.lock().sites.name(site).to_owned()
     }

@@ -82,8 +82,9 @@ impl Device {
 
     /// Keeps a reachable object at one address for the rest of its life. Its writes go unseen from now
     /// on. It comes to fast memory if it `must`, or while fixed objects leave half of that to others.
-    pub fn fix(&self, id: ObjectId, must: bool) -> Result<()> {
+    pub fn fix(&'static self, id: ObjectId, must: bool) -> Result<()> {
         let stream = shim::current_stream(self.index)?;
+        self.take_back(id, stream)?;
         self.before_write(id, stream)?;
         let ledger = &mut *self.ledger.lock();
         let Some(claim) = ledger.claims.get(&id) else { return Ok(()) };

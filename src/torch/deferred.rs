@@ -60,8 +60,23 @@ fn id_of(context: u64) -> Option<ObjectId> {
     (context & 1 == 1 && device == DEFERRED).then_some(id)
 }
 
-pub(crate) fn is_deferred(context: u64) -> bool {
-    id_of(context).is_some()
+/// As [`operators::begin`], once the operands have memory.
+pub(crate) fn begin(
+    id: u64,
+    manner: Manner,
+    operands: &[Operand],
+    may_record: bool,
+) -> Result<bool> {
+    if operands.iter().all(|it| id_of(it.context).is_none()) {
+        return operators::begin(id, manner, operands, may_record);
+    }
+    let settled = |it: &Operand| Ok(Operand { context: settle(it.context)?, ..*it });
+    operators::begin(
+        id,
+        manner,
+        &operands.iter().map(settled).collect::<Result<Vec<_>>>()?,
+        may_record,
+    )
 }
 
 /// The context of the deferred storage with this address.
@@ -127,6 +142,14 @@ pub(crate) fn run(
     call: Option<RowCall>,
     inputs: &[(Storage, Rows)],
 ) -> Result<Option<Retained>> {
+    process::under_gil(|| take_over(wise, call, inputs))
+}
+
+fn take_over(
+    wise: &RowWise,
+    call: Option<RowCall>,
+    inputs: &[(Storage, Rows)],
+) -> Result<Option<Retained>> {
     let device = process::device(wise.device as usize)?;
     let _alone = device.rebuilding.lock();
     let elements = wise.rows * wise.width;
@@ -182,7 +205,10 @@ fn overwrite(storage: Storage, node: Node) -> Option<Retained> {
 
 /// Computes a deferred storage whole. Gives the context that it has from then on.
 pub(crate) fn settle(context: u64) -> Result<u64> {
-    let Some(id) = id_of(context) else { return Ok(context) };
+    id_of(context).map_or(Ok(context), |id| process::under_gil(|| compute_whole(id)))
+}
+
+fn compute_whole(id: ObjectId) -> Result<u64> {
     let find = |all: &mut All| {
         let &Deferred { ref storage, device, width, least_rows, stream, .. } =
             all.storages.get(&id)?;
@@ -290,11 +316,7 @@ impl Device {
 }
 
 fn as_operator<T>(uses: &[(Storage, Access)], work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let operand = |&(it, access): &(Storage, _)| Operand {
-        context: it.view().context,
-        access,
-        is_input: true,
-    };
+    let operand = |&(it, access): &(Storage, _)| Operand::new(it.view().context, access);
     operators::begin(0, Manner::Operator, &uses.iter().map(operand).collect::<Vec<_>>(), false)?;
     let outcome = work();
     operators::end(&[], None);

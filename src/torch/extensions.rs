@@ -18,7 +18,7 @@ const STRINGS_SIZE: i64 = 10;
 // object, and that define operators.
 const TENSORS: [&str; 2] = ["2at6Tensor", "TensorImpl"];
 const UNWRAPPING: [&str; 2] = ["THPVariable", "type_casterIN2at6Tensor"];
-const DEFINING: [&str; 1] = ["5torch7Library"];
+const DEFINING: [&str; 2] = ["5torch7Library", "17RegisterOperators"];
 
 struct Extensions {
     /// PyTorch's own folder, and our shim.

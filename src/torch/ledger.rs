@@ -13,6 +13,7 @@ use super::lineage::{Lineage, ValueId};
 use super::period::Period;
 use super::program::{Call, Program};
 use super::storage::{Claimed, Retained, Watched};
+use super::table::NOWHERE;
 use super::tiles::Leaf;
 use super::widths::Widths;
 use crate::runtime::Pressure;
@@ -20,6 +21,9 @@ use crate::{Addr, Bytes, ObjectId, SiteId, Stream};
 
 /// A storage that outlives this many operators on large tensors is no temporary.
 const OLD_AGE: u64 = 32;
+
+/// No memory can be at this address. An operator would take a storage with none at all for empty.
+const PARKED: Addr = Addr(NOWHERE - 512);
 
 #[derive(Default)]
 pub(crate) struct Ledger {
@@ -81,6 +85,8 @@ pub(crate) struct Claim {
     pub is_fixed: bool,
     /// The tensors on it that autograd keeps through our hooks, and the offers that read it.
     pub holds: u32,
+    /// It counts as one of the holds.
+    pub loan: Option<Loan>,
     /// The running operators that have its address, and those of them that have yet to read it.
     pub users: u32,
     pub entering: u32,
@@ -103,6 +109,14 @@ pub(crate) struct Claim {
     pub replayed_on: Option<Stream>,
     /// What deferred operators read it through.
     pub leaf: Weak<Leaf>,
+}
+
+/// What a compiled graph is doing with a saved storage.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Loan {
+    InUse,
+    /// It is fetched before its next use.
+    Idle,
 }
 
 /// A program for a saved object. It lasts as long as the holds on that, or until it is unpacked.
@@ -156,6 +170,7 @@ impl Ledger {
             may_move,
             is_fixed: false,
             holds: 0,
+            loan: None,
             users: 0,
             entering: 0,
             served: 0,
@@ -221,7 +236,12 @@ impl Ledger {
             self.at_address.remove(&old);
         }
         self.at_address.extend(addr.map(|addr| (addr, (id, None))));
-        claim.storage.repoint(addr.unwrap_or(Addr(0)));
+        claim.storage.repoint(addr.unwrap_or(PARKED));
+    }
+
+    /// Whether a storage has to be fetched, though an operator has got it.
+    pub fn is_away(&self, id: ObjectId) -> bool {
+        self.claims.get(&id).is_some_and(|it| it.addr.is_none() || it.loan == Some(Loan::Idle))
     }
 
     pub fn stop_watching(&mut self, id: ObjectId) {
@@ -259,7 +279,8 @@ impl Ledger {
             self.stop_watching(id);
         }
         if let Some(claim) = self.claims.get(&id).filter(|it| it.can_be_bound() && it.holds > 0) {
-            self.reachable.push((id, claim.storage.watch(), claim.holds));
+            let references = claim.holds - u32::from(claim.loan.is_some());
+            self.reachable.push((id, claim.storage.watch(), references));
         }
     }
 

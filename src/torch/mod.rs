@@ -2,7 +2,8 @@
 //!
 //! From the bottom up: `table` and `shim` are the calls across. `ledger` is what is known of one
 //! device's storages, and `process` has the devices. `claims`, `binding`, `recording`,
-//! `rebuilding`, `saving` and `blocks` change a ledger as the job goes on, and `operators` drives them.
+//! `rebuilding`, `saving`, `loans`, `compiled` and `blocks` change a ledger as the job goes on, and
+//! `operators` drives them.
 //! `deferred` puts row-wise operators off, and runs their `tiles` as one operator.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
@@ -10,11 +11,13 @@ pub(crate) mod binding;
 pub(crate) mod blocks;
 pub(crate) mod claims;
 pub(crate) mod collectives;
+pub(crate) mod compiled;
 pub(crate) mod deferred;
 pub(crate) mod extensions;
 mod leaves;
 pub(crate) mod ledger;
 pub(crate) mod lineage;
+mod loans;
 pub(crate) mod occupancy;
 pub(crate) mod operators;
 mod owner;

@@ -4,16 +4,24 @@
 //! so its object is *fixed*: it never moves again, and nothing is rebuilt from it.
 
 use std::cell::RefCell;
+use std::sync::Once;
 
+use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::collectives::{self, Work};
+use super::compiled::Run;
 use super::process::{self, Device};
 use super::recording::{self, Inputs, Recorded, Use};
 use super::storage::Storage;
 use super::table::{Access, Operand};
 use super::{binding, blocks, claims, shim};
-use crate::{Addr, ObjectId, Result};
+use crate::error::tell;
+use crate::{Addr, Bytes, ObjectId, Result};
+
+const UNKNOWN_LAUNCHER: &str = "a compiled graph takes addresses outside the kernel launches that \
+    halomem knows. Those tensors stay in place while the graph runs, and are copied and not rebuilt.";
+static TOLD_OF_LAUNCHER: Once = Once::new();
 
 /// What kind of thing is running.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,6 +46,8 @@ struct Running {
     uses: SmallVec<[Use; 4]>,
     /// Only if it is recorded.
     inputs: Option<Inputs>,
+    /// For a graph whose saved tensors may leave while it runs.
+    run: Option<Box<Run>>,
 }
 
 thread_local! {
@@ -72,10 +82,12 @@ pub(crate) fn begin(
     };
     let is_in_reader = is_in_reader || manner == Manner::Reader;
     // What runs inside another operator may be written by that one's kernels.
-    let is_wanted = may_record && outer == Some(None) && recording::is_wanted();
+    let is_wanted =
+        may_record && outer.is_some() && first_block.is_some() && recording::is_wanted();
     let inputs = is_wanted.then(|| Inputs::of(operands)).flatten();
     let (records, uses) = (inputs.is_some(), SmallVec::new());
-    let mut running = Running { operator, manner, is_in_reader, first_block, uses, inputs };
+    let mut running =
+        Running { operator, manner, is_in_reader, first_block, uses, inputs, run: None };
     let mut wanted = SmallVec::<[Use; 8]>::new();
     for &Operand { context, access, .. } in operands {
         match claims::decode(context) {
@@ -92,9 +104,19 @@ pub(crate) fn begin(
     Ok(records)
 }
 
-/// Ends this thread's innermost operator, and watches those of `results` that are new.
-pub(crate) fn end(results: &[Option<Storage>], recorded: Option<Recorded>) {
-    let Some(mut running) = with_running(Vec::pop).flatten() else { return };
+pub(crate) fn begin_graph(run: Option<Run>) -> Result<()> {
+    begin(0, Manner::Graph, &[], false)?;
+    // Inside another operator, none of its buffers is watched.
+    let keep =
+        |graph: &mut Running| graph.run = run.filter(|_| graph.first_block.is_some()).map(Box::new);
+    with_running(|all| all.last_mut().map(keep));
+    Ok(())
+}
+
+/// Ends this thread's innermost operator, and watches those of `results` that are new. For a graph, it
+/// gives back what that began with.
+pub(crate) fn end(results: &[Option<Storage>], recorded: Option<Recorded>) -> Option<Box<Run>> {
+    let mut running = with_running(Vec::pop).flatten()?;
     let first_block = running.first_block;
     let born = |result: &Option<Storage>| {
         claims::watch((*result)?, first_block?, binding::is_of_the_job())
@@ -104,6 +126,18 @@ pub(crate) fn end(results: &[Option<Storage>], recorded: Option<Recorded>) {
         inputs.record(running.operator, &running.uses, recorded, &born);
     }
     running.leave();
+    // Taken off the stack, since saving may run a finaliser.
+    if let Some(mut run) = with_running(|all| all.last_mut()?.run.take()).flatten() {
+        let index = run.device();
+        let uses = running.uses.iter().filter(|it| it.0.index == index).map(|it| (it.1, it.2));
+        let born = born.iter().flatten().filter(|it| it.0.index == index).map(|it| it.1);
+        let (uses, born): (SmallVec<[_; 8]>, SmallVec<[_; 2]>) = (uses.collect(), born.collect());
+        // After a failure, which the next allocation reports, the rest is saved when the graph returns.
+        if running.manner == Manner::Reader || run.note(running.operator, &uses, &born).is_ok() {
+            with_running(|all| all.last_mut().map(|graph| graph.run = Some(run)));
+        }
+    }
+    running.run
 }
 
 /// This thread's innermost operator is a collective on `operands`, and goes on until `work` has ended.
@@ -141,6 +175,9 @@ pub(crate) fn expose(context: u64) -> Result<()> {
     // Taken off the stack, since making a copy allocates, and may run a finaliser.
     let Some(mut running) = with_running(Vec::pop).flatten() else { return device.fix(id, false) };
     let access = if running.manner == Manner::Reader { Access::Read } else { Access::Write };
+    if running.manner == Manner::Graph && device.runtime.is_short_of(Bytes::ZERO) {
+        TOLD_OF_LAUNCHER.call_once(|| tell(format_args!("{UNKNOWN_LAUNCHER}")));
+    }
     let outcome = running.enter(&[(device, id, access)]);
     with_running(|all| all.push(running));
     outcome
@@ -176,6 +213,10 @@ impl Running {
         let mut ledger = device.ledger.lock();
         if ledger.latest_stream.replace(stream) != Some(stream) {
             device.runtime.meet_stream(stream)?;
+        }
+        if wanted.iter().any(|it| ledger.is_away(it.1)) {
+            let fetch = || wanted.iter().try_for_each(|it| device.take_back(it.1, stream));
+            MutexGuard::unlocked(&mut ledger, fetch)?;
         }
         let mut large = SmallVec::<[(ObjectId, bool); 8]>::new();
         for &(_, id, access) in wanted {
@@ -213,7 +254,7 @@ impl Running {
         relied_on.into_iter().try_for_each(|id| device.before_write(id, stream))
     }
 
-    fn leave(self) {
+    fn leave(&self) {
         for uses in self.uses.chunk_by(|one, other| one.0.index == other.0.index) {
             let ledger = &mut *uses[0].0.ledger.lock();
             uses.iter().for_each(|&(_, id, access)| ledger.end_use(id, access == Access::Write));

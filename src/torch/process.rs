@@ -35,6 +35,8 @@ static HAS_CLAIMS: Mutex<bool> = Mutex::new(true);
 static ON_WAKING: OnceLock<fn()> = OnceLock::new();
 /// It is called once, under a ledger's lock, when the job is first seen to repeat itself unasked.
 pub(crate) static ON_PERIOD: Mutex<Option<fn()>> = Mutex::new(None);
+/// Runs a function with the GIL held.
+pub(crate) static WITH_GIL: OnceLock<fn(&mut dyn FnMut())> = OnceLock::new();
 static FORKED: AtomicBool = AtomicBool::new(false);
 
 /// What is left free for NCCL beside the usual margin, up to a sixteenth of the card. It takes its
@@ -223,6 +225,16 @@ pub(super) fn wake() {
 /// Has `callback` called as each rest ends, on any thread and maybe under a ledger's lock.
 pub(crate) fn on_waking(callback: fn()) {
     ON_WAKING.get_or_init(|| callback);
+}
+
+/// For work under a lock that a thread with the GIL may wait for. An allocation in it may want the GIL.
+pub(super) fn under_gil<T>(work: impl FnOnce() -> T) -> T {
+    let (mut work, mut outcome) = (Some(work), None);
+    let mut run = || outcome = outcome.take().or_else(|| work.take().map(|work| work()));
+    WITH_GIL.get().inspect(|with_gil| with_gil(&mut run));
+    // The interpreter may be shutting down.
+    run();
+    outcome.expect("it has run")
 }
 
 /// Lineage is recorded while any device has been short of memory, or may be about to be.

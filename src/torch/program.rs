@@ -9,6 +9,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::shim::calls;
 use super::storage::Retained;
+use super::table::Content;
 use crate::{Addr, Bytes, Error, ObjectId, Result};
 
 /// Something that has run, and can be run again on other storages.
@@ -16,6 +17,8 @@ pub(crate) enum Call {
     Operator(Operator),
     /// A kernel's launch, given an address for each input. It makes no storage.
     Launch(Box<Launch>),
+    /// The making of a storage of this size on this device, for a later call to fill.
+    Blank(usize, Bytes),
 }
 
 type Launch = dyn Fn(&[Addr]) -> Result<()> + Send + Sync;
@@ -51,6 +54,9 @@ impl Call {
                 // SAFETY: the storages are alive, and there is room for the results.
                 unsafe { (calls().replay)(*call, raw.as_ptr(), results.as_mut_ptr(), count) }
                     .result()?;
+            }
+            &Self::Blank(device, size) => {
+                return Ok(smallvec![Some(Retained::new(device, size, Content::Any)?)]);
             }
             Self::Launch(launch) => {
                 let address = |input: &&Retained| Addr(input.storage().view().data);

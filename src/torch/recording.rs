@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::ledger::Ledger;
 use super::lineage::{Node, ValueId};
@@ -62,8 +62,15 @@ impl Inputs {
         for operand in operands {
             let (_, id) =
                 claims::decode(operand.context).filter(|it| it.0.index == device.index)?;
+            // Whoever has its address could write to it unseen.
+            let size = ledger.claims.get(&id).filter(|it| it.users == 0)?.size;
+            let is_once =
+                || operands.iter().filter(|it| it.context == operand.context).count() == 1;
             if operand.is_input {
-                inputs.values.push(ledger.value_of(id, device.min_object)?);
+                inputs.values.push(match operand.is_filled && is_once() {
+                    true => ledger.blank(device.index, id, size),
+                    false => ledger.value_of(id, device.min_object)?,
+                });
                 inputs.written.extend((operand.access == Access::Write).then_some(id));
             }
         }
@@ -113,6 +120,13 @@ impl Inputs {
 }
 
 impl Ledger {
+    /// A value of an object's whose content does not matter.
+    fn blank(&mut self, device: usize, id: ObjectId, size: Bytes) -> ValueId {
+        let (call, results) = (Arc::new(Call::Blank(device, size)), smallvec![Some((id, size))]);
+        self.lineage.add(Node { call, operator: 0, work: 0, inputs: SmallVec::new(), results });
+        self.lineage.result(id, size, 0)
+    }
+
     /// An object's content as it is now.
     fn value_of(&mut self, id: ObjectId, min_object: Bytes) -> Option<ValueId> {
         let claim = self.claims.get_mut(&id)?;

@@ -1,7 +1,9 @@
 //! What autograd does to a storage that it keeps through our hooks.
 
+use parking_lot::MutexGuard;
+
 use super::claims::RECENT;
-use super::ledger::Reach;
+use super::ledger::{Ledger, Reach};
 use super::process::{self, Device};
 use super::shim;
 use super::table::Phase;
@@ -10,8 +12,22 @@ use crate::{Bytes, ObjectId, Result, Runtime, SiteId, Stream};
 impl Device {
     /// Tells the runtime of a hold.
     pub fn save(&self, id: ObjectId, site: SiteId, stream: Stream) -> Result<()> {
+        let ledger = self.ledger.lock();
+        // A compiled graph has saved it already.
+        let is_news =
+            ledger.claims.get(&id).is_some_and(|it| it.loan.is_none() && it.addr.is_some());
+        if is_news { self.announce(ledger, id, site, stream) } else { Ok(()) }
+    }
+
+    pub(super) fn announce(
+        &self,
+        guard: MutexGuard<'_, Ledger>,
+        id: ObjectId,
+        site: SiteId,
+        stream: Stream,
+    ) -> Result<()> {
         let _unused;
-        let mut guard = self.ledger.lock();
+        let mut guard = guard;
         let ledger = &mut *guard;
         self.park_unreachable(ledger, RECENT)?;
         if ledger.claims.get(&id).is_none_or(|claim| claim.is_bound) {
@@ -36,8 +52,12 @@ impl Device {
 
     /// Ends one of autograd's holds. The last one ends the object's offer.
     pub fn release(&self, id: ObjectId) -> Result<()> {
+        self.release_in(self.ledger.lock(), id)
+    }
+
+    pub(super) fn release_in(&self, ledger: MutexGuard<'_, Ledger>, id: ObjectId) -> Result<()> {
         let mut ended = Vec::new();
-        let mut ledger = self.ledger.lock();
+        let mut ledger = ledger;
         if ledger.release(id) {
             self.withdraw(&mut ledger, id, &mut ended)?;
             self.runtime.unsave(id)?;
@@ -48,14 +68,8 @@ impl Device {
         Ok(())
     }
 
-    /// Fetches a held storage for autograd, which ends its offer. A rebuild runs `under_gil`, since an
-    /// allocation may want that while other threads wait for the rebuild.
-    pub fn unpack(
-        &'static self,
-        id: ObjectId,
-        stream: Stream,
-        under_gil: impl FnOnce(&dyn Fn() -> Result<()>) -> Result<()>,
-    ) -> Result<()> {
+    /// Fetches a held storage for autograd, which ends its offer.
+    pub fn unpack(&'static self, id: ObjectId, stream: Stream) -> Result<()> {
         let mut ledger = self.ledger.lock();
         let Some(claim) = ledger.claims.get(&id) else { return Ok(()) };
         let has_offer = claim.offer.is_some();
@@ -66,7 +80,7 @@ impl Device {
         let is_missing = has_offer && self.keep_unless_dropped(&ledger, id);
         drop(ledger);
         if is_missing {
-            under_gil(&|| self.restore(id))?;
+            process::under_gil(|| self.restore(id))?;
         }
         if has_offer {
             let mut ended = Vec::new();

@@ -232,6 +232,14 @@ pub struct Operand {
     pub access: Access,
     /// Whether the results depend on its content, so that a replay needs it.
     pub is_input: bool,
+    /// Whether every byte of its storage is written, with no regard to what was there.
+    pub is_filled: bool,
+}
+
+impl Operand {
+    pub(crate) fn new(context: u64, access: Access) -> Self {
+        Self { context, access, is_input: true, is_filled: false }
+    }
 }
 
 /// An operator's call, kept so that it can be made again.

@@ -4,11 +4,10 @@ Any other code that takes an address fixes that storage for the rest of its life
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from halomem import _native
-from halomem._torch import compat
 from halomem._torch.eager import passed_through
 
 _Function = Callable[..., Any]
@@ -26,22 +25,24 @@ def reader(function: _Function) -> _Function:
     return reading
 
 
-def graph(function: _Function) -> _Function:
+def inspector(function: _Function) -> _Function:
+    """For one that looks at the addresses of only some of the tensors that it is given."""
+
     @functools.wraps(function)
     @passed_through
-    def running(*args: Any, **kwargs: Any) -> Any:
-        return _native.call_graph(function, args, kwargs)
+    def inspecting(*args: Any, **kwargs: Any) -> Any:
+        return _native.call_reader(functools.partial(function, *args, **kwargs), (), {})
 
-    return running
+    return inspecting
 
 
-def writer(function: _Function, only_reads: bytes = b"") -> _Function:
+def writer(function: _Function) -> _Function:
     """For one that launches a kernel, or resizes a storage, past the dispatcher."""
 
     @functools.wraps(function)
     @passed_through
     def writing(*args: Any, **kwargs: Any) -> Any:
-        return _native.call_kernel(function, only_reads, function, args, kwargs)
+        return _native.call_kernel(function, b"", function, args, kwargs)
 
     return writing
 
@@ -67,28 +68,3 @@ def settler(function: _Function) -> _Function:
         return function(*args, **kwargs)
 
     return settling
-
-
-def inductor_launcher(run: _Function) -> _Function:
-    @functools.wraps(run)
-    @passed_through
-    def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        if (only_reads := vars(kernel).get("halomem_only_reads")) is None:
-            only_reads = kernel.halomem_only_reads = bytes([False, *compat.only_reads(kernel)])
-        return _native.call_kernel(kernel, only_reads, run, (kernel, *args), kwargs)
-
-    return launch
-
-
-def inductor_cpu_loader(load: Any) -> Any:
-    """For the class method that loads a C++ kernel, or in a subclass a whole graph."""
-
-    @functools.wraps(load.__func__)
-    def loading(cache: Any, argtypes: Sequence[str], *args: Any, **kwargs: Any) -> Any:
-        loaded = load.__func__(cache, argtypes, *args, **kwargs)
-        if cache.entry_function != "kernel":
-            return loaded
-        only_reads = bytes(kind.startswith("const ") for kind in argtypes)
-        return functools.cache(lambda: writer(loaded(), only_reads))
-
-    return classmethod(loading)

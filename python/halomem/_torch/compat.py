@@ -1,8 +1,11 @@
 """All that differs between PyTorch's releases and builds, in Python. For C++, see `releases.h`."""
 
+import re
+from collections.abc import Sequence
+from enum import IntEnum
 from glob import glob
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from halomem._native import HalomemError
@@ -34,12 +37,50 @@ def packed_in(saved: Any) -> object:
     return getattr(saved, "data", None)
 
 
-def only_reads(kernel: Any) -> list[bool]:
-    """For each argument of a Triton kernel of Inductor's, whether it is surely not written."""
-    if getattr(kernel, "custom_kernel", True):
-        return []
+def is_compiled(context: Any) -> bool:
+    """Whether this node of a custom `Function` runs a compiled backward."""
+    return hasattr(getattr(context, "_forward_cls", None), "_aot_id")
+
+
+def tensor_at(address: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """One element there, in memory that is somebody else's."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage)
+
+
+class Use(IntEnum):
+    """What a kernel does to a tensor. One that fills it leaves nothing of what was there."""
+
+    READS, WRITES, FILLS = range(3)
+
+
+class Kernel(NamedTuple):
+    """One of Inductor's. Of one that is not recognised, the worst is assumed."""
+
+    # For each argument. It may write to any further ones.
+    uses: bytes = b""
+    is_repeatable: bool = False
+
+
+def describe_triton(kernel: Any) -> Kernel:
     try:
-        names, written = kernel.fn.arg_names, kernel.mutated_arg_names
-    except AttributeError:
-        return []
-    return [name.startswith("in_ptr") and name not in written for name in names]
+        if kernel.custom_kernel:
+            return Kernel()
+        names, changed = kernel.fn.arg_names, kernel.mutated_arg_names
+        is_plain = kernel.heuristic_type.name in ("POINTWISE", "REDUCTION", "PERSISTENT_REDUCTION")
+        is_plain &= not re.search(r"atomic_\w+\(|device_print", kernel.fn.src)
+    except (AttributeError, TypeError):
+        return Kernel()
+    kinds = {"in_ptr": Use.READS, "out_ptr": Use.FILLS if is_plain else Use.WRITES}
+    uses = [kinds.get(it.rstrip("0123456789"), Use.WRITES) for it in names]
+    uses = [Use.WRITES if name in changed else use for name, use in zip(names, uses, strict=True)]
+    # Blocks that work together do so through a workspace.
+    return Kernel(
+        bytes(uses), is_plain and not any(it.startswith(("ws_ptr", "sem")) for it in names)
+    )
+
+
+def describe_cpp(argtypes: Sequence[str], code: str) -> Kernel:
+    uses = [Use.READS if it.startswith("const ") else Use.WRITES for it in argtypes]
+    # One whose threads are not counted in advance may split a sum differently each time.
+    return Kernel(bytes(uses), not re.search(r"atomic|omp_get_max_threads|schedule\(dynamic", code))

@@ -119,4 +119,8 @@ def beneath_hooks_on_one_tensor(register: _Function) -> _Function:
 
 
 def with_the_scripts_own_tensors(saved_tensors: Any) -> property:
-    return property(functools.partial(_native.saved_tensors, saved_tensors.__get__))
+    @never_compiled
+    def get(context: Any) -> Any:
+        return _native.saved_tensors(saved_tensors.__get__, context, compat.is_compiled(context))
+
+    return property(get)

@@ -21,6 +21,7 @@ class _Launch:
     def __init__(self, kernel: Any, values: list[Any]) -> None:
         self.kernel, self.device = kernel, torch.cuda.current_device()
         self.grid: tuple[int, ...] = ()
+        self.is_repeatable = False
         self.places = [place for place, it in enumerate(values) if type(it) in _TENSORS]
         self.values = [_without_storage(it) for it in values]
 
@@ -28,6 +29,11 @@ class _Launch:
         grid = grid(arguments) if callable(grid) else grid
         self.grid = (*map(int, grid), 1, 1)[:3]
         return grid
+
+    def first(self, run: _Function, *args: Any, **kwargs: Any) -> Any:
+        launched = run(*args, **kwargs)
+        self.is_repeatable = launched is self.kernel
+        return launched
 
     def __call__(self, addresses: list[int]) -> None:
         values = list(self.values)
@@ -78,7 +84,8 @@ def triton_launcher(run: _Function) -> _Function:
                 again = _Launch(kernel, values)
                 kwargs.update(grid=functools.partial(again.with_grid, grid), warmup=False)
                 uses = (tensors, writes)
-                return _native.call_triton(kernel, uses, again, run, (function, *args), kwargs)
+                first = functools.partial(again.first, run, function)
+                return _native.call_repeatable(kernel, uses, again, first, args, kwargs)
         return blind(function, *args, grid=grid, warmup=warmup, **kwargs)
 
     return launch

@@ -10,17 +10,24 @@ from typing import Any
 import torch
 from halomem import _gloo, _native, _ranks
 from halomem._imports import after_import
-from halomem._torch import borrowers, checkpoints, hook_stack, launches, lists
+from halomem._torch import borrowers, checkpoints, compiled, hook_stack, launches, lists
 
 _Wrap = Callable[[Any], Any]
 
 # For each wrapper, lines of a module and names in it. A name that a release lacks is skipped: the
 # addresses that it would have borrowed are fixed, and its lists are updated whole.
 _TABLE: dict[_Wrap, str] = {
-    borrowers.graph: "torch._inductor.output_code CompiledFxGraph.__call__",
-    borrowers.inductor_launcher: "torch._inductor.runtime.triton_heuristics CachingAutotuner.run",
-    borrowers.inductor_cpu_loader: """
+    compiled.graph: "torch._inductor.output_code CompiledFxGraph.__call__",
+    compiled.triton_launcher: "torch._inductor.runtime.triton_heuristics CachingAutotuner.run",
+    compiled.cpu_loader: """
         torch._inductor.codecache CppPythonBindingsCodeCache.load_pybinding_async
+    """,
+    compiled.allocator: """
+        torch _C._dynamo.guards._empty_strided_cuda _C._dynamo.guards._empty_strided_cpu
+    """,
+    borrowers.inspector: """
+        torch._inductor.utils copy_misaligned_inputs
+        torch _C._dynamo.guards.copy_if_misaligned _C._dynamo.guards.copy_misaligned
     """,
     launches.triton_launcher: "triton.runtime.jit JITFunction.run",
     borrowers.writer: """

@@ -9,7 +9,6 @@ use std::sync::atomic::Ordering;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::deferring::settled;
 use super::guards::{report_once, status};
 use super::{deferring, frames, keeping, originals};
 use crate::runtime::PoolOption;
@@ -124,7 +123,7 @@ unsafe extern "C" fn begin_operator(
     // SAFETY: the shim passes a vector's content.
     let operands = unsafe { std::slice::from_raw_parts(operands, count) };
     status(|| {
-        *wants_recording = deferring::begin(id, Manner::Operator, operands, *wants_recording)?;
+        *wants_recording = deferred::begin(id, Manner::Operator, operands, *wants_recording)?;
         Ok(())
     })
 }
@@ -144,10 +143,7 @@ unsafe extern "C" fn end_operator(
         };
         (results, recording.as_ref().and_then(adopt))
     };
-    report_once(|| {
-        operators::end(&results, recording);
-        Ok(())
-    });
+    report_once(|| Ok(operators::end(&results, recording)));
 }
 
 unsafe extern "C" fn outlast_operator(
@@ -167,7 +163,7 @@ extern "C" fn piece_size(device: u32, new_bytes: u64) -> u64 {
 }
 
 extern "C" fn expose(context: u64) -> Status {
-    status(|| operators::expose(settled(context)?))
+    status(|| operators::expose(deferred::settle(context)?))
 }
 
 extern "C" fn before_new_data(python_object: *mut c_void) {
@@ -180,7 +176,7 @@ extern "C" fn before_new_data(python_object: *mut c_void) {
 extern "C" fn record_stream(address: u64, stream: u64, stream_device: u32) -> Status {
     status(|| {
         let object = match deferred::context_at(address) {
-            Some(context) => claims::decode(settled(context)?),
+            Some(context) => claims::decode(deferred::settle(context)?),
             None => claims::object_at(Addr(address)),
         };
         let Some((device, id)) = object else { return Ok(()) };

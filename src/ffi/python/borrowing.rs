@@ -3,17 +3,20 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
-use super::deferring;
 use super::guards::guarded;
 use super::torch_api::api;
-use crate::torch::claims;
 use crate::torch::operators::{self, Manner};
 use crate::torch::process::{self, Device};
 use crate::torch::storage::Storage;
 use crate::torch::table::{Access, Operand};
+use crate::torch::{claims, deferred};
+
+// As in `compat.Use`.
+pub(super) const READS: u8 = 0;
+pub(super) const FILLS: u8 = 2;
 
 /// The storages among some values, and in their lists.
-fn storages(values: &Bound<'_, PyAny>, found: &mut Vec<Storage>) -> PyResult<()> {
+pub(super) fn storages(values: &Bound<'_, PyAny>, found: &mut Vec<Storage>) -> PyResult<()> {
     if values.is_instance_of::<PyList>() || values.is_instance_of::<PyTuple>() {
         return values.try_iter()?.try_for_each(|value| storages(&value?, found));
     }
@@ -34,7 +37,7 @@ impl<'py> Call<'_, 'py> {
         self,
         operator: u64,
         manner: Manner,
-        access: impl Fn(usize) -> Option<Access>,
+        access: impl Fn(usize) -> Access,
     ) -> PyResult<Bound<'py, PyAny>> {
         let Self { function, arguments, keywords } = self;
         if process::is_forked() {
@@ -42,13 +45,12 @@ impl<'py> Call<'_, 'py> {
         }
         let (mut found, mut operands) = (Vec::new(), Vec::new());
         for (place, argument) in arguments.iter().chain(keywords.values()).enumerate() {
-            let Some(access) = access(place) else { continue };
+            let access = access(place);
             storages(&argument, &mut found)?;
-            let operand =
-                |it: &Storage| Operand { context: it.view().context, access, is_input: true };
+            let operand = |it: &Storage| Operand::new(it.view().context, access);
             operands.extend(found[operands.len()..].iter().map(operand));
         }
-        guarded(|| deferring::begin(operator, manner, &operands, false))?;
+        guarded(|| deferred::begin(operator, manner, &operands, false))?;
         let result = function.call(arguments, Some(keywords));
         // It may have emptied a list, or given a tensor another storage.
         found.clear();
@@ -65,37 +67,25 @@ impl<'py> Call<'_, 'py> {
 }
 
 /// Calls a function that launches `kernel`. It may write to any storage whose address it takes, and to
-/// those of its arguments, except in the places that `only_reads` has as true.
+/// those of its arguments, except in the places in which `uses` says that it only reads.
 #[pyfunction]
 pub(super) fn call_kernel<'py>(
     kernel: &Bound<'py, PyAny>,
-    only_reads: &[u8],
+    uses: &[u8],
     function: &Bound<'py, PyAny>,
     arguments: &Bound<'py, PyTuple>,
     keywords: &Bound<'py, PyDict>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let access =
-        |place| if only_reads.get(place) == Some(&1) { Access::Read } else { Access::Write };
-    Call { function, arguments, keywords }
-        .run(kernel.as_ptr() as u64, Manner::Operator, |it| Some(access(it)))
+    let access = |place| if uses.get(place) == Some(&READS) { Access::Read } else { Access::Write };
+    Call { function, arguments, keywords }.run(kernel.as_ptr() as u64, Manner::Operator, access)
 }
 
 /// Fixes a storage, in fast memory if room can be made, whatever a rule says.
 #[pyfunction]
 pub(super) fn fix_in_fast(storage: &Bound<'_, PyAny>) -> PyResult<()> {
     let context = api().any_storage(storage).map_or(0, |it| it.view().context);
-    let fix = |(device, id): (&Device, _)| device.fix(id, true);
-    Ok(guarded(|| claims::decode(deferring::settled(context)?).map_or(Ok(()), fix))?)
-}
-
-/// Calls a compiled graph, whose kernels each say what they use.
-#[pyfunction]
-pub(super) fn call_graph<'py>(
-    function: &Bound<'py, PyAny>,
-    arguments: &Bound<'py, PyTuple>,
-    keywords: &Bound<'py, PyDict>,
-) -> PyResult<Bound<'py, PyAny>> {
-    Call { function, arguments, keywords }.run(0, Manner::Graph, |_| None)
+    let fix = |(device, id): (&'static Device, _)| device.fix(id, true);
+    Ok(guarded(|| claims::decode(deferred::settle(context)?).map_or(Ok(()), fix))?)
 }
 
 /// Calls a function that only reads the storages whose addresses it takes.
@@ -105,5 +95,5 @@ pub(super) fn call_reader<'py>(
     arguments: &Bound<'py, PyTuple>,
     keywords: &Bound<'py, PyDict>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    Call { function, arguments, keywords }.run(0, Manner::Reader, |_| Some(Access::Read))
+    Call { function, arguments, keywords }.run(0, Manner::Reader, |_| Access::Read)
 }

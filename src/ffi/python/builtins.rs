@@ -12,13 +12,12 @@ use pyo3::ffi::{self, PyMethodDef, PyMethodDefPointer, PyObject};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use super::deferring::settled;
 use super::guards::guarded;
 use super::torch_api::api;
 use crate::Error;
 use crate::torch::operators::{self, Manner};
-use crate::torch::process;
 use crate::torch::table::{Access, Operand};
+use crate::torch::{deferred, process};
 
 struct Wrapped {
     /// As it was, and where it is.
@@ -101,11 +100,11 @@ impl Wrapped {
         });
         let Some(context) = context.flatten() else { return original() };
         let outcome = guarded(|| {
-            let context = settled(context)?;
+            let context = deferred::settle(context)?;
             if !self.only_reads {
                 return operators::expose_unless_borrowed(context).map(|()| original());
             }
-            let operand = Operand { context, access: Access::Read, is_input: true };
+            let operand = Operand::new(context, Access::Read);
             operators::begin(0, Manner::Reader, &[operand], false)?;
             let result = original();
             operators::end(&[], None);

@@ -4,11 +4,10 @@ use std::ffi::c_void;
 
 use pyo3::prelude::*;
 
-use super::guards::{guarded, report_once, status, under_gil};
+use super::guards::{guarded, report_once, status};
 use crate::Result;
-use crate::torch::operators::{self, Manner};
 use crate::torch::storage::{Retained, Storage};
-use crate::torch::table::{Operand, RowInput, RowWise, Status};
+use crate::torch::table::{RowInput, RowWise, Status};
 use crate::torch::tiles::RowCall;
 use crate::torch::{deferred, process};
 
@@ -24,39 +23,10 @@ pub(super) unsafe extern "C" fn run_row_wise(wise: &RowWise, result: &mut *mut c
         (RowCall::adopt(wise.call), inputs.collect::<Vec<_>>())
     };
     status(|| {
-        let made = under_gil(|| deferred::run(wise, call, &inputs))?;
+        let made = deferred::run(wise, call, &inputs)?;
         *result = made.map_or(std::ptr::null_mut(), Retained::into_raw);
         Ok(())
     })
-}
-
-/// The context of a storage once it has memory.
-#[inline]
-pub(super) fn settled(context: u64) -> Result<u64> {
-    if deferred::is_deferred(context) {
-        under_gil(|| deferred::settle(context))
-    } else {
-        Ok(context)
-    }
-}
-
-/// As `operators::begin`, once its operands have memory.
-pub(super) fn begin(
-    id: u64,
-    manner: Manner,
-    operands: &[Operand],
-    may_record: bool,
-) -> Result<bool> {
-    if !operands.iter().any(|it| deferred::is_deferred(it.context)) {
-        return operators::begin(id, manner, operands, may_record);
-    }
-    let settle = |it: &Operand| Ok(Operand { context: settled(it.context)?, ..*it });
-    operators::begin(
-        id,
-        manner,
-        &operands.iter().map(settle).collect::<Result<Vec<_>>>()?,
-        may_record,
-    )
 }
 
 /// Gives every deferred storage its memory.
@@ -65,5 +35,5 @@ pub(super) fn settle_all() -> Result<()> {
     if process::is_forked() {
         return Ok(());
     }
-    guarded(|| deferred::contexts().into_iter().try_for_each(|it| settled(it).map(drop)))
+    guarded(|| deferred::contexts().into_iter().try_for_each(|it| deferred::settle(it).map(drop)))
 }

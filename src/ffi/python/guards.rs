@@ -63,11 +63,15 @@ pub(super) fn with_gil<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<T> {
     Python::try_attach(work)
 }
 
-/// For work under a lock that a thread with the GIL may wait for. An allocation in it may want the GIL.
-pub(super) fn under_gil<T>(work: impl FnOnce() -> T) -> T {
-    let mut work = Some(work);
-    let mut run = || work.take().map(|work| work());
-    with_gil(|_| run()).unwrap_or_else(run).expect("it has run once")
+/// Has the main thread raise an error between two of Python's instructions.
+pub(super) fn raise_soon(error: PyErr) {
+    extern "C" fn raise(error: *mut c_void) -> c_int {
+        // SAFETY: it is the box below, and Python makes this call once.
+        Python::attach(|py| unsafe { Box::from_raw(error.cast::<PyErr>()) }.restore(py));
+        -1
+    }
+    // SAFETY: this may be called from any thread.
+    unsafe { pyo3::ffi::Py_AddPendingCall(Some(raise), Box::into_raw(Box::new(error)).cast()) };
 }
 
 /// Has the main thread make a call between two of Python's instructions.

@@ -4,10 +4,9 @@ use std::ffi::{c_int, c_void};
 
 use pyo3::ffi;
 
-use super::guards::{report_once, status, under_gil, with_gil};
+use super::guards::{raise_soon, report_once, status, with_gil};
 use super::saved;
 use super::torch_api::api;
-use crate::Error;
 use crate::torch::storage::Storage;
 use crate::torch::table::{Keeping, Status};
 use crate::torch::{claims, process, shim};
@@ -42,18 +41,16 @@ pub(super) extern "C" fn hold(context: u64) -> Status {
     let Some((device, id)) = claims::decode(context) else { return Status::DONE };
     status(|| {
         device.ledger.lock().hold(id);
-        let asked = with_gil(|py| {
-            let describe = |error| Error::backend("naming a saved tensor", error);
-            saved::ask_about(py, device).map_err(describe)
-        });
-        asked.map_or(Ok(()), |answers| saved::save(device, id, answers?))
+        // Only a signal's handler can raise there, and its exception can't pass through the shim.
+        let asked = with_gil(|py| saved::ask_about(py, device).map_err(raise_soon).ok());
+        asked.flatten().map_or(Ok(()), |answers| saved::save(device, id, answers))
     })
 }
 
 pub(super) extern "C" fn unpack(context: u64) -> Status {
     status(|| {
         let (index, id) = claims::split(context);
-        process::device(index)?.unpack(id, shim::current_stream(index)?, |work| under_gil(work))
+        process::device(index)?.unpack(id, shim::current_stream(index)?)
     })
 }
 

@@ -1,10 +1,10 @@
-//! Launches of the script's own Triton kernels, which can be made again.
+//! Launches of kernels that can be made again: the script's own in Triton, and Inductor's.
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
-use super::deferring;
+use super::borrowing::{FILLS, READS};
 use super::guards::{guarded, with_gil};
 use super::torch_api::api;
 use crate::torch::operators::{self, Manner};
@@ -12,7 +12,7 @@ use crate::torch::program::Call;
 use crate::torch::recording::{self, Recorded};
 use crate::torch::storage::Storage;
 use crate::torch::table::{Access, Operand, Recording};
-use crate::torch::{process, triton};
+use crate::torch::{deferred, process, triton};
 use crate::{Addr, Error, Result};
 
 /// A call may be dropped under the runtime's locks, so its function waits here for the GIL.
@@ -24,7 +24,7 @@ struct Relaunch(Option<Py<PyAny>>);
 impl Relaunch {
     fn on(&self, addresses: &[Addr]) -> Result<()> {
         let addresses: Vec<u64> = addresses.iter().map(|addr| addr.0).collect();
-        let failed = |why: String| Error::backend("launching a Triton kernel again", why);
+        let failed = |why: String| Error::backend("launching a kernel again", why);
         let launch = |py: Python<'_>| {
             let outcome = self.0.as_ref().map(|it| it.call1(py, (addresses,))).transpose();
             outcome.map(drop).map_err(|error| failed(error.to_string()))
@@ -45,6 +45,16 @@ pub(super) fn wants_launches() -> bool {
     recording::is_wanted() || process::open_devices().any(|device| device.is_binding())
 }
 
+#[pyfunction]
+pub(super) fn is_recording() -> bool {
+    recording::is_wanted()
+}
+
+#[pyfunction]
+pub(super) fn storage_size(tensor: &Bound<'_, PyAny>) -> Option<u64> {
+    api().any_storage(tensor).map(|storage| storage.view().size)
+}
+
 /// For each pointer among a kernel's arguments, whether it may write there. `None` for a kernel that
 /// must not be launched twice.
 #[pyfunction]
@@ -52,41 +62,40 @@ pub(super) fn pointers_written_by(code: &str) -> Option<Vec<bool>> {
     triton::written_pointers(code)
 }
 
-/// Calls a function that launches `kernel`. It `uses` some tensors, each with whether it is written.
-/// `relaunch` does the same again, given an address for each one's storage.
+/// Calls a function that launches `kernel`. It `uses` some tensors, each as a `compat.Use` says.
+/// `relaunch` does the same again, given an address for each one's storage, if it then `is_repeatable`.
 #[pyfunction]
-pub(super) fn call_triton<'py>(
+pub(super) fn call_repeatable<'py>(
     kernel: &Bound<'py, PyAny>,
-    uses: (Bound<'py, PyList>, Vec<bool>),
+    uses: (Bound<'py, PyList>, Vec<u8>),
     relaunch: Py<PyAny>,
     function: &Bound<'py, PyAny>,
     arguments: &Bound<'py, PyTuple>,
     keywords: &Bound<'py, PyDict>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (tensors, writes) = uses;
+    let (tensors, uses) = uses;
     let spent = std::mem::take(&mut *SPENT.lock());
     drop(spent);
     let views: Vec<_> =
         tensors.iter().map(|it| api().any_storage(&it).map(Storage::view)).collect();
-    let operands: Vec<_> = std::iter::zip(&views, writes)
-        .map(|(view, writes)| Operand {
+    let operands: Vec<_> = std::iter::zip(&views, uses)
+        .map(|(view, used)| Operand {
             context: view.as_ref().map_or(0, |view| view.context),
-            access: if writes { Access::Write } else { Access::Read },
+            access: if used == READS { Access::Read } else { Access::Write },
             is_input: true,
+            is_filled: used == FILLS,
         })
         .collect();
     let id = kernel.as_ptr() as u64;
-    let records = guarded(|| deferring::begin(id, Manner::Operator, &operands, true))?;
+    let records = guarded(|| deferred::begin(id, Manner::Operator, &operands, true))?;
     let launched = function.call(arguments, Some(keywords));
-    let recorded = (records && launched.as_ref().is_ok_and(|it| it.is(kernel))).then(|| {
+    let is_repeatable = || relaunch.getattr(kernel.py(), "is_repeatable")?.is_truthy(kernel.py());
+    let recorded = (records && launched.is_ok() && is_repeatable().unwrap_or(false)).then(|| {
         let relaunch = Relaunch(Some(relaunch));
         let work = views.iter().flatten().map(|view| view.size).sum();
         let call = Call::Launch(Box::new(move |addresses| relaunch.on(addresses)));
         Recorded { call, inverse: None, figures: Recording::of_work(work) }
     });
-    guarded(|| {
-        operators::end(&[], recorded);
-        Ok(())
-    })?;
+    guarded(|| Ok(operators::end(&[], recorded)))?;
     launched
 }

@@ -3,6 +3,7 @@
 mod allocator;
 mod borrowing;
 mod builtins;
+mod compiled;
 mod deferring;
 mod frames;
 mod guards;

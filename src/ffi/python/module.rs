@@ -7,10 +7,10 @@ use std::time::Duration;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
-use super::guards::{guarded, message_for};
+use super::guards::{guarded, message_for, with_gil};
 use super::{
-    allocator, borrowing, builtins, deferring, labels, launches, originals, recomputing, resting,
-    saved, settings, sites, torch_api, traces,
+    allocator, borrowing, builtins, compiled, deferring, labels, launches, originals, recomputing,
+    resting, saved, settings, sites, torch_api, traces,
 };
 use crate::backend;
 use crate::policy::Registry;
@@ -63,11 +63,14 @@ mod _native {
     #[pymodule_export]
     use super::{
         HalomemError,
-        borrowing::{call_graph, call_kernel, call_reader, fix_in_fast},
+        borrowing::{call_kernel, call_reader, fix_in_fast},
         builtins::{unwrap_builtins, wrap_builtin},
+        compiled::{call_allocator, call_graph},
         deferring::settle_all,
         labels::{can_move, is_binding, label, on_first_period},
-        launches::{call_triton, pointers_written_by, wants_launches},
+        launches::{
+            call_repeatable, is_recording, pointers_written_by, storage_size, wants_launches,
+        },
         originals::saved_tensors,
         recomputing::{is_short_of_room_for, pack_recomputed},
         resting::{is_resting, on_waking},
@@ -103,6 +106,7 @@ mod _native {
     #[pyfunction]
     fn install_allocator() -> Result<()> {
         binding::join_the_job();
+        process::WITH_GIL.get_or_init(|| |work| _ = with_gil(|_| work()));
         shim::install()
     }
 

@@ -3,7 +3,7 @@
 //! Without hooks autograd keeps an operator's input itself: backward gets the very object, and
 //! follows it if its `.data` is replaced. With them it gets a new tensor on what was packed.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -15,6 +15,8 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::torch_api::api;
+use crate::torch::shim;
+use crate::torch::table::Phase;
 
 /// A tensor that was packed as an alias. That keeps no cycle through its node, and lets it be parked.
 pub(super) struct Original {
@@ -36,6 +38,7 @@ thread_local! {
     /// While a custom `Function` asks for its saved tensors, what each unpack has given, and whether that
     /// is the script's own object.
     static UNPACKED: RefCell<Option<VecDeque<Unpacked>>> = const { RefCell::new(None) };
+    static IS_FOR_A_GRAPH: Cell<bool> = const { Cell::new(false) };
 }
 
 impl Original {
@@ -96,6 +99,11 @@ pub(super) fn follow(address: usize) -> PyResult<()> {
     })
 }
 
+/// Whether what is unpacked now goes straight to a compiled backward.
+pub(super) fn is_for_a_graph() -> bool {
+    IS_FOR_A_GRAPH.get()
+}
+
 pub(super) fn note_unpacked(tensor: &Bound<'_, PyAny>, is_own: bool) {
     UNPACKED.with_borrow_mut(|all| {
         all.iter_mut().for_each(|all| all.push_back((tensor.clone().unbind(), is_own)));
@@ -107,9 +115,13 @@ pub(super) fn note_unpacked(tensor: &Bound<'_, PyAny>, is_own: bool) {
 pub(super) fn saved_tensors<'py>(
     getter: &Bound<'py, PyAny>,
     context: &Bound<'py, PyAny>,
+    is_compiled: bool,
 ) -> PyResult<Bound<'py, PyTuple>> {
     let outer = UNPACKED.replace(Some(VecDeque::new()));
+    let is_run = is_compiled && shim::current_phase() == Phase::Backward;
+    let was_for_a_graph = IS_FOR_A_GRAPH.replace(is_run);
     let tensors = getter.call1((context,));
+    IS_FOR_A_GRAPH.set(was_for_a_graph);
     let mut unpacked = UNPACKED.replace(outer).unwrap_or_default();
     let (py, tensors) = (context.py(), tensors?.cast_into::<PyTuple>()?);
     if !unpacked.iter().any(|&(_, is_own)| is_own) {

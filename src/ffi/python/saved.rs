@@ -13,7 +13,7 @@ use super::originals::{self, Original};
 use super::sites;
 use super::torch_api::{api, detach, version};
 use crate::torch::process::{self, Device};
-use crate::torch::{claims, shim};
+use crate::torch::{claims, compiled, shim};
 use crate::{ObjectId, Result, SiteId, Tier};
 
 /// Says whether a rule keeps a tensor that is being saved in fast memory, or out of it.
@@ -125,7 +125,10 @@ pub(super) fn pack(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
         let packed = hold(tensor)?;
         let Some((device, id)) = packed.hold else { return Ok(packed) };
         let answers = ask_about(py, device)?;
-        guarded(|| save(device, id, answers))?;
+        let next_node = api().next_node(py)?;
+        guarded(|| {
+            save(device, id, answers).and_then(|()| compiled::note_saved(device, id, next_node))
+        })?;
         Ok(packed)
     })
 }
@@ -158,7 +161,9 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
         let tensor = if hold.is_some() { detach(kept)? } else { kept.clone() };
         if let Some((device, id)) = hold {
             let device = process::device(device.index)?;
-            guarded(|| device.unpack(id, shim::current_stream(device.index)?, |work| work()))?;
+            if !(originals::is_for_a_graph() && device.lend_to_backward(id)) {
+                guarded(|| device.unpack(id, shim::current_stream(device.index)?))?;
+            }
         }
         originals::note_unpacked(&tensor, own.is_some());
         Ok(tensor)

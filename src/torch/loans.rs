@@ -1,0 +1,64 @@
+//! Saved storages that a compiled graph can reach.
+//!
+//! A graph's code does nothing to a tensor but hand it to operators and kernels, all of which we see.
+//! So it may have a tensor that is parked, on *loan*. A loan is a hold with no reference, so it ends
+//! with the storage at the latest.
+
+use super::ledger::{Ledger, Loan};
+use super::process::Device;
+use crate::{ObjectId, Result, SiteId, Stream};
+
+impl Ledger {
+    /// False if it can't be parked.
+    fn lend(&mut self, id: ObjectId, loan: Loan) -> bool {
+        let Some(claim) = self.claims.get_mut(&id).filter(|it| it.may_move && !it.is_bound) else {
+            return false;
+        };
+        if claim.loan.replace(loan).is_none() {
+            self.hold(id);
+        }
+        true
+    }
+}
+
+impl Device {
+    /// Saves a buffer that the graph goes on using.
+    pub(super) fn save_for_graph(&self, id: ObjectId, site: SiteId, stream: Stream) -> Result<()> {
+        let mut ledger = self.ledger.lock();
+        let is_new = ledger.claims.get(&id).is_some_and(|it| it.loan.is_none() && it.users == 0);
+        if is_new && ledger.lend(id, Loan::InUse) {
+            self.announce(ledger, id, site, stream)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn park_for_graph(&self, id: ObjectId) -> Result<()> {
+        let ledger = &mut *self.ledger.lock();
+        let claim = ledger.claims.get_mut(&id).filter(|it| it.can_be_bound() && it.users == 0);
+        let Some(loan @ Loan::InUse) = claim.and_then(|it| it.loan.as_mut()) else { return Ok(()) };
+        *loan = Loan::Idle;
+        ledger.stop_watching(id);
+        ledger.repoint(id, None);
+        self.runtime.park(id)
+    }
+
+    /// In place of an unpack. The storage is fetched when the graph comes to it.
+    pub fn lend_to_backward(&self, id: ObjectId) -> bool {
+        !self.is_capturing() && self.ledger.lock().lend(id, Loan::Idle)
+    }
+
+    /// Fetches a storage that is about to be used, if it may be parked.
+    pub(super) fn take_back(&'static self, id: ObjectId, stream: Stream) -> Result<()> {
+        if !self.ledger.lock().is_away(id) {
+            return Ok(());
+        }
+        self.unpack(id, stream).and_then(|()| self.end_loan(id))
+    }
+
+    pub(super) fn end_loan(&self, id: ObjectId) -> Result<()> {
+        let mut ledger = self.ledger.lock();
+        let loan = ledger.claims.get_mut(&id).and_then(|claim| claim.loan.take());
+        loan.map_or(Ok(()), |_| self.release_in(ledger, id))
+    }
+}

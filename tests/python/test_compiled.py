@@ -1,0 +1,128 @@
+"""Tensors that leave and come back inside Inductor's graphs, with the bits of stock's compiled run."""
+
+import pytest
+import torch.nn.functional as F
+from jobs import COPIES_ONLY, MIB, REBUILDING, WIDTH, digest, growth
+from torch._dynamo.utils import counters
+
+import torch
+from torch import nn
+
+LAYERS = 10
+
+
+class Block(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.gain, self.dropout = nn.Parameter(torch.ones(WIDTH)), dropout
+        self.up, self.gate, self.down = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        normal = x * x.square().mean(-1, keepdim=True).add(1e-6).rsqrt() * self.gain
+        hidden = F.silu(self.gate(normal)) * self.up(normal)
+        return x + self.down(F.dropout(hidden, self.dropout))
+
+
+def model_on(machine, **options):
+    config = torch._inductor.config
+    # Two runs could time their way to different kernels.
+    config.compile_threads, config.shape_padding, config.triton.autotune_pointwise = 1, False, False
+    config.dynamic_scale_rblock = False
+    return nn.Sequential(*(Block(**options) for _ in range(LAYERS))).to(machine.device)
+
+
+def train(machine, model, forward, share=lambda step: 1):
+    def loss(step):
+        return forward(machine.batch(share(step))).square().mean()
+
+    return machine.train(model, 5, loss), counters["stats"]["unique_graphs"]
+
+
+def like_stock(machine, job, config=REBUILDING):
+    # The stock run fills Inductor's caches, so the other finds them warm.
+    expected = machine.stock(job)
+    result, stats = machine.run(job, config=config, budget=22 * machine.activation + 8 * MIB)
+    assert result == expected and stats["bytes_spilled"] == 0
+    return stats
+
+
+@pytest.mark.quick
+def test_a_whole_model_is_rebuilt_inside_its_graphs(machine):
+    def job():
+        model = model_on(machine)
+        return train(machine, model, torch.compile(model))
+
+    stats = like_stock(machine, job)
+    assert stats["bytes_recomputed"] > 5 * 10 * machine.activation
+
+
+def test_a_whole_model_is_copied_ahead_of_need(machine):
+    def job():
+        model = model_on(machine)
+        compiled = torch.compile(model)
+        result = train(machine, model, compiled)
+        moved, on_demand = growth(
+            lambda: compiled(machine.batch()).square().mean().backward(),
+            "bytes_moved",
+            "bytes_on_demand",
+        )
+        assert on_demand <= moved / 10
+        return result
+
+    assert like_stock(machine, job, COPIES_ONLY)["bytes_moved"] > 0
+
+
+def test_compiled_blocks_with_dropout(machine):
+    def job():
+        model = model_on(machine, dropout=0.1)
+        for block in model:
+            block.compile()
+        return train(machine, model, model)
+
+    assert like_stock(machine, job)["bytes_recomputed"] > 0
+
+
+def test_dynamic_shapes(machine):
+    def job():
+        model = model_on(machine)
+        compiled = torch.compile(model, dynamic=True)
+        return train(machine, model, compiled, lambda step: [1, 0.7, 1.1, 0.1, 0.9][step])
+
+    assert like_stock(machine, job)["bytes_recomputed"] > 0
+
+
+def test_results_that_the_script_keeps_and_a_second_backward(machine):
+    def job():
+        torch._functorch.config.donated_buffer = False
+        model, seen = model_on(machine), []
+
+        @torch.compile
+        def forward(x):
+            early = model[:2](x)
+            return model[2:](early).square().mean(), early
+
+        for step in range(4):
+            loss, early = forward(machine.batch())
+            if step != 2:
+                loss.backward(retain_graph=True)
+                loss.backward()
+            del loss
+            seen.append(digest([early, [it.grad for it in model.parameters()]]))
+        return seen
+
+    assert like_stock(machine, job)["bytes_recomputed"] > 0
+
+
+def test_a_launcher_that_is_not_recognised_is_named_once_and_changes_no_result(machine, capfd):
+    def job():
+        from torch._inductor.codecache import CppPythonBindingsCodeCache as Cache
+        from torch._inductor.runtime.triton_heuristics import CachingAutotuner as Tuner
+
+        load = Cache.load_pybinding_async.__func__
+        Cache.load_pybinding_async = classmethod(getattr(load, "__wrapped__", load))
+        Tuner.run = getattr(Tuner.run, "__wrapped__", Tuner.run)
+        model = model_on(machine)
+        return train(machine, model, torch.compile(model))
+
+    machine.like_stock(job, moves=False, budget=22 * machine.activation + 8 * MIB)
+    assert capfd.readouterr().err.count("takes addresses outside") == 1
