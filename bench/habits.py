@@ -46,6 +46,10 @@ def fsdp(model: nn.Module, blocks: list[Any]) -> nn.Module:
     return model
 
 
+def compiled(model: Any, _blocks: list[Any]) -> Any:
+    return torch.compile(model)
+
+
 def compiled_blocks(model: Any, blocks: list[Any]) -> Any:
     for block in blocks:
         block.compile()

@@ -84,6 +84,12 @@ def liger(job: Job) -> Trainer:
     return plain(job)
 
 
+def partitioner(job: Job) -> Trainer:
+    """The compiler's own choice of what to recompute, which changes what it fuses."""
+    torch._functorch.config.activation_memory_budget = 0.5
+    return plain(job)
+
+
 def torchao(job: Job) -> Trainer:
     del sys.modules["torchao"]  # Hidden by run.py.
     from torchao.optim import CPUOffloadOptimizer
@@ -107,4 +113,5 @@ OFFLOADERS = {
     "torchao": torchao,
     "fsdp2": fsdp2,
     "liger": liger,
+    "partitioner": partitioner,
 }

@@ -240,6 +240,10 @@ WORKLOADS = {
     "activations": Workload(
         _activations, [None, 46.8, 41.6, "70%", 26, 16], ["checkpoint", "save_on_cpu", "trl"]
     ),
+    "blocks": Workload(
+        lambda: _activations(habits.compiled_blocks), [26, 20], ["checkpoint", "partitioner"]
+    ),
+    "whole": Workload(lambda: _activations(habits.compiled), [34, 26], ["partitioner"]),
     "cached": Workload(_cached, [26], []),
     "fused": Workload(_fused, ["90%", "70%", "50%"], ["checkpoint"]),
     "gpt2": Workload(_gpt2, ["90%", "70%", "50%"], ["checkpoint"]),

@@ -46,7 +46,9 @@ inline Keeping how_to_keep(const at::TensorBase& tensor, uint64_t& context) {
     // A dispatch mode, such as a tracer, may know tensors by their identity.
     const bool is_observed = c10::impl::TorchDispatchModeTLS::stack_len() > 0 ||
                              c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch);
-    if (is_forked || is_observed || typeid(impl) != typeid(c10::TensorImpl))
+    if (is_forked || typeid(impl) != typeid(c10::TensorImpl)) return Keeping::AsStock;
+    // The first call of a compiled graph runs under a mode that only checks its operators.
+    if (is_observed && !runtime->has_graph_returned(at::sequence_number::peek()))
         return Keeping::AsStock;
     void* const object = python_object_of(*impl.pyobj_slot()).address;
     return runtime->how_to_keep(object, storage_of(&impl), &context);

@@ -372,6 +372,8 @@ struct RuntimeCalls {
   // For a dense tensor's Python object and storage, of which either may be null. An alias is a hold on
   // the storage, whose context the next three take.
   Keeping (*how_to_keep)(void *python_object, void *storage, uint64_t *context);
+  // Whether a compiled forward has returned on this thread, with no node of autograd's made since.
+  bool (*has_graph_returned)(uint64_t next_node);
   // Once the alias exists. It counts even if this fails.
   Status (*hold)(uint64_t context);
   // Makes the storage usable. The caller has a tensor on it that is no hold.

@@ -169,6 +169,10 @@ impl Run {
     }
 }
 
+pub(crate) fn has_returned(next_node: u64) -> bool {
+    ENDED.with_borrow(|ended| ended.as_ref().is_some_and(|it| it.next_node == next_node))
+}
+
 /// A custom `Function` has saved an object, while autograd's next node had this number.
 pub(crate) fn note_saved(device: &Device, id: ObjectId, next_node: u64) -> Result<()> {
     let is_last = ENDED.with_borrow_mut(|ended| {

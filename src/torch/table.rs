@@ -391,6 +391,8 @@ pub struct RuntimeCalls {
         storage: *mut c_void,
         context: &mut u64,
     ) -> Keeping,
+    /// Whether a compiled forward has returned on this thread, with no node of autograd's made since.
+    pub has_graph_returned: extern "C" fn(next_node: u64) -> bool,
     /// Once the alias exists. It counts even if this fails.
     pub hold: extern "C" fn(context: u64) -> Status,
     /// Makes the storage usable. The caller has a tensor on it that is no hold.

@@ -53,21 +53,23 @@ def test_a_whole_model_is_rebuilt_inside_its_graphs(machine):
         return train(machine, model, torch.compile(model))
 
     stats = like_stock(machine, job)
-    assert stats["bytes_recomputed"] > 5 * 10 * machine.activation
+    assert stats["bytes_recomputed"] > max(5 * 10 * machine.activation, stats["bytes_moved"])
 
 
 def test_a_whole_model_is_copied_ahead_of_need(machine):
     def job():
         model = model_on(machine)
         compiled = torch.compile(model)
-        result = train(machine, model, compiled)
-        moved, on_demand = growth(
-            lambda: compiled(machine.batch()).square().mean().backward(),
-            "bytes_moved",
-            "bytes_on_demand",
-        )
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def step():
+            compiled(machine.batch()).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        moved, on_demand = [growth(step, "bytes_moved", "bytes_on_demand") for _ in range(4)][-1]
         assert on_demand <= moved / 10
-        return result
+        return model.state_dict()
 
     assert like_stock(machine, job, COPIES_ONLY)["bytes_moved"] > 0
 

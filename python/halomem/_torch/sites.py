@@ -21,6 +21,7 @@ def name(frame: FrameType | None, layer: CodeType | None) -> str:
     text = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "backward"
     if layer is not None:
         # Before Python 3.11, code doesn't know its class.
-        owner = getattr(layer, "co_qualname", "").rpartition(".")[0].lstrip("_")
+        owner = getattr(layer, "co_qualname", "").rpartition(".")[0].removesuffix(".<locals>")
+        owner = owner.rpartition("<locals>.")[2].lstrip("_")
         text += f" {owner or os.path.basename(layer.co_filename)}"
     return text.encode(errors="replace").decode()

@@ -39,6 +39,7 @@ pub(super) static CALLS: RuntimeCalls = RuntimeCalls {
     expose,
     before_new_data,
     how_to_keep: keeping::how_to_keep,
+    has_graph_returned: keeping::has_graph_returned,
     hold: keeping::hold,
     unpack: keeping::unpack,
     release: keeping::release,

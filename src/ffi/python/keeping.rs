@@ -9,7 +9,7 @@ use super::saved;
 use super::torch_api::api;
 use crate::torch::storage::Storage;
 use crate::torch::table::{Keeping, Status};
-use crate::torch::{claims, process, shim};
+use crate::torch::{claims, compiled, process, shim};
 
 unsafe extern "C" {
     // Every CPython has it, though its limited API does not.
@@ -35,6 +35,10 @@ pub(super) unsafe extern "C" fn how_to_keep(
     // objects that it has saved.
     // SAFETY: it may be called from any thread.
     if unsafe { PyGILState_Check() } == 0 { Keeping::Alias } else { Keeping::InPython }
+}
+
+pub(super) extern "C" fn has_graph_returned(next_node: u64) -> bool {
+    report_once(|| Ok(compiled::has_returned(next_node))).unwrap_or_default()
 }
 
 pub(super) extern "C" fn hold(context: u64) -> Status {
