@@ -92,10 +92,6 @@ pub(crate) fn contexts() -> Vec<u64> {
     })
 }
 
-fn has_width(width: u64) -> bool {
-    with_all(|all| all.storages.values().any(|it| it.node.is_some() && it.width == width))
-}
-
 /// Forgets a storage that has died. False if it was not deferred.
 pub(crate) fn free(context: u64) -> bool {
     let Some(id) = id_of(context) else { return false };
@@ -124,10 +120,10 @@ pub(crate) fn is_wanted(wise: &RowWise, goes_on: bool) -> bool {
         let phase = shim::current_phase();
         // A whole loss has three such matrices at its peak.
         let to_come = if kind == RowKind::Map && phase != Phase::Backward { 3 } else { 2 };
-        let may_start = device.ledger.lock().widths.may_start(width, kind, phase);
-        may_start
-            && (device.runtime.is_short_of(size * to_come)
-                || (phase == Phase::Backward && has_width(width)))
+        let widths = &device.ledger.lock().widths;
+        // A loss that was tiled once stays so, since passes that are alike can share a plan.
+        widths.may_start(width, kind, phase)
+            && (widths.is_of_a_loss(width) || device.runtime.is_short_of(size * to_come))
     };
     (goes_on || (size >= device.runtime.capacity() / CHAINS_PER_BUDGET && starts()))
         && !device.is_capturing()

@@ -38,6 +38,10 @@ impl Widths {
         *known = outcome.max(*known);
     }
 
+    pub fn is_of_a_loss(&self, width: u64) -> bool {
+        self.0.get(&width) == Some(&Outcome::Loss)
+    }
+
     /// Whether an operator on tensors that have memory may be the first of a chain.
     pub fn may_start(&self, width: u64, kind: RowKind, phase: Phase) -> bool {
         let known = self.0.get(&width).copied();
@@ -47,7 +51,7 @@ impl Widths {
             (_, Phase::Backward) => known == Some(Outcome::Loss),
             (RowKind::Spread, _) => false,
             (RowKind::Softmax, _) => known != Some(Outcome::Softmax),
-            (RowKind::Map, _) => known.map_or(phase == Phase::Forward, |it| it == Outcome::Loss),
+            (RowKind::Map, _) => known.is_none_or(|it| it == Outcome::Loss),
         }
     }
 }

@@ -2,7 +2,8 @@
 
 import pytest
 import torch.nn.functional as F
-from jobs import COPIES_ONLY, MIB, REBUILDING, WIDTH, digest, growth
+from halomem._torch import compat
+from jobs import COPIES_ONLY, MIB, REBUILDING, WIDTH, digest, growth, in_child
 from torch._dynamo.utils import counters
 
 import torch
@@ -113,6 +114,71 @@ def test_results_that_the_script_keeps_and_a_second_backward(machine):
         return seen
 
     assert like_stock(machine, job)["bytes_recomputed"] > 0
+
+
+def test_a_compiled_optimizer(machine):
+    def job():
+        model = model_on(machine)
+        optimizer = torch.optim.SGD(model[-1].parameters(), 0.01, momentum=0.9)
+        compiled, step = torch.compile(model), torch.compile(optimizer.step)
+        for _ in range(4):
+            compiled(machine.batch()).square().mean().backward()
+            step()
+            model.zero_grad()
+        return model.state_dict()
+
+    assert like_stock(machine, job)["bytes_recomputed"] > 0
+
+
+def test_compiled_blocks_under_fsdp2(machine):
+    def job():
+        from torch import distributed
+        from torch.distributed.fsdp import fully_shard
+
+        backend = "nccl" if machine.device == "cuda" else "gloo"
+        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+        model, mesh = model_on(machine), distributed.init_device_mesh(machine.device, (1,))
+        for block in model:
+            block.compile()
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(4):
+            model(machine.batch()).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [it.to_local() for it in model.parameters()]
+
+    assert like_stock(machine, job)["bytes_recomputed"] > 0
+
+
+@pytest.mark.quick
+def test_inductors_triton_kernels_are_understood_in_this_release():
+    def job():
+        import triton_kernels
+        from torch._inductor.runtime import hints, triton_heuristics
+
+        def describe(kernel, changed):
+            device = hints.DeviceProperties("cuda", 0, multi_processor_count=132, cc=90, major=9)
+            about = {"signature": {}, "device": device._replace(warp_size=32), "constants": {}}
+            ours = {
+                "grid_type": "Grid1D",
+                "mutated_arg_names": changed,
+                "autotune_pointwise": False,
+            }
+            make = triton_heuristics.pointwise({"x": 1024}, about, inductor_meta=ours)
+            return compat.describe_triton(make(kernel))
+
+        plain, adding = triton_kernels.as_inductors, triton_kernels.as_inductors_with_atomics
+        return describe(plain, []), describe(plain, ["out_ptr0"]), describe(adding, [])
+
+    pytest.importorskip("triton")
+    reads, writes, fills = compat.Use
+    assert [(list(it.uses[:3]), it.is_repeatable) for it in in_child(job)] == [
+        ([writes, reads, fills], True),
+        ([writes, reads, writes], True),
+        ([writes, reads, writes], False),
+    ]
 
 
 def test_a_launcher_that_is_not_recognised_is_named_once_and_changes_no_result(machine, capfd):

@@ -52,3 +52,14 @@ def count_calls(counter, x, out, BLOCK: tl.constexpr):
 @triton.jit
 def through_a_table(table, out):
     tl.store(out, tl.load(tl.load(table).to(tl.int64).to(tl.pointer_type(tl.float32))))
+
+
+@triton.jit
+def as_inductors(in_out_ptr0, in_ptr0, out_ptr0, XBLOCK: tl.constexpr):
+    places = tl.arange(0, XBLOCK)
+    tl.store(out_ptr0 + places, tl.load(in_ptr0 + places) + tl.load(in_out_ptr0 + places))
+
+
+@triton.jit
+def as_inductors_with_atomics(in_out_ptr0, in_ptr0, out_ptr0, XBLOCK: tl.constexpr):
+    tl.atomic_add(out_ptr0, tl.load(in_ptr0) + tl.load(in_out_ptr0))

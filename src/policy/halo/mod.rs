@@ -102,7 +102,8 @@ impl Recomputer for Halo {
         let Some(slot) = pass.recorder.slot(id) else { return false };
         let Slot { name, accesses, .. } = pass.recorder.trace.slots[slot];
         let is_unknown = pass.is_tight && self.book.wants(name);
-        accesses == 1 && (is_unknown || pass.wants_recipe(slot, self.library.peak(), view))
+        let known_peak = self.library.peak(pass.recorder.trace.base);
+        accesses == 1 && (is_unknown || pass.wants_recipe(slot, known_peak, view))
     }
 
     fn quoted(&mut self, id: ObjectId, quote: Option<&Quote>, view: &View<'_>) -> Answer {

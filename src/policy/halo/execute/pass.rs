@@ -149,7 +149,7 @@ impl Pass {
     }
 
     /// Whether an object that has just been saved may have to be dropped. `known_peak` is the highest
-    /// demand of any earlier pass.
+    /// demand that earlier passes point to.
     pub fn wants_recipe(&self, slot: usize, known_peak: Bytes, view: &View<'_>) -> bool {
         let is_doubtful = |(peak, _)| peak + view.capacity() / DOUBT > view.usable();
         match &self.course {

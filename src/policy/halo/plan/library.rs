@@ -88,11 +88,13 @@ pub(crate) struct Library {
     /// Oldest first.
     passes: Vec<Known>,
     peak: Bytes,
+    /// The most by which a pass's demand has risen above its base.
+    growth: Bytes,
 }
 
 impl Library {
     pub fn new(ranking: Ranking) -> Self {
-        Self { ranking, passes: Vec::new(), peak: Bytes::ZERO }
+        Self { ranking, passes: Vec::new(), peak: Bytes::ZERO, growth: Bytes::ZERO }
     }
 
     fn trace(&self, known: Match) -> &Trace {
@@ -135,9 +137,9 @@ impl Library {
             .is_some_and(|known| known.trace.overflowed || known.trace.peak() > capacity)
     }
 
-    /// The highest demand of any pass so far.
-    pub fn peak(&self) -> Bytes {
-        self.peak
+    /// The highest demand to expect, by the passes so far, of one that starts with `base`.
+    pub fn peak(&self, base: Bytes) -> Bytes {
+        self.peak.max(base + self.growth)
     }
 
     /// What it takes to plan a pass that starts with a demand of `base`, unless its plan nearly holds.
@@ -181,6 +183,7 @@ impl Library {
     /// Keeps a finished pass. If its own plan made too little room, that lacked over `shortfall`.
     pub fn learn(&mut self, trace: Trace, shortfall: Option<Bytes>, headroom: Bytes) {
         self.peak = self.peak.max(trace.peak());
+        self.growth = self.growth.max(trace.peak().saturating_sub(trace.base));
         // At once, since each new plan shifts the heap's layout.
         let widenings = shortfall.map_or(0, |bytes| 1 + bytes.0 / headroom.0.max(1));
         let near = |a: Bytes, b: Bytes| a.abs_diff(b) <= tolerance(headroom);
