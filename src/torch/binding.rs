@@ -6,7 +6,6 @@ use std::hash::{BuildHasher, Hash};
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
-use super::claims::RECENT;
 use super::ledger::{Ledger, Reach};
 use super::period::Moment;
 use super::process::{self, Device};
@@ -79,7 +78,7 @@ impl Device {
         uses: &[(ObjectId, bool)],
         stream: Stream,
     ) -> Result<()> {
-        self.park_unreachable(ledger, RECENT)?;
+        self.park_unreachable(ledger, false)?;
         ledger.has_uses_to_end = false;
         let operators = std::mem::take(&mut ledger.operators);
         self.runtime.switch_after(operators, uses, stream, &mut ledger.owner())
@@ -116,7 +115,7 @@ impl Device {
         while let Some(&(id, _)) = ledger.young.front().filter(|(_, old_at)| *old_at <= tick) {
             ledger.young.pop_front();
             if ledger.claims.get(&id).is_some_and(|claim| claim.holds > 0) {
-                self.park_unreachable(ledger, RECENT)?;
+                self.park_unreachable(ledger, ledger.reach == Reach::All)?;
             }
             let claim = ledger.claims.get(&id).filter(|it| ledger.is_within(ledger.reach, it));
             let Some(size) = claim.map(|claim| claim.size) else { continue };

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::MutexGuard;
 
-use super::claims::{RECENT, decode};
+use super::claims::decode;
 use super::ledger::{Ledger, Reach};
 use super::process::{self, Device};
 use super::table::Request;
@@ -45,8 +45,8 @@ impl Device {
         let origin = self.runtime.origins.here(size, frames);
         let mut ledger = self.ledger.lock();
         if size >= self.min_object {
-            let is_short = ledger.reachable.len() > RECENT && self.runtime.room() < size * 2;
-            self.park_unreachable(&mut ledger, if is_short { usize::MAX } else { RECENT })?;
+            let is_short = ledger.reachable.has_lingering() && self.runtime.room() < size * 2;
+            self.park_unreachable(&mut ledger, is_short)?;
         }
         let object = match request.pool.key() {
             None => self.runtime.allocate_from(origin, size, stream, Some(&mut ledger.owner()))?,

@@ -7,10 +7,6 @@ use super::storage::Storage;
 use super::table::{Phase, Saver};
 use crate::{Addr, Allocation, Bytes, ObjectId, Owner, Result, Runtime, Stream};
 
-/// How many of the latest saved storages each hook and allocation looks at. A job may keep
-/// thousands reachable, and those are looked at only when memory is short.
-pub(super) const RECENT: usize = 256;
-
 /// What a deferred storage's context has in place of a device.
 pub(super) const DEFERRED: usize = MOST_DEVICES;
 const OWNERS: u64 = 2 * MOST_DEVICES as u64;
@@ -112,7 +108,7 @@ impl Device {
     /// Makes a held storage usable on `stream`. The caller has a tensor on it that is no hold.
     pub(super) fn fetch(&self, id: ObjectId, stream: Stream, how: Fetch) -> Result<()> {
         let ledger = &mut *self.ledger.lock();
-        self.park_unreachable(ledger, RECENT)?;
+        self.park_unreachable(ledger, false)?;
         let Some(claim) = ledger.claims.get(&id).filter(|it| !it.is_bound) else { return Ok(()) };
         let was_parked = claim.addr.is_none();
         let object = how(&self.runtime, id, stream, Some(&mut ledger.owner()))?;
@@ -123,18 +119,15 @@ impl Device {
         Ok(())
     }
 
-    /// Looks at the `latest` saved storages.
-    pub(super) fn park_unreachable(&self, ledger: &mut Ledger, latest: usize) -> Result<()> {
-        let mut index = ledger.reachable.len().saturating_sub(latest);
-        while let Some(&(id, storage, holds)) = ledger.reachable.get(index) {
-            if storage.is_only_reached_by(holds) {
-                ledger.reachable.remove(index);
-                ledger.repoint(id, None);
-                self.runtime.park(id)?;
-            } else {
-                index += 1;
-            }
-        }
-        Ok(())
+    /// Parks the saved storages that the script has let go of, or those that a quick look finds.
+    pub(super) fn park_unreachable(&self, ledger: &mut Ledger, is_thorough: bool) -> Result<()> {
+        let let_go =
+            ledger.reachable.take(is_thorough, |&(it, holds)| it.is_only_reached_by(holds));
+        let park = |id| {
+            ledger.repoint(id, None);
+            self.runtime.park(id)
+        };
+        // None may be left out of `reachable` and not be parked, whatever fails.
+        let_go.into_iter().map(park).fold(Ok(()), Result::and)
     }
 }

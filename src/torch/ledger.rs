@@ -12,6 +12,7 @@ use rustc_hash::FxHashMap;
 use super::lineage::{Lineage, ValueId};
 use super::period::Period;
 use super::program::{Call, Program};
+use super::reachable::Reachable;
 use super::storage::{Claimed, Retained, Watched};
 use super::table::NOWHERE;
 use super::tiles::Leaf;
@@ -30,8 +31,8 @@ pub(crate) struct Ledger {
     /// Each with its number among all blocks, unless it can never be claimed.
     pub at_address: FxHashMap<Addr, (ObjectId, Option<u64>)>,
     pub claims: FxHashMap<ObjectId, Claim>,
-    /// The saved storages that are not parked, with their holds, oldest first.
-    pub reachable: Vec<(ObjectId, Watched, u32)>,
+    /// The saved storages that are not parked, with the references that are holds.
+    pub reachable: Reachable<(Watched, u32)>,
     /// How many claims have holds.
     pub held: usize,
     pub reach: Reach,
@@ -195,7 +196,7 @@ impl Ledger {
         claim.addr.map(|addr| self.at_address.remove(&addr));
         if claim.holds > 0 {
             self.held -= 1;
-            self.stop_watching(id);
+            self.reachable.remove(id);
         }
         if claim.is_bound {
             self.period.forget(id);
@@ -244,12 +245,6 @@ impl Ledger {
         self.claims.get(&id).is_some_and(|it| it.addr.is_none() || it.loan == Some(Loan::Idle))
     }
 
-    pub fn stop_watching(&mut self, id: ObjectId) {
-        if let Some(index) = self.reachable.iter().rposition(|entry| entry.0 == id) {
-            self.reachable.remove(index);
-        }
-    }
-
     /// Counts one more reference that is ours to a claimed storage. That reference exists already.
     pub fn hold(&mut self, id: ObjectId) {
         let Some(claim) = self.claims.get_mut(&id) else { return };
@@ -276,11 +271,11 @@ impl Ledger {
     /// Brings `reachable` up to date with a claim.
     pub fn watch(&mut self, id: ObjectId, was_watched: bool) {
         if was_watched {
-            self.stop_watching(id);
+            self.reachable.remove(id);
         }
         if let Some(claim) = self.claims.get(&id).filter(|it| it.can_be_bound() && it.holds > 0) {
             let references = claim.holds - u32::from(claim.loan.is_some());
-            self.reachable.push((id, claim.storage.watch(), references));
+            self.reachable.add(id, (claim.storage.watch(), references));
         }
     }
 
@@ -342,7 +337,7 @@ impl Ledger {
             let Some(claim) = self.claims.get_mut(&id) else { continue };
             (claim.is_bound, self.has_uses_to_end) = (true, true);
             if claim.holds > 0 {
-                self.stop_watching(id);
+                self.reachable.remove(id);
             }
         }
     }

@@ -38,7 +38,7 @@ impl Device {
         let claim = ledger.claims.get_mut(&id).filter(|it| it.can_be_bound() && it.users == 0);
         let Some(loan @ Loan::InUse) = claim.and_then(|it| it.loan.as_mut()) else { return Ok(()) };
         *loan = Loan::Idle;
-        ledger.stop_watching(id);
+        ledger.reachable.remove(id);
         ledger.repoint(id, None);
         self.runtime.park(id)
     }

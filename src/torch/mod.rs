@@ -25,6 +25,7 @@ mod period;
 pub(crate) mod pools;
 pub(crate) mod process;
 pub(crate) mod program;
+mod reachable;
 mod rebuilding;
 pub(crate) mod recording;
 mod saving;

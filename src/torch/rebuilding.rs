@@ -235,6 +235,7 @@ impl Device {
     /// Forgets the lineage, which is of use only until what it led to has been saved.
     pub(super) fn end_epoch(&self, mut ledger: MutexGuard<'_, Ledger>) {
         ledger.lineage.end_epoch();
+        ledger.reachable.start_over();
         ledger.kept_bytes = Default::default();
         let kept = std::mem::take(&mut ledger.kept);
         drop((ledger, kept));

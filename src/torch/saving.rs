@@ -2,7 +2,6 @@
 
 use parking_lot::MutexGuard;
 
-use super::claims::RECENT;
 use super::ledger::{Ledger, Reach};
 use super::process::{self, Device};
 use super::shim;
@@ -29,7 +28,7 @@ impl Device {
         let _unused;
         let mut guard = guard;
         let ledger = &mut *guard;
-        self.park_unreachable(ledger, RECENT)?;
+        self.park_unreachable(ledger, false)?;
         if ledger.claims.get(&id).is_none_or(|claim| claim.is_bound) {
             return Ok(());
         }

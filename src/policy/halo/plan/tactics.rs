@@ -24,7 +24,6 @@ struct Mix {
     weights_sooner: bool,
 }
 
-/// It serves alone when there are no times to go by.
 const USUAL: Mix = Mix {
     copied: 0.6,
     early: 0.125,
@@ -88,11 +87,9 @@ impl Problem<'_> {
     }
 
     fn fastest(&self) -> Plan {
-        let peak = self.trace.peak_interval();
-        let Some(costs) = &self.costs else {
-            return self.plan(USUAL, self.recipe_seconds(peak));
-        };
-        let until_peak = costs[..peak].iter().map(|cost| cost.device).sum();
+        // With no times to go by, as for new sizes, no copy is known to be hidden.
+        let Some(costs) = &self.costs else { return self.plan(USUAL, 0.0) };
+        let until_peak = costs[..self.trace.peak_interval()].iter().map(|cost| cost.device).sum();
         let judged = |mix| {
             let plan = self.plan(mix, until_peak);
             Judged { forecast: forecast(&plan, costs, self.link, SLOW_HOST), mix, plan }
@@ -144,12 +141,6 @@ impl Problem<'_> {
 
     fn may_spill(&self, plan: &Plan) -> bool {
         self.spills > 0 && !plan.fits
-    }
-
-    /// What it takes to rebuild all that is idle in an interval, which stands for computing it.
-    fn recipe_seconds(&self, interval: usize) -> f64 {
-        let idle = self.trace.gaps.iter().filter(|gap| (gap.start..gap.end).contains(&interval));
-        idle.filter_map(|gap| self.rebuilds[gap.slot].as_ref()).map(|it| it.cost.device).sum()
     }
 
     fn plan(&self, mix: Mix, until_peak: f64) -> Plan {
