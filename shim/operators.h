@@ -2,7 +2,6 @@
 #pragma once
 
 #include <c10/util/ParallelGuard.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include "collectives.h"
 #include "hidden.h"
@@ -18,7 +17,7 @@ constexpr c10::DispatchKeySet BENEATH_WATCHERS(c10::DispatchKeySet::FULL_AFTER,
                                                c10::DispatchKey::BackendSelect);
 
 inline Phase current_phase() noexcept {
-    if (torch::autograd::get_current_graph_task_id() != -1) return Phase::Backward;
+    if (is_in_backward()) return Phase::Backward;
     return current_saver() == Saver::Nobody ? Phase::Other : Phase::Forward;
 }
 

@@ -102,7 +102,9 @@ public:
         if (wise_.kind == RowKind::InPlace) return {{given_[0]}};
         shape_.pop_back();
         if (model.dim() == 2) shape_.push_back(model.size(1));
-        const at::Tensor result = Geometry::contiguous(model.scalar_type(), shape_).on(*storage);
+        Geometry geometry = Geometry::contiguous(model.scalar_type(), shape_);
+        if (keeps_strides()) geometry.strides = tensor(0).strides();
+        const at::Tensor result = geometry.on(*storage);
         return form_ == Form::Loss ? loss_from(result) : torch::jit::Stack{result};
     }
 
@@ -228,15 +230,17 @@ private:
                 return on_rows(1) && add(0, Cut::Matrix) && tensor(2).size(-1) > 0 &&
                        add_like(2, tensor(2).size(-1));
             case Form::Scatter:
-                // Several additions to a row could come in any order.
-                return on_rows(1) && add(0, Cut::Matrix) && add_like(2, 1) && add_like(3, 1);
+                // Several additions to a row could come in any order. A forward has checked the
+                // indices.
+                return is_in_backward() && on_rows(1) && add(0, Cut::Matrix) && add_like(2, 1) &&
+                       add_like(3, 1);
             case Form::Loss:
                 // The tiles only pick the values. `loss_from` does the rest.
                 arguments_[2] = c10::IValue(), arguments_[3] = int64_t(at::Reduction::None);
                 return has_plain_weights(2) && add(0, Cut::Matrix) && add_targets(1);
             default: {
                 const bool has_rows = given_[4].toInt() == at::Reduction::None;
-                return (!has_rows || tensor(0).sizes().equals(leading())) &&
+                return is_in_backward() && (!has_rows || tensor(0).sizes().equals(leading())) &&
                        add(0, has_rows ? Cut::Vector : Cut::Whole) && add(1, Cut::Shape) &&
                        add_targets(2) && (!is_input(3) || add(3, Cut::Whole)) && add(6, Cut::Whole);
             }
@@ -254,9 +258,28 @@ private:
             if (!is_input(place)) continue;
             // A tensor with no dimension counts for less in choosing the result's type.
             const Cut cut = tensor(place).dim() == 0 ? Cut::Whole : Cut::Matrix;
-            if (tensor(place).is_complex() || !add(place, cut)) return false;
+            const bool overlaps = wise_.kind == RowKind::InPlace &&
+                                  tensor(place).is_alias_of(tensor(0)) &&
+                                  !tensor(place).is_same(tensor(0));
+            if (overlaps || !is_in_order(tensor(place)) || !add(place, cut)) return false;
         }
         return wise_.kind != RowKind::InPlace || tensor(0).sizes().equals(shape_);
+    }
+
+    // Even a dimension of one element has a say in the strides of a pointwise result.
+    static bool is_in_order(const at::Tensor& tensor) {
+        c10::DimVector strides(tensor.strides());
+        const auto end = std::remove(strides.begin(), strides.end(), 0);
+        return !tensor.is_complex() && std::is_sorted(strides.begin(), end, std::greater());
+    }
+
+    // Whether the result has its one input's very strides.
+    bool keeps_strides() const {
+        const std::string& name = op_.schema().name();
+        if (name != "aten::clone" && name != "aten::_to_copy") return false;
+        const auto format = given_[count() - 1].toOptional<c10::MemoryFormat>();
+        return format.value_or(c10::MemoryFormat::Preserve) == c10::MemoryFormat::Preserve &&
+               tensor(0).is_non_overlapping_and_dense();
     }
 
     // Whether this argument names the last dimension alone.

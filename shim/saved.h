@@ -10,9 +10,11 @@
 #include <c10/core/AutogradState.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <list>
 
+#include "schemas.h"
 #include "storages.h"
 #include "virtuals.h"
 
@@ -105,8 +107,10 @@ public:
         return tensor;
     }
 
-    // Compiled autograd asks this, and so does a script that gives one saved tensor its own hooks.
+    // A script asks this to give one saved tensor its own hooks. Compiled autograd asks before any
+    // node has run, and would trace ours.
     std::optional<PythonHooks> retrieve_unpack_hook_data() const override {
+        if (is_in_backward() && !torch::autograd::get_current_node()) return std::nullopt;
         auto& self = const_cast<Saved&>(*this);
         if (!python_) {
             self.give_to_python(self.call_unpack_hook());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <string>
 #include <string_view>
@@ -10,6 +11,8 @@
 #include "calls.h"
 
 namespace halomem {
+
+inline bool is_in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 // Whether a word is in a list of words, each with a space on either side.
 inline bool is_among(std::string_view words, const std::string& word) {

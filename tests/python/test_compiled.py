@@ -152,6 +152,30 @@ def test_compiled_blocks_under_fsdp2(machine):
     assert like_stock(machine, job)["bytes_recomputed"] > 0
 
 
+def test_a_graph_in_cpp_reads_its_tensors_unseen(machine):
+    if machine.device == "cuda":
+        pytest.skip("the CPU's shows the same, and needs no toolkit")
+
+    def job():
+        model = machine.mlp()
+        torch._inductor.config.compile_threads = 1
+        return train(machine, model, torch.compile(model, options={"cpp_wrapper": True}))
+
+    machine.like_stock(job, budget=24 * machine.activation + 3 * MIB, moves=False)
+
+
+def test_compiled_autograd(machine):
+    def job():
+        model = model_on(machine)[:2].bfloat16()
+        loss = model(machine.batch().bfloat16()).sum()
+        torch._dynamo.config.compiled_autograd = True
+        torch._dynamo.config.compiled_autograd_kwargs_override = {"fullgraph": True}
+        torch.compile(lambda: loss.backward())()
+        return [it.grad for it in model.parameters()], counters["stats"]["unique_graphs"]
+
+    machine.like_stock(job, moves=False)
+
+
 @pytest.mark.quick
 def test_inductors_triton_kernels_are_understood_in_this_release():
     def job():

@@ -262,6 +262,32 @@ def test_a_wrong_label_raises_stocks_error(head):
     assert head.like_stock(job)["bytes_tiled"] > 0
 
 
+def test_other_misuses_raise_at_once(head):
+    def job():
+        floats = head.logits().detach().float()
+        with pytest.raises(RuntimeError, match="single memory location"):
+            floats.sub_(floats[0])
+        if head.device == "cpu":
+            places = torch.full((BATCH, head.length, 1), head.vocabulary)
+            with pytest.raises(RuntimeError, match="out of bounds for dimension 2"):
+                floats.neg().scatter_add_(-1, places, places.float())
+        return floats
+
+    head.like_stock(job, 2.9)
+
+
+def test_a_dimension_of_one_element_has_stocks_stride(head):
+    def job():
+        logits, seen = head.logits().detach().flatten(0, 1)[None], []
+        entropy(logits.float(), head.labels())
+        for view in (logits[:, :-1], logits.transpose(0, 1), logits[..., None, :]):
+            for make in (torch.Tensor.float, torch.clone, torch.exp, lambda it: it * 2):
+                seen.append(make(view).stride())
+        return seen
+
+    assert head.like_stock(job, 2.9)["bytes_tiled"] > 3 * head.whole
+
+
 def test_a_forked_worker_reads_an_intermediate(head):
     if head.device == "cuda":
         pytest.skip("a forked child can't use CUDA")

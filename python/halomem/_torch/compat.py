@@ -1,5 +1,6 @@
 """All that differs between PyTorch's releases and builds, in Python. For C++, see `releases.h`."""
 
+import functools
 import re
 from collections.abc import Sequence
 from enum import IntEnum
@@ -37,9 +38,10 @@ def packed_in(saved: Any) -> object:
     return getattr(saved, "data", None)
 
 
-def is_compiled(context: Any) -> bool:
-    """Whether this node of a custom `Function` runs a compiled backward."""
-    return hasattr(getattr(context, "_forward_cls", None), "_aot_id")
+@functools.lru_cache(1024)
+def runs_in_python(source: str) -> bool:
+    """Whether a graph's code calls operators and launchers. In C++ it calls kernels directly."""
+    return "def call(" in source and "CppWrapperCodeCache" not in source
 
 
 def tensor_at(address: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Inductor's graphs, whose kernels are operators that say what they write and can be run again."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,8 +19,12 @@ def graph(call: _Function) -> _Function:
     @functools.wraps(call)
     @passed_through
     def running(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        is_watched = compat.runs_in_python(getattr(graph, "source_code", ""))
+        if not is_watched:
+            # It may read its inputs unseen, so each has to have memory.
+            _native.call_reader(lambda *_: None, args, {})
         # A rule is asked about a tensor when autograd saves it, which would be too late.
-        code = None if rules.exist() else getattr(graph, "cache_key", None)
+        code = graph.cache_key if is_watched and not rules.exist() else None
         return _native.call_graph(code, call, (graph, *args), kwargs)
 
     return running
@@ -98,11 +103,12 @@ def cpu_loader(load: Any) -> Any:
     """For the class method that loads a C++ kernel, or in a subclass a whole graph."""
 
     @functools.wraps(load.__func__)
-    def loading(cache: Any, argtypes: Sequence[str], code: str, *args: Any, **kwargs: Any) -> Any:
-        loaded = load.__func__(cache, argtypes, code, *args, **kwargs)
+    def loading(cache: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded = load.__func__(cache, *args, **kwargs)
         if cache.entry_function != "kernel":
             return loaded
-        return functools.cache(lambda: _cpu_launcher(loaded(), compat.describe_cpp(argtypes, code)))
+        types, code, *_ = inspect.signature(load.__func__).bind(cache, *args, **kwargs).args[1:]
+        return functools.cache(lambda: _cpu_launcher(loaded(), compat.describe_cpp(types, code)))
 
     return classmethod(loading)
 

@@ -16,6 +16,7 @@ from halomem._torch.eager import never_compiled
 _autograd: Any = torch._C._autograd
 _thread = threading.local()
 _Function = Callable[..., None]
+_are_off = False
 
 
 def install() -> None:
@@ -43,7 +44,8 @@ def _is_innermost() -> bool:
 
 
 def _push() -> None:
-    _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
+    if not _are_off:
+        _autograd._push_saved_tensors_default_hooks(_native.pack, _native.unpack)
 
 
 def _pop() -> bool:
@@ -77,6 +79,20 @@ def off_for_tracing(trace: Callable[..., Any]) -> Callable[..., Any]:
                 _push()
 
     return tracing
+
+
+def off_for_compiled_autograd(enable: Callable[..., Any]) -> Callable[..., Any]:
+    """It too knows tensors by their identity. Saved ones still move, as any others do."""
+
+    @functools.wraps(enable)
+    @never_compiled
+    def enabling(*args: Any, **kwargs: Any) -> Any:
+        global _are_off
+        _are_off = True
+        _pop()
+        return enable(*args, **kwargs)
+
+    return enabling
 
 
 def off_for_torch_func(disable: _Function) -> _Function:
@@ -119,8 +135,4 @@ def beneath_hooks_on_one_tensor(register: _Function) -> _Function:
 
 
 def with_the_scripts_own_tensors(saved_tensors: Any) -> property:
-    @never_compiled
-    def get(context: Any) -> Any:
-        return _native.saved_tensors(saved_tensors.__get__, context, compat.is_compiled(context))
-
-    return property(get)
+    return property(functools.partial(_native.saved_tensors, saved_tensors.__get__))

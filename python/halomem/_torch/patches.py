@@ -63,6 +63,7 @@ _TABLE: dict[_Wrap, str] = {
         torch.jit._trace _trace_impl trace_module ONNXTracedModule.forward
         torch.jit trace_module
     """,
+    hook_stack.off_for_compiled_autograd: "torch._dynamo.compiled_autograd _enable",
     hook_stack.off_for_torch_func: "torch _C._autograd._saved_tensors_hooks_disable",
     hook_stack.on_after_torch_func: "torch _C._autograd._saved_tensors_hooks_enable",
     hook_stack.beneath_hooks_on_one_tensor: "torch _C._autograd.SavedTensor.register_hooks",

@@ -3,7 +3,7 @@
 //! Without hooks autograd keeps an operator's input itself: backward gets the very object, and
 //! follows it if its `.data` is replaced. With them it gets a new tensor on what was packed.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -38,7 +38,6 @@ thread_local! {
     /// While a custom `Function` asks for its saved tensors, what each unpack has given, and whether that
     /// is the script's own object.
     static UNPACKED: RefCell<Option<VecDeque<Unpacked>>> = const { RefCell::new(None) };
-    static IS_FOR_A_GRAPH: Cell<bool> = const { Cell::new(false) };
 }
 
 impl Original {
@@ -99,9 +98,9 @@ pub(super) fn follow(address: usize) -> PyResult<()> {
     })
 }
 
-/// Whether what is unpacked now goes straight to a compiled backward.
-pub(super) fn is_for_a_graph() -> bool {
-    IS_FOR_A_GRAPH.get()
+/// Whether a custom `Function` is asking for its saved tensors, in its backward.
+pub(super) fn is_for_a_backward() -> bool {
+    UNPACKED.with_borrow(Option::is_some) && shim::current_phase() == Phase::Backward
 }
 
 pub(super) fn note_unpacked(tensor: &Bound<'_, PyAny>, is_own: bool) {
@@ -115,13 +114,9 @@ pub(super) fn note_unpacked(tensor: &Bound<'_, PyAny>, is_own: bool) {
 pub(super) fn saved_tensors<'py>(
     getter: &Bound<'py, PyAny>,
     context: &Bound<'py, PyAny>,
-    is_compiled: bool,
 ) -> PyResult<Bound<'py, PyTuple>> {
     let outer = UNPACKED.replace(Some(VecDeque::new()));
-    let is_run = is_compiled && shim::current_phase() == Phase::Backward;
-    let was_for_a_graph = IS_FOR_A_GRAPH.replace(is_run);
     let tensors = getter.call1((context,));
-    IS_FOR_A_GRAPH.set(was_for_a_graph);
     let mut unpacked = UNPACKED.replace(outer).unwrap_or_default();
     let (py, tensors) = (context.py(), tensors?.cast_into::<PyTuple>()?);
     if !unpacked.iter().any(|&(_, is_own)| is_own) {

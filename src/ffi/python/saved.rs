@@ -34,6 +34,8 @@ pub(super) struct Packed {
     original: Option<Arc<Original>>,
     version: u64,
     hold: Option<(&'static Device, ObjectId)>,
+    /// Whether a compiled graph has saved it, whose backward can do with a loan.
+    is_of_a_graph: bool,
     /// What the script's own hook has made of it since, and the hook that undoes that.
     repacked: OnceLock<(Py<PyAny>, Py<PyAny>)>,
 }
@@ -64,7 +66,14 @@ fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
     let is_tensor = tensor.get_type().is(&api.tensor_type);
     if needs_no_alias(tensor, is_tensor)? {
         let kept = tensor.clone().unbind();
-        return Ok(Packed { kept, original: None, version, hold: None, repacked });
+        return Ok(Packed {
+            kept,
+            original: None,
+            version,
+            hold: None,
+            is_of_a_graph: false,
+            repacked,
+        });
     }
     let (alias, original) = (detach(tensor)?, Some(Original::of(tensor)?));
     // SAFETY: the object is alive. A dispatch mode may have kept it.
@@ -76,7 +85,7 @@ fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
         // SAFETY: the object is alive. It refers to no other, and `gc.get_objects` must not find it.
         unsafe { pyo3::ffi::PyObject_GC_UnTrack(alias.as_ptr().cast()) };
     }
-    Ok(Packed { kept: alias.unbind(), original, version, hold, repacked })
+    Ok(Packed { kept: alias.unbind(), original, version, hold, is_of_a_graph: false, repacked })
 }
 
 /// We keep parameters themselves, constants that can't move, and inputs with attributes of the
@@ -122,10 +131,11 @@ pub(super) fn adopt_hooks() {
 pub(super) fn pack(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
     let py = tensor.py();
     api().directly_on(tensor, || {
-        let packed = hold(tensor)?;
+        let mut packed = hold(tensor)?;
         let Some((device, id)) = packed.hold else { return Ok(packed) };
         let answers = ask_about(py, device)?;
         let next_node = api().next_node(py)?;
+        packed.is_of_a_graph = compiled::has_returned(next_node);
         guarded(|| {
             save(device, id, answers).and_then(|()| compiled::note_saved(device, id, next_node))
         })?;
@@ -161,7 +171,8 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
         let tensor = if hold.is_some() { detach(kept)? } else { kept.clone() };
         if let Some((device, id)) = hold {
             let device = process::device(device.index)?;
-            if !(originals::is_for_a_graph() && device.lend_to_backward(id)) {
+            let may_wait = packed.get().is_of_a_graph && originals::is_for_a_backward();
+            if !(may_wait && device.lend_to_backward(id)) {
                 guarded(|| device.unpack(id, shim::current_stream(device.index)?))?;
             }
         }
