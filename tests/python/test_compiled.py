@@ -1,4 +1,4 @@
-"""Tensors that leave and come back inside Inductor's graphs, with the bits of stock's compiled run."""
+"""Tensors that leave and come back inside Inductor's graphs, with stock's compiled bits."""
 
 import pytest
 import torch.nn.functional as F
@@ -132,8 +132,9 @@ def test_a_compiled_optimizer(machine):
 
 def test_compiled_blocks_under_fsdp2(machine):
     def job():
-        from torch import distributed
         from torch.distributed.fsdp import fully_shard
+
+        from torch import distributed
 
         backend = "nccl" if machine.device == "cuda" else "gloo"
         distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)

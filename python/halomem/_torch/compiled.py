@@ -47,7 +47,7 @@ class _Launch:
         self.launch = launch
         self.values = [None if isinstance(it, Tensor) else it for it in values]
         self.tensors = [
-            (place, it.device, it.dtype, it.storage_offset() * it.element_size())
+            (place, it.device, it.dtype, int(it.storage_offset()) * it.element_size())
             for place, it in enumerate(values)
             if isinstance(it, Tensor)
         ]
