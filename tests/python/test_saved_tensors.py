@@ -366,7 +366,8 @@ def test_a_trace_through_backward_has_no_saved_tensor_as_a_constant(machine, tra
         example, other = (machine.batch().requires_grad_() for _ in range(2))
         if tracer == "make_fx":
             return make_fx(gradient)(example)(other)
-        with torch.jit.optimized_execution(False):
+        # Its tracer sees only the calling thread.
+        with torch.jit.optimized_execution(False), torch.autograd.set_multithreading_enabled(False):
             return torch.jit.trace(gradient, example, check_trace=False)(other)
 
     machine.like_stock(job)
