@@ -44,6 +44,10 @@ impl Runtime {
         self.state.lock().graphs.pools.entry(pool).or_default().users += 1;
     }
 
+    pub(crate) fn has_pools(&self) -> bool {
+        !self.state.lock().graphs.pools.is_empty()
+    }
+
     pub(crate) fn pool_users(&self, pool: GraphPool) -> usize {
         self.state.lock().graphs.pools.get(&pool).map_or(0, |pool| pool.users)
     }

@@ -175,7 +175,11 @@ pub(crate) fn expose(context: u64) -> Result<()> {
     // Taken off the stack, since making a copy allocates, and may run a finaliser.
     let Some(mut running) = with_running(Vec::pop).flatten() else { return device.fix(id, false) };
     let access = if running.manner == Manner::Reader { Access::Read } else { Access::Write };
-    if running.manner == Manner::Graph && device.runtime.is_short_of(Bytes::ZERO) {
+    // CUDA graphs, which come with a pool, look at their inputs' addresses and launch nothing by them.
+    if running.manner == Manner::Graph
+        && device.runtime.is_short_of(Bytes::ZERO)
+        && !device.runtime.has_pools()
+    {
         TOLD_OF_LAUNCHER.call_once(|| tell(format_args!("{UNKNOWN_LAUNCHER}")));
     }
     let outcome = running.enter(&[(device, id, access)]);

@@ -3,10 +3,12 @@
 import ctypes
 import threading
 import time
+from functools import partial
 
 import halomem
 import pytest
-from jobs import MIB, REBUILDING
+from halomem import _native
+from jobs import MIB, REBUILDING, growth
 from torch._dynamo.utils import counters
 
 import torch
@@ -124,9 +126,15 @@ def test_tensors_beside_a_graph_tree_go_on_moving(gpu):
             torch.compiler.cudagraph_mark_step_begin()
             return compiled(gpu.batch(1 / 16)).mean() + large(gpu.batch()).square().mean()
 
-        return gpu.train(nn.ModuleList([small, large]), 6, loss_of)
+        # With a cold cache the first steps tune kernels, which takes a large buffer.
+        train = partial(gpu.train, nn.ModuleList([small, large]), 3, loss_of)
+        results = [train()]
+        keys = ("bytes_spilled", "bytes_moved", "bytes_recomputed")
+        spilled, *spared = growth(lambda: results.append(train()), *keys)
+        assert spilled == 0 and (any(spared) or not _native.open_devices())
+        return results
 
-    assert gpu.like_stock(job)["bytes_spilled"] == 0
+    gpu.like_stock(job)
 
 
 @pytest.mark.quick

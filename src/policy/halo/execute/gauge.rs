@@ -1,23 +1,39 @@
 //! How large the running pass is, beside the known one whose plan it follows.
 
-use crate::Bytes;
 use crate::policy::halo::plan::Rung;
 use crate::policy::halo::record::Trace;
+use crate::{Bytes, Kind};
 
 /// The bytes that each has saved in the current forward. Accumulated batches differ in size.
 #[derive(Default)]
 pub(super) struct Gauge {
+    /// The first slot of that forward.
+    first: usize,
     ours: Bytes,
     known: Bytes,
     pub is_backward: bool,
 }
 
 impl Gauge {
-    pub fn saved(&mut self, ours: Bytes, known: Bytes) {
+    /// The pass has saved the object in `slot`.
+    pub fn saved(&mut self, slot: usize, so_far: &Trace, known: Option<&Trace>) {
         if self.is_backward {
-            *self = Self::default();
+            *self = Self { first: so_far.slots.len() - 1, ..Self::default() };
         }
-        (self.ours, self.known) = (self.ours + ours, self.known + known);
+        known.inspect(|known| self.add(slot, so_far, known));
+    }
+
+    /// Compares the whole forward with another pass. One tensor alone could give any ratio.
+    pub fn start_over(&mut self, so_far: &Trace, known: &Trace) {
+        (self.ours, self.known) = Default::default();
+        (self.first..so_far.slots.len()).for_each(|slot| self.add(slot, so_far, known));
+    }
+
+    fn add(&mut self, slot: usize, so_far: &Trace, known: &Trace) {
+        let ours = so_far.slots[slot];
+        if let Some(known) = known.slots.get(slot).filter(|_| ours.kind == Kind::Activation) {
+            (self.ours, self.known) = (self.ours + ours.size, self.known + known.size);
+        }
     }
 
     pub fn fetched(&mut self) {

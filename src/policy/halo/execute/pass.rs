@@ -70,10 +70,9 @@ impl Pass {
     pub fn follow(&mut self, course: Option<Course>, view: &View<'_>, moves: &mut Vec<Move>) {
         self.course = course;
         self.prefetches.change_plan();
-        let Some(Course { plan, .. }) = self.course.clone() else { return };
+        let Some(Course { plan, trace, .. }) = self.course.clone() else { return };
         self.is_tight |= plan.overflows;
-        self.gauge = Gauge::default();
-        self.recorder.objects.last().copied().inspect(|&latest| self.measure(latest));
+        self.gauge.start_over(&self.recorder.trace, &trace);
         for slot in self.prefetches.evicted.clone() {
             let needed = self.next_use(self.recorder.objects[slot]);
             self.prefetches.by_need.insert((needed, slot));
@@ -117,16 +116,9 @@ impl Pass {
     pub fn saved(&mut self, object: Object, view: &View<'_>) {
         self.recorder.accessed(object, false, view);
         self.prefetches.last_fetched = 0;
-        self.measure(object.id);
-    }
-
-    /// Compares an activation's size with that in the known pass.
-    fn measure(&mut self, id: ObjectId) {
-        let slot = self.recorder.slot(id).zip(self.course.as_ref());
-        let Some((slot, course)) = slot else { return };
-        let (ours, known) = (self.recorder.trace.slots[slot], course.trace.slots.get(slot));
-        if let Some(known) = known.filter(|_| ours.kind == Kind::Activation) {
-            self.gauge.saved(ours.size, known.size);
+        if let Some(slot) = self.recorder.slot(object.id) {
+            let known = self.course.as_ref().map(|course| &*course.trace);
+            self.gauge.saved(slot, &self.recorder.trace, known);
         }
     }
 
