@@ -21,6 +21,12 @@ inline Phase current_phase() noexcept {
     return current_saver() == Saver::Nobody ? Phase::Other : Phase::Forward;
 }
 
+inline uint64_t node_number(bool is_running) noexcept {
+    if (!is_running) return at::sequence_number::peek();
+    const auto node = torch::autograd::get_current_node();
+    return node ? node->sequence_nr() : UINT64_MAX;
+}
+
 // Operators that libraries have defined since the last look.
 inline std::atomic<bool> has_new_operators = false;
 inline void watch_new_operators();

@@ -9,7 +9,7 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 5;
+constexpr static const uint32_t TABLE_VERSION = 6;
 
 // Deferred storages have addresses from here on, where no memory can be.
 constexpr static const uint64_t NOWHERE = 4611686018427387904;
@@ -183,6 +183,9 @@ struct ShimCalls {
   Status (*current_stream)(uint32_t device, uint64_t *stream);
   Phase (*current_phase)();
   Saver (*current_saver)();
+  // The sequence number of the node that this thread makes next, or of the one that backward is
+  // running. That is `u64::MAX` for a node that no operator made, and for none.
+  uint64_t (*node_number)(bool is_running);
   // Whether PyTorch's own code on this thread may hold addresses beside those of its operands.
   bool (*hides_addresses)();
   // Whether a collective has ended, on the device too. It may take the GIL.

@@ -61,7 +61,9 @@ pub use config::{BackendKind, Config, Size};
 pub use error::{Error, Result};
 pub use hotness::SiteId;
 pub use object::{Kind, ObjectId};
-pub use report::{Forecast, Gauge, Latency, NodeStats, NumaStats, SiteStats, Stats, TierStats};
+pub use report::{
+    Crossing, Forecast, Gauge, Latency, NodeStats, NumaStats, Recent, SiteStats, Stats, TierStats,
+};
 pub use runtime::{Allocation, GraphPool, Owner, Runtime};
 pub use syncmalloc::{Failure, Handle, KernelHeap, KernelHeapOptions, KernelHeapStats, Reason};
 pub use units::{Addr, Bytes, Tier};

@@ -76,6 +76,8 @@ pub(crate) struct Object {
     /// While it is saved, the pass in which that began.
     pub saved_in: Option<u64>,
     pub site: Option<SiteId>,
+    /// The line that allocated it, or its name, if a report or a warning may want that.
+    pub origin: Option<SiteId>,
     pub born: u64,
     pub birth: Birth,
     pub last_access: u64,
@@ -122,6 +124,7 @@ impl Object {
             size: _,
             fast: _,
             home: _,
+            origin: _,
             born: _,
             birth: _,
             last_access: _,
@@ -222,6 +225,10 @@ impl Objects {
         if self.spare.len() < MOST_SPARE {
             self.spare.push(object);
         }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Object> {
+        self.table.values().map(Box::as_ref)
     }
 
     pub fn get(&self, id: ObjectId) -> Result<&Object> {

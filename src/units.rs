@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{Add, Div, Mul, Sub};
 
 use derive_more::{Add, AddAssign, Sub, SubAssign, Sum};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 /// A number of bytes. Displays in binary units.
@@ -19,6 +19,7 @@ use smallvec::SmallVec;
     Ord,
     Hash,
     Serialize,
+    Deserialize,
     Add,
     AddAssign,
     Sub,

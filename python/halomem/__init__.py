@@ -7,7 +7,7 @@ from halomem import _native, _session
 from halomem._native import HalomemError
 from halomem._report import live as _live
 
-__all__ = ["HalomemError", "enable", "report", "stats", "step"]
+__all__ = ["HalomemError", "disable", "enable", "report", "stats", "step"]
 
 
 def enable(
@@ -22,6 +22,8 @@ def enable(
     report: str | PathLike[str] | None = None,
 ) -> None:
     """Make halomem PyTorch's allocator. Call it before the first use of CUDA.
+
+    Once tensors have been made, a further call changes the budget and nothing else.
 
     Args:
         budget: The most fast memory to use: "24GiB", "80%" or a number of bytes.
@@ -50,13 +52,24 @@ def enable(
     )
 
 
+def disable() -> None:
+    """Lift the budget, bring every tensor back, and undo halomem's patches of PyTorch.
+
+    Raises:
+        HalomemError: The tensors that are alive don't fit. Nothing has changed then.
+    """
+    _session.disable()
+
+
 def stats() -> dict[str, Any]:
     """The figures so far for the current device, such as `bytes_moved` and `bytes_spilled`."""
     return _native.stats(_session.current_device())
 
 
 def report(path: str | PathLike[str] | None = None) -> dict[str, Any]:
-    """The report so far for the current device, as data. See docs/reports.md.
+    """The report so far for the current device, as data that a notebook shows as a page.
+
+    See docs/reports.md.
 
     Args:
         path: A file to write it to as well. Its suffix picks the format: .html, .txt, .json,

@@ -9,6 +9,7 @@ import functools
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,31 @@ from halomem import _ranks, _session
 from halomem._imports import after_import
 from halomem._messages import tell
 from halomem._native import HalomemError
+from halomem._report import live
 
 _VARIABLE = "HALOMEM_RUN"
 _STARTUP = str(Path(__file__).absolute().with_name("_startup"))
+# These import PyTorch only to start the ranks, which are the job.
+_LAUNCHERS = (
+    "torchrun",
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "accelerate",
+    "accelerate-launch",
+    "accelerate.commands.launch",
+    "accelerate.commands.accelerate_cli",
+)
+
+
+def is_launcher(script: str) -> bool:
+    return os.path.basename(script) in _LAUNCHERS
 
 
 def pass_on(*, from_launcher: bool) -> None:
     """Have the processes that this one starts run under its flags."""
-    os.environ[_VARIABLE] = json.dumps({"flags": _session.flags, "is_nested": not from_launcher})
+    began = live.run_began or time.time()
+    passed = {"flags": _session.flags, "is_nested": not from_launcher, "began": began}
+    os.environ[_VARIABLE] = json.dumps(passed)
     if not _is_on_path():
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, _python_path()]))
     after_import("torch.utils.data.dataloader", _leave_workers_out)
@@ -36,8 +54,12 @@ def adopt() -> None:
     if _VARIABLE in os.environ:
         passed = json.loads(os.environ[_VARIABLE])
         _session.flags, _ranks.is_nested = passed["flags"], passed["is_nested"]
-        pass_on(from_launcher=False)
-        enable_with_torch()
+        live.run_began = passed["began"]
+        # The script or module comes last before its own arguments.
+        launches = not _ranks.is_nested and is_launcher(sys.orig_argv[-max(len(sys.argv), 1)])
+        pass_on(from_launcher=launches)
+        if not launches:
+            enable_with_torch()
 
 
 @functools.cache

@@ -3,32 +3,24 @@
 import argparse
 import json
 import os
-import re
 import runpy
 import signal
 import sys
-from importlib.metadata import EntryPoint, entry_points, version
+from importlib.metadata import EntryPoint, version
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import NoReturn
 
-from halomem import _children, _native, _ranks, _session, _traces
+from halomem import _children, _commands, _native, _plan, _ranks, _session, _traces
 from halomem._messages import tell
 from halomem._native import HalomemError, Settings
 from halomem._report import command as report_command
 from halomem._report import files as report_files
 
-_SETTINGS = ("budget", "policy", "config", "host_budget", "backend", "trace", "model", "report")
-# These import PyTorch only to start the ranks, which are the job.
-_LAUNCHERS = (
-    "torchrun",
-    "torch.distributed.run",
-    "torch.distributed.launch",
-    "accelerate",
-    "accelerate-launch",
-    "accelerate.commands.launch",
-    "accelerate.commands.accelerate_cli",
-)
+_SETTINGS = ("budget", "policy", "config", "host_budget", "backend", "trace", "model")
+# What the session takes beside those.
+_OTHERS = ("report", "quiet", "plan")
+_FEWEST_STEPS = 4
 
 
 def main() -> None:
@@ -38,7 +30,7 @@ def main() -> None:
         text, data = _native.topology()
         print(json.dumps(data, indent=2) if options.json else text.rstrip())
         return
-    if options.command != "run":
+    if options.command not in ("run", "plan"):
         try:
             options.action(options)
         except HalomemError as error:
@@ -48,11 +40,16 @@ def main() -> None:
         return
     command = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not command:
-        _fail("name the script to run, as in `halomem run train.py`")
-    _session.flags = {
-        name: value for name in _SETTINGS if (value := getattr(options, name)) is not None
-    }
-    _run(command, is_module=options.module)
+        _fail(f"name the script to run, as in `halomem {options.command} train.py`")
+    given = {name: getattr(options, name, None) for name in (*_SETTINGS, *_OTHERS)}
+    _session.flags = {name: value for name, value in given.items() if value is not None}
+    if _session.flags.get("plan", _plan.DEFAULT_STEPS) < _FEWEST_STEPS:
+        _fail(f"a plan takes at least {_FEWEST_STEPS} steps")
+    try:
+        entry_point = _prepare(command, is_module=options.module)
+    except HalomemError as error:
+        _fail(str(error))
+    _run(command, entry_point, is_module=options.module)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,22 +59,19 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"halomem {version('halomem')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    run = commands.add_parser(
-        "run",
-        help="run a Python script under a memory budget",
-        usage="halomem run [OPTIONS] (SCRIPT | COMMAND | -m MODULE) [ARGS ...]",
-        allow_abbrev=False,
-    )
-    run.add_argument("--budget", metavar="SIZE", help="like 24GiB or 80%% (default: what is free)")
+    run = _add_job(commands, "run", "run a script under a memory budget")
     run.add_argument("--policy", metavar="NAME", help=", ".join(_native.policies()))
-    run.add_argument("--config", metavar="FILE", help="a TOML file, which flags override")
-    run.add_argument("--host-budget", metavar="SIZE", help="the most host memory to use")
-    run.add_argument("--backend", metavar="NAME", help="auto (the default), cuda or cpu")
-    run.add_argument("--report", metavar="FILE", help=f"write a report: {report_files.SUFFIXES}")
     run.add_argument("--trace", metavar="FILE", help="record a trace, for `halomem replay`")
     run.add_argument("--model", metavar="FILE", help="a model of lifetimes from `halomem train`")
-    run.add_argument("-m", dest="module", action="store_true", help="run a module, like python -m")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    plan = _add_job(commands, "plan", "run a few steps, and forecast the speed at each budget")
+    plan.add_argument(
+        "--steps",
+        dest="plan",
+        metavar="COUNT",
+        type=int,
+        default=_plan.DEFAULT_STEPS,
+        help="after which to stop (default: %(default)s)",
+    )
 
     report_command.add(commands)
     _traces.add_commands(commands)
@@ -87,28 +81,50 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(command: list[str], *, is_module: bool) -> None:
-    """Run the script in this process, so that signals and the exit status are its own."""
+def _add_job(
+    commands: "argparse._SubParsersAction[argparse.ArgumentParser]", name: str, purpose: str
+) -> argparse.ArgumentParser:
+    usage = f"halomem {name} [OPTIONS] (SCRIPT | COMMAND | -m MODULE) [ARGS ...]"
+    job = commands.add_parser(name, help=purpose, usage=usage, allow_abbrev=False)
+    job.add_argument("--budget", metavar="SIZE", help="like 24GiB or 80%% (default: what is free)")
+    job.add_argument("--config", metavar="FILE", help="a TOML file, which flags override")
+    job.add_argument("--host-budget", metavar="SIZE", help="the most host memory to use")
+    job.add_argument("--backend", metavar="NAME", help="auto (the default), cuda or cpu")
+    job.add_argument("--report", metavar="FILE", help=f"write a report: {report_files.SUFFIXES}")
+    job.add_argument("--quiet", action="store_const", const=True, help="print only errors")
+    job.add_argument("-m", dest="module", action="store_true", help="run a module, like python -m")
+    job.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    return job
+
+
+def _prepare(command: list[str], *, is_module: bool) -> EntryPoint | None:
+    """Check the flags and pass them on. A program that is not Python takes this process over."""
     script = command[0]
-    entry_point = None if is_module else _find(script)
-    is_launcher = os.path.basename(script) in _LAUNCHERS
-    try:
-        flags = dict(_session.flags)
-        if "report" in flags:
-            report_files.check(Path(flags.pop("report")))
-        settings = Settings(**flags)
-        # The check leaves an empty file, and the ranks' files have other names.
-        if not is_launcher:
-            _native.check_trace(settings)
-    except HalomemError as error:
-        _fail(str(error))
-    for name in _session.flags.keys() & {"config", "trace", "model", "report"}:
+    found = None if is_module else _commands.find(command)
+    is_launcher = isinstance(found, list) or _children.is_launcher(script)
+    flags = _session.flags
+    settings = Settings(**{name: flags[name] for name in _SETTINGS if name in flags})
+    if "report" in flags:
+        report_files.check(Path(flags["report"]))
+    report_files.check_trace(settings.trace, flags.get("report"))
+    # The check leaves an empty file, and the ranks' files have other names.
+    if not is_launcher:
+        _native.check_trace(settings)
+    for name in flags.keys() & {"config", "trace", "model", "report"}:
         # The script may change directory before it imports PyTorch.
-        _session.flags[name] = os.path.abspath(_session.flags[name])
+        flags[name] = os.path.abspath(flags[name])
     _ranks.is_nested = False
     _children.pass_on(from_launcher=is_launcher)
+    if isinstance(found, list):
+        _commands.become(found)
     if not is_launcher:
         _children.enable_with_torch()
+    return found
+
+
+def _run(command: list[str], entry_point: EntryPoint | None, *, is_module: bool) -> None:
+    """Run the script in this process, so that signals and the exit status are its own."""
+    script = command[0]
     sys.argv = command
     if entry_point is not None:
         sys.exit(entry_point.load()())
@@ -125,36 +141,6 @@ def _run(command: list[str], *, is_module: bool) -> None:
         error.__traceback__ = _without_our_frames(error.__traceback__)
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
-
-
-def _find(script: str) -> EntryPoint | None:
-    """None for a file of Python. Otherwise a command like `torchrun`, if this Python has it."""
-    if os.path.basename(script).startswith("python") and not _is_python(script):
-        _fail(f"{script!r} is no script; name the script alone, as in `halomem run train.py`")
-    if not os.path.isfile(script):
-        for entry_point in entry_points(group="console_scripts", name=script):
-            return entry_point
-        _fail(f"there is no file {script!r}, and no such command among this Python's packages")
-    if not _is_python(script):
-        _fail(
-            f"{script!r} is not a Python script. If it starts one, put `halomem run` inside it: "
-            "in place of `python`, or before `torchrun` or `accelerate launch`."
-        )
-    return None
-
-
-def _is_python(script: str) -> bool:
-    try:
-        with open(script, "rb") as file:
-            start = file.read(256)
-    except (FileNotFoundError, IsADirectoryError):
-        return False
-    except OSError as error:
-        _fail(f"can't read {script!r}: {error.strerror}")
-    is_shell = script.endswith(".sh") or re.match(rb"#!.*\b(ba|da|z|k)?sh\b", start)
-    # Where Python's path is long, pip's commands are both shell and Python.
-    is_both = script.endswith(".py") or b"'''exec'" in start
-    return not start.startswith(b"\x7fELF") and (is_both or not is_shell)
 
 
 def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:

@@ -1,6 +1,7 @@
 """Starting halomem in this process, and ending it. PyTorch is imported only when that is due."""
 
 import atexit
+import logging
 import re
 import sys
 import warnings
@@ -8,9 +9,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from halomem import _native, _ranks
+from halomem import _native, _notices, _plan, _ranks
 from halomem._native import HalomemError, Settings
 from halomem._report import live
+from halomem._report.units import size
 
 Policy = Callable[[list[dict[str, Any]]], Iterable[float]]
 
@@ -20,6 +22,9 @@ class _Session:
     settings: Settings
     backend: str
     policy: Policy | None
+    # What `enable()` was called with.
+    arguments: dict[str, Any]
+    is_on: bool = True
 
 
 _session: _Session | None = None
@@ -30,9 +35,12 @@ flags: dict[str, Any] = {}
 def enable(**arguments: Any) -> None:
     global _session
     arguments.update(flags)
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if arguments.pop("quiet", False):
+        _notices.logger.setLevel(logging.ERROR)
     policy = arguments.pop("policy") if callable(arguments.get("policy")) else None
-    report = arguments.pop("report", None)
-    settings, request = live.prepare(Settings(**arguments), report)
+    report, plan_steps = arguments.pop("report", None), arguments.pop("plan", None)
+    settings, request = live.prepare(Settings(**arguments), report, is_for_plan=bool(plan_steps))
     _check_torch()
     from halomem import _torch
 
@@ -41,22 +49,85 @@ def enable(**arguments: Any) -> None:
         _torch.check_not_too_late(backend)
         _native.check_trace(settings)
         settings.apply(backend, policy is not None)
-        _torch.load_shim(backend)
-        _ranks.install(backend)
-        _ranks.on_joining(live.follow_rank)
-        _torch.install(backend)
-        atexit.register(_finish)
+        _start(backend, plan_steps)
     elif backend != _session.backend or not settings.apply(backend, policy is not None):
-        message = "halomem is already running, so this call of enable() changes nothing"
-        warnings.warn(message, stacklevel=3)
+        _enable_again(_session, settings, given)
         return
+    elif not _session.is_on:
+        _resume(settings, backend)
+    _notices.start_over(has_budget=settings.has_budget(backend))
     live.begin(request)
     _torch.configure(settings)
-    _session = _Session(settings, backend, policy)
+    _session = _Session(settings, backend, policy, given)
+    _follow_rank()
+
+
+def _start(backend: str, plan_steps: int | None) -> None:
+    from halomem import _torch
+    from halomem._torch.eager import never_compiled
+
+    _torch.load_shim(backend)
+    if plan_steps:
+        _plan.begin(plan_steps)
+    _ranks.install(backend)
+    _ranks.on_joining(live.follow_rank)
+    _ranks.on_joining(_follow_rank)
+    _native.on_notice(never_compiled(_take_notices))
+    _tell_of_uncovered(_torch.bytes_alive(backend))
+    _torch.install(backend)
+    atexit.register(_finish)
+
+
+def _enable_again(session: _Session, settings: Settings, given: dict[str, Any]) -> None:
+    """A runtime that has started can change only its budget."""
+    from halomem import _torch
+
+    ignored = [it for it in given if it != "budget" and given[it] != session.arguments.get(it)]
+    if ignored:
+        message = f"halomem is already running, so enable() can't change {', '.join(ignored)}"
+        warnings.warn(message + "; only the budget can change", stacklevel=4)
+    has_budget = settings.has_budget(session.backend)
+    if not session.is_on:
+        _resume(settings, session.backend)
+        _torch.configure(session.settings)
+    elif has_budget and given.get("budget", object()) != session.arguments.get("budget"):
+        _tell_of_uncovered(settings.change_budget(session.backend))
+    else:
+        return
+    session.is_on, session.arguments["budget"] = True, given.get("budget")
+    _notices.start_over(has_budget=has_budget)
+    _notices.flush()
+
+
+def _resume(settings: Settings, backend: str) -> None:
+    from halomem import _torch
+
+    _tell_of_uncovered(settings.change_budget(backend))
+    _torch.attach(backend)
+
+
+def _tell_of_uncovered(count: int) -> None:
+    if count:
+        _notices.logger.warning(
+            "%s of tensors exist already that halomem can't move. To cover them, make them again "
+            "after this call of enable().",
+            size(count),
+        )
+
+
+def disable() -> None:
+    if _session is None or not _session.is_on or _native.is_forked():
+        return
+    from halomem import _torch
+
+    _native.settle_all()
+    _native.lift_budget()
+    _torch.detach()
+    _session.is_on = False
 
 
 def step() -> None:
-    if _session is None or _native.is_forked():
+    if _session is None or not _session.is_on or _native.is_forked():
         return
     from halomem._torch import hook_stack
 
@@ -65,6 +136,25 @@ def step() -> None:
     if _session.policy is not None:
         for device in _native.open_devices():
             _native.consult(device, _session.policy)
+    # The main thread may be waiting for this one.
+    _take_notices()
+
+
+def _take_notices() -> None:
+    if not _native.is_forked():
+        _plan.look(has_settled=_notices.flush(tells_settled=not _plan.is_running()))
+
+
+def _heading() -> str | None:
+    """What the summary begins with, if this process prints one."""
+    is_quiet = _session is None or not _session.settings.summary or flags.get("quiet")
+    if is_quiet or _ranks.is_bystander() or _plan.is_running():
+        return None
+    return f"halomem: {name}:" if (name := _ranks.name()) else "halomem:"
+
+
+def _follow_rank() -> None:
+    _native.summarise_on_sigterm(_heading())
 
 
 def current_device() -> int:
@@ -91,11 +181,12 @@ def _check_torch() -> None:
 def _finish() -> None:
     if _session is None or _native.is_forked():
         return
+    _notices.flush(tells_settled=not _plan.is_running())
     summary = "".join(_native.finish(device) for device in _native.open_devices())
-    if _session.settings.summary and not _ranks.is_bystander():
+    if heading := _heading():
         kind = "CUDA" if _session.backend == "cuda" else "CPU"
         summary = summary or f"halomem: this process allocated no {kind} tensor\n"
-        if name := _ranks.name():
-            summary = re.sub("(?m)^halomem:", f"halomem: {name}:", summary)
-        sys.stderr.write(summary)
+        _native.summarise_on_sigterm(None)
+        sys.stderr.write(re.sub("(?m)^halomem:", heading, summary))
+    _plan.finish()
     live.finish()

@@ -31,7 +31,7 @@ impl Default for PoolSettings {
             predict: true,
             model,
             trace,
-            trace_state: true,
+            trace_state: false,
             trace_is_light,
         }
     }

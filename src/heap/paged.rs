@@ -29,9 +29,12 @@ const COMPACT_SLACK: u64 = 128;
 pub(crate) struct PagedHeap {
     backend: Arc<dyn Backend>,
     service: Arc<Service>,
-    window: Span,
+    /// A budget that is raised beyond them gets one more.
+    windows: Vec<Span>,
+    /// The budget that was asked for.
+    largest_budget: Bytes,
     page: Bytes,
-    /// The size of the window, unless it has been lowered.
+    /// That, or the job's share of the card if it is less.
     budget: Bytes,
     /// The budget, or less while others hold part of the memory.
     capacity: Bytes,
@@ -70,7 +73,8 @@ impl PagedHeap {
             stitches: Stitches::new(&*backend),
             backend,
             service,
-            window,
+            windows: vec![window],
+            largest_budget: capacity,
             page,
             budget: capacity,
             capacity,
@@ -82,7 +86,9 @@ impl PagedHeap {
             permanent,
             serves_permanent: false,
             is_compact: settings.compact,
-            release_threshold: settings.release_threshold.map_or(capacity, |size| size.of(budget)),
+            release_threshold: settings
+                .release_threshold
+                .map_or(Bytes(u64::MAX), |size| size.of(budget)),
             baseline: None,
             usage,
         })
@@ -108,7 +114,7 @@ impl PagedHeap {
 
     /// The most that the budget can be set to.
     pub fn largest_budget(&self) -> Bytes {
-        self.window.len
+        self.largest_budget
     }
 
     pub fn capacity(&self) -> Bytes {
@@ -394,9 +400,9 @@ impl Drop for PagedHeap {
     fn drop(&mut self) {
         _ = self.stitches.clear(true, &*self.backend);
         let mut backed = FreeList::default();
-        backed.give(self.window);
+        self.usable_windows().for_each(|window| backed.give(window));
         self.unbacked.holes().for_each(|run| backed.take(run));
         backed.holes().for_each(|run| _ = self.backend.decommit(run, self.page));
-        _ = self.backend.unreserve(self.window);
+        self.windows.iter().for_each(|&window| _ = self.backend.unreserve(window));
     }
 }

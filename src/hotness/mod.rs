@@ -93,9 +93,11 @@ pub(crate) struct Sites {
 
 impl Sites {
     pub fn intern(&mut self, name: &str) -> SiteId {
-        *self.by_name.entry(name.to_owned()).or_insert_with(|| {
+        self.by_name.get(name).copied().unwrap_or_else(|| {
+            let site = SiteId(self.sites.len() as u32);
             self.sites.push(Site { name: name.to_owned(), ..Site::default() });
-            SiteId(self.sites.len() as u32 - 1)
+            self.by_name.insert(name.to_owned(), site);
+            site
         })
     }
 

@@ -21,12 +21,24 @@ pub(crate) enum Origin {
     /// Only the depth of the caller's stack is known.
     Height(usize),
     Stack(StackId),
+    /// A height for the predictor, as with no trace, and a stack for the trace.
+    Traced(usize, StackId),
     /// Whether the object is permanent, as a replay can know.
     Known(bool),
 }
 
+impl Origin {
+    pub fn stack(self) -> StackId {
+        match self {
+            Self::Stack(stack) | Self::Traced(_, stack) => stack,
+            _ => StackId::default(),
+        }
+    }
+}
+
 pub(crate) struct Origins {
     pub stacks: Arc<Mutex<Stacks>>,
+    has_model: bool,
     /// `None` if nobody needs stacks.
     cache: Option<Mutex<Cache>>,
 }
@@ -53,7 +65,7 @@ impl Origins {
             let (by_height, by_address) = Default::default();
             Mutex::new(Cache { captures_left, by_height, by_address })
         });
-        Self { stacks: Arc::default(), cache }
+        Self { stacks: Arc::default(), has_model, cache }
     }
 
     /// The origin of the request that this thread is making. `outer` names the frames of an
@@ -61,10 +73,9 @@ impl Origins {
     #[inline]
     pub fn here(&self, size: Bytes, outer: fn() -> Vec<&'static str>) -> Origin {
         let height = stack::height();
-        match &self.cache {
-            None => Origin::Height(height),
-            Some(cache) => Origin::Stack(self.stack(cache, (height, size_class(size)), outer)),
-        }
+        let Some(cache) = &self.cache else { return Origin::Height(height) };
+        let stack = self.stack(cache, (height, size_class(size)), outer);
+        if self.has_model { Origin::Stack(stack) } else { Origin::Traced(height, stack) }
     }
 
     /// Permanent objects are mostly made in the first steps. Later, a stack's height stands for it.

@@ -77,7 +77,7 @@ impl Predictor {
         let (key, stack) = match origin {
             Origin::Known(permanent) => return Birth { permanent, ..Birth::default() },
             _ if !self.is_on => return Birth::default(),
-            Origin::Height(height) => (height, StackId::default()),
+            Origin::Height(height) | Origin::Traced(height, _) => (height, StackId::default()),
             Origin::Stack(stack) => (stack.0 as usize, stack),
         };
         self.allocations += 1;

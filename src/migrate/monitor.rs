@@ -45,7 +45,7 @@ impl Times {
         self.total += time;
         self.spell = (self.spell.0 + bytes, self.spell.1 + time);
         if let Some(speed) = self.speed_of_spell().filter(|_| self.spell.1 >= SPELL) {
-            _ = self.speeds.record(speed as u64);
+            _ = self.speeds.record_n(speed as u64, (self.spell.0.0 >> 16).max(1));
             self.spell = Default::default();
         }
     }
@@ -55,7 +55,7 @@ impl Times {
         (!time.is_zero()).then(|| bytes.0 as f64 / time.as_secs_f64())
     }
 
-    /// The median, since the first copies are held up while pages are mapped.
+    /// The median over the bytes, since the first copies are held up while pages are mapped.
     fn speed(&self) -> Option<f64> {
         if self.speeds.is_empty() {
             return self.speed_of_spell();

@@ -17,6 +17,7 @@ pub use view::{Need, Object, View};
 
 pub use crate::config::Params;
 pub use crate::hotness::Score;
+use crate::report::curve::Point;
 use crate::{Bytes, Forecast, ObjectId, Tier};
 
 /// Decides placement and movement. With every default it fills the fast tier, then spills.
@@ -64,6 +65,12 @@ pub trait Policy: Send {
         None
     }
 
+    /// What the passes from number `since` on would take under other budgets.
+    #[doc(hidden)]
+    fn outlook(&self, _since: u64, _view: &View<'_>) -> Option<Outlook> {
+        None
+    }
+
     /// Work to do outside the runtime's lock, after an access. [`Event::TaskDone`] follows it.
     #[doc(hidden)]
     fn task(&mut self) -> Option<Task> {
@@ -78,6 +85,14 @@ pub trait Policy: Send {
 
 #[doc(hidden)]
 pub type Task = Box<dyn FnOnce() + Send>;
+
+#[doc(hidden)]
+pub struct Outlook {
+    /// The bytes a second that it goes by.
+    pub link: f64,
+    /// It plans for a budget, and borrows nothing.
+    pub at: Box<dyn Fn(Bytes) -> Point>,
+}
 
 /// A need for memory that kernels can use.
 #[derive(Clone, Copy, Debug)]

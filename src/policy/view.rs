@@ -103,6 +103,8 @@ pub struct View<'a> {
     pub(crate) link: Option<f64>,
     /// Whether an allocation can evict bound objects.
     pub(crate) is_attended: bool,
+    /// Whether the job runs only to show what other budgets would do.
+    pub(crate) is_survey: bool,
     /// All that has found no room so far.
     pub(crate) spilled: Bytes,
     pub(crate) timer: &'a Timer,

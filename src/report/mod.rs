@@ -2,13 +2,16 @@
 
 #[cfg(feature = "python")]
 pub(crate) mod analysis;
+pub(crate) mod curve;
 mod numa;
+pub(crate) mod recent;
 mod summary;
 
 use serde::Serialize;
 
 use crate::Bytes;
 pub use numa::{NodeStats, NumaStats};
+pub use recent::{Crossing, Recent};
 
 /// A snapshot of a runtime's figures. It displays as a short summary.
 #[derive(Clone, Debug, Serialize)]
@@ -20,6 +23,8 @@ pub struct Stats {
     pub hardware: String,
     /// The policy's name.
     pub policy: String,
+    /// Whether the card has room for a larger budget.
+    pub budget_can_grow: bool,
     /// The budgeted tier.
     pub fast: TierStats,
     /// The host tier.
@@ -42,6 +47,10 @@ pub struct Stats {
     pub bytes_on_demand: Bytes,
     /// Bytes served from the slow tier because no room could be made in the fast one.
     pub bytes_spilled: Bytes,
+    /// Bytes that PyTorch's operators read or made in the slow tier, counted at each use.
+    pub bytes_across_link: Bytes,
+    /// The most that the job would have held with no budget.
+    pub bytes_needed: Bytes,
     /// Bytes that were dropped and computed again.
     pub bytes_recomputed: Bytes,
     /// Bytes of results that were computed in tiles, and never existed whole.
@@ -58,6 +67,8 @@ pub struct Stats {
     pub fetches: Latency,
     /// What the plans of the latest step were expected to take, if all its work had been timed.
     pub forecast: Option<Forecast>,
+    /// The latest steps, once there have been two.
+    pub recent: Option<Recent>,
     /// The sites of saved objects, hottest first.
     pub sites: Vec<SiteStats>,
 }

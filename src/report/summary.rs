@@ -2,18 +2,18 @@
 
 use std::fmt::{Display, Formatter, Result};
 
-use super::{SiteStats, Stats, TierStats};
+use super::{Recent, SiteStats, Stats, TierStats};
 use crate::Bytes;
 
 const SITES_SHOWN: usize = 3;
 
 impl Display for Stats {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
-        writeln!(
-            f,
-            "halomem: {} steps under policy {} on {}",
-            self.steps, self.policy, self.hardware
-        )?;
+        let (count, rounds) = match &self.recent {
+            Some(recent) if self.steps == 0 => (recent.last, "passes"),
+            _ => (self.steps, "steps"),
+        };
+        writeln!(f, "halomem: {count} {rounds} under policy {} on {}", self.policy, self.hardware)?;
         tier(f, &self.fast)?;
         self.others.iter().try_for_each(|other| tier(f, other))?;
         tier(f, &self.slow)?;
@@ -42,9 +42,15 @@ impl Display for Stats {
             }
             writeln!(f, "  a step   is predicted to take {all:.0} ms, with {parts}")?;
         }
-        if self.bytes_spilled > Bytes::ZERO {
-            let advice = "used in place in host memory, which is slow; a larger budget avoids it";
-            writeln!(f, "  spilled  {} {advice}", self.bytes_spilled)?;
+        match self.recent.as_ref().and_then(Recent::warning) {
+            Some(warning) => writeln!(f, "  spilled  {} in all; {warning}", self.bytes_spilled)?,
+            None if self.bytes_spilled > Bytes::ZERO => {
+                let is_over =
+                    self.recent.as_ref().is_some_and(|it| it.bytes_spilled == Bytes::ZERO);
+                let when = if is_over { "only early in the job" } else { "which is slow" };
+                writeln!(f, "  spilled  {} used in host memory, {when}", self.bytes_spilled)?;
+            }
+            None => {}
         }
         // A site too small to matter would otherwise head both lists.
         let least = self.sites.iter().map(|site| site.bytes_per_pass).sum::<Bytes>() / 200;
@@ -73,12 +79,16 @@ fn sites<'a>(
     for (index, site) in sites.take(SITES_SHOWN).enumerate() {
         let title = if index == 0 { title } else { "" };
         let idle = match site.idle {
-            Some(idle) => format!("idle for {:.0}% of a pass", idle * 100.0),
+            Some(idle @ ..=1.0) => format!("idle for {:.0}% of a pass", idle * 100.0),
+            Some(_) => "idle for more than a pass".into(),
             None => "never used again".into(),
         };
-        // A file name may hold characters that a terminal would obey.
-        let name = site.name.replace(char::is_control, "\u{fffd}");
-        writeln!(f, "  {title:<8} {name}: {}, {idle}", site.bytes_per_pass)?;
+        writeln!(f, "  {title:<8} {}: {}, {idle}", printable(&site.name), site.bytes_per_pass)?;
     }
     Ok(())
+}
+
+/// A file name may hold characters that a terminal would obey.
+pub(super) fn printable(name: &str) -> String {
+    name.replace(char::is_control, "\u{fffd}")
 }

@@ -64,12 +64,13 @@ impl State {
         let (id, object) = self.objects.create();
         (object.requested, object.size, object.home) = (requested, size, stream);
         (object.born, object.last_access) = (self.clock, self.clock);
-        (object.birth, object.role) = (birth, role);
+        (object.birth, object.role, object.origin) = (birth, role, None);
         *(if tier == Tier::Fast { &mut object.fast } else { &mut object.slow }) = Some(block);
         let allocation = Allocation { id, addr, tier, is_pooled };
         self.fast.changes.tell(|| Change::Allocated(id, object.place()));
         if role == Role::Job {
             let event = Event::Allocated(policy::Object::plain(id, object, tier));
+            self.counts.add_live(size);
             self.watch.allocated(allocation, requested, stream, origin, birth);
             self.afterwards(|state| state.notify(event, stream));
         }
@@ -102,6 +103,7 @@ impl State {
         wants_fast: bool,
     ) -> Result<(Block, Tier)> {
         if let Some(block) = self.allocate_slow(size, stream)? {
+            self.expect_crossing();
             if wants_fast {
                 self.spill(size);
             }
@@ -120,6 +122,9 @@ impl State {
         self.keep_for_pools(id)?;
         let mut object = self.objects.remove(id)?;
         self.watch.freed((object.role != Role::Scratch).then_some(id), object.birth);
+        if object.role != Role::Scratch {
+            self.counts.live = self.counts.live.saturating_sub(object.size);
+        }
         let home = object.home;
         if object.is_plain()
             && object.fast.as_ref().is_some_and(|it| self.fast.free_at_once(it, home))

@@ -47,6 +47,7 @@ impl State {
             cautious_room: if need == Need::Room { self.cautious_room() } else { Bytes::ZERO },
             link: self.pass.link,
             is_attended: self.switching.is_attended,
+            is_survey: self.pass.is_survey,
             spilled: self.counts.spilled,
             timer: &self.timer,
             need,

@@ -20,7 +20,8 @@ impl Runtime {
         Stats {
             backend: spec.kind,
             hardware: spec.name.clone(),
-            policy: self.policy_name.clone(),
+            policy: state.policy_name.clone(),
+            budget_can_grow: state.can_grow(),
             fast: tier(spec.fast_name, fast.budget(), fast.capacity(), fast.usage),
             slow: tier("host", slow.budget(), slow.budget(), slow.usage),
             numa: state.levels.as_ref().map(|levels| levels.stats.clone()),
@@ -32,6 +33,8 @@ impl Runtime {
             bytes_fetched: engine.inbound.bytes,
             bytes_on_demand: counts.on_demand,
             bytes_spilled: counts.spilled,
+            bytes_across_link: counts.across_link,
+            bytes_needed: counts.needed,
             bytes_recomputed: counts.recomputed,
             bytes_tiled: counts.tiled,
             remaps: fast.remaps(),
@@ -40,6 +43,7 @@ impl Runtime {
             write_backs: engine.outbound.latency(),
             fetches: engine.inbound.latency(),
             forecast: state.forecasts.latest_step,
+            recent: state.recent(),
             sites: state.sites.report(),
         }
     }

@@ -29,7 +29,8 @@ impl State {
             return;
         }
         let is_early = self.counts.steps < TIMED_STEPS && self.pass.number < MOST_TIMED_PASSES;
-        let is_new = std::mem::take(&mut self.forecasts.had_new_recipes) || is_early;
+        let is_new =
+            std::mem::take(&mut self.forecasts.had_new_recipes) || is_early || self.pass.is_survey;
         self.timer.set(is_new && self.residency.copies() && self.policy.wants_times());
         self.timer.read();
         // A pass reuses the stitches of the one before, unless bound objects have shifted the layout.
@@ -59,7 +60,10 @@ impl State {
         let Some(&stream) = self.streams.first() else { return };
         self.timer.mark(Some("step"), stream);
         // Timing holds the stream up, and no further pass may come to end it.
-        if self.counts.steps >= TIMED_STEPS && !self.forecasts.had_new_recipes {
+        if self.counts.steps >= TIMED_STEPS
+            && !self.forecasts.had_new_recipes
+            && !self.pass.is_survey
+        {
             self.timer.set(false);
         }
         let rest = self.timer.cost(self.timer.latest).unwrap_or_default();

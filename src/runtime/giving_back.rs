@@ -3,14 +3,43 @@
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 use super::owner::At;
-use super::{Runtime, State};
+use super::sizing::check_budget;
+use super::{Owner, Runtime, State};
 use crate::policy::Need;
-use crate::{Bytes, Result, Stream};
+use crate::{Bytes, Result, Size, Stream};
 
 impl Runtime {
     /// Lowers the budget to `most`, or raises it again, up to the one that was configured.
     pub(crate) fn limit_budget(&self, most: Bytes) -> Result<()> {
         self.make_way(|state| state.fast.set_budget(most))
+    }
+
+    /// Puts another budget in place of the configured one, within a `share` of the card. With `None` it
+    /// is all that is free.
+    pub(crate) fn change_budget(&self, budget: Option<Size>, share: Bytes) -> Result<()> {
+        let spec = self.backend.spec();
+        self.make_way(|state| {
+            let budget = match budget {
+                Some(size) => check_budget(size, spec.fast_total, state.fast.page(), &spec.name)?,
+                None => state.fast.measure_capacity().map(|()| state.fast.possible_budget())?,
+            };
+            state.fast.set_largest_budget(budget)?;
+            state.rounds.start_over();
+            state.pass.has_overflowed &= budget < state.counts.needed;
+            state.fast.set_budget(share)
+        })
+    }
+
+    /// What the job's objects take, and what the card has room for, if that is less.
+    pub(crate) fn excess_over_the_card(&self) -> Result<Option<(Bytes, Bytes)>> {
+        let State { fast, counts, .. } = &mut *self.state.lock();
+        fast.measure_capacity()?;
+        Ok(Some((counts.live, fast.possible_budget())).filter(|(live, room)| live > room))
+    }
+
+    /// Gives back what is beyond the budget, for which bound objects leave too.
+    pub(crate) fn repay_beside(&self, stream: Stream, owner: &mut dyn Owner) -> Result<()> {
+        self.state.lock().beside_graphs(stream, owner, State::repay_unless_lending)
     }
 
     /// Leaves `extra` bytes more of the card free from now on.
@@ -36,6 +65,11 @@ impl Runtime {
 }
 
 impl State {
+    /// Whether a budget that is larger by an eighth could be had.
+    pub(super) fn can_grow(&self) -> bool {
+        self.fast.possible_budget() > self.fast.capacity() + self.fast.capacity() / 8
+    }
+
     /// Before an allocation on a card that is nearly full.
     #[cold]
     pub(super) fn mind_the_card(&mut self, stream: Stream) -> Result<()> {

@@ -159,7 +159,9 @@ impl State {
         // dropped unused, as in an evaluation, is no part of it.
         let goes_on = self.pass.has_fetched && !self.objects.bound.ids.is_empty();
         if self.pass.saved == 0 && !goes_on {
+            let is_round = self.pass.has_fetched;
             self.end_pass();
+            self.end_round_unless_stepped(is_round);
         }
     }
 

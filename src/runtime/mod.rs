@@ -3,6 +3,7 @@
 mod allocation;
 mod binding;
 mod consulting;
+mod crossing;
 mod figures;
 mod forecasts;
 mod giving_back;
@@ -16,7 +17,9 @@ mod private_pools;
 mod recompute;
 mod recovery;
 mod residency;
+mod rounds;
 mod sizing;
+mod survey;
 mod watch;
 
 use std::sync::Arc;
@@ -37,6 +40,7 @@ use crate::service::Service;
 use crate::timing::Timer;
 use crate::trace::Action;
 use crate::{Addr, Bytes, Config, Error, Kind, ObjectId, Result, Sim, SiteId, Stream, Tier};
+use crossing::{Alarms, Crossings};
 use forecasts::Forecasts;
 use graphs::Graphs;
 pub(crate) use lending::Borrower;
@@ -47,6 +51,9 @@ pub(crate) use private_pools::PoolOption;
 use recompute::Rebuilding;
 pub(crate) use residency::Levels;
 use residency::{Copying, InPlace, Keeper, Residency, Switching};
+#[cfg(feature = "python")]
+pub(crate) use rounds::Notice;
+use rounds::Rounds;
 
 #[cfg(feature = "python")]
 pub(crate) use sizing::check_budget;
@@ -77,7 +84,7 @@ pub struct Allocation {
 pub struct Runtime {
     backend: Arc<dyn Backend>,
     pub(crate) service: Arc<Service>,
-    policy_name: String,
+    alarms: Arc<Alarms>,
     pub(crate) verifies: bool,
     pub(crate) origins: Origins,
     keeper: Option<Keeper>,
@@ -93,6 +100,7 @@ struct State {
     objects: Objects,
     sites: Sites,
     policy: Box<dyn Policy>,
+    policy_name: String,
     /// A buffer for the policy's answers.
     moves: Vec<Move>,
     /// The streams that the job has been seen to use.
@@ -101,6 +109,9 @@ struct State {
     clock: u64,
     pass: Pass,
     counts: Counts,
+    rounds: Rounds,
+    crossings: Crossings,
+    alarms: Arc<Alarms>,
     residency: &'static dyn Residency,
     /// What `Copying` keeps, and what `InPlace` does.
     switching: Switching,
@@ -128,6 +139,7 @@ struct Pass {
     has_overflowed: bool,
     /// Whether the job has ever been kept from that by tiles.
     has_tiles: bool,
+    is_survey: bool,
     /// The latest pass that wrote an object back only when its room was needed.
     last_late_write: Option<u64>,
     /// The bytes a second at which objects have been written back so far.
@@ -142,7 +154,23 @@ struct Counts {
     spilled: Bytes,
     recomputed: Bytes,
     tiled: Bytes,
+    across_link: Bytes,
+    /// An estimate, in seconds.
+    rebuilding: f64,
     out_of_memory: u64,
+    /// What the job would hold with no budget: now, at most, and at most in this round.
+    live: Bytes,
+    needed: Bytes,
+    needed_in_round: Bytes,
+}
+
+impl Counts {
+    #[inline]
+    fn add_live(&mut self, size: Bytes) {
+        self.live += size;
+        self.needed = self.needed.max(self.live);
+        self.needed_in_round = self.needed_in_round.max(self.live);
+    }
 }
 
 impl Runtime {
@@ -176,6 +204,7 @@ impl Runtime {
             fast.set_budget(sizes.budget)?;
         }
         let levels = Levels::new(config, &*backend, &sizes)?;
+        let alarms = Arc::new(Alarms::new(watch.is_recording(), levels.is_none()));
         let state = State {
             backend: backend.clone(),
             order: Order::new(backend.clone()),
@@ -185,11 +214,15 @@ impl Runtime {
             objects: Objects::default(),
             sites: Sites::default(),
             policy,
+            policy_name: config.policy.clone(),
             moves: Vec::new(),
             streams: Vec::new(),
             clock: 0,
             pass: Pass::default(),
             counts: Counts::default(),
+            rounds: Rounds::default(),
+            crossings: Crossings::default(),
+            alarms: alarms.clone(),
             switching: Switching::default(),
             rebuilding: Rebuilding::default(),
             timer: Timer::new(backend.clone()),
@@ -203,8 +236,7 @@ impl Runtime {
         };
         let state = Arc::new(Mutex::new(state));
         let keeper = Keeper::start(config, &state)?;
-        let (policy_name, verifies) = (config.policy.clone(), config.verify);
-        Ok(Self { backend, service, policy_name, verifies, origins, keeper, state })
+        Ok(Self { backend, service, alarms, verifies: config.verify, origins, keeper, state })
     }
 
     /// Has `observer` told of every change to the fast tier. It comes before any allocation.
@@ -220,10 +252,7 @@ impl Runtime {
 
     /// The id of the site with this name.
     pub fn site(&self, name: &str) -> SiteId {
-        let mut state = self.state.lock();
-        let site = state.sites.intern(name);
-        state.watch.site(site, name);
-        site
+        self.state.lock().site(name)
     }
 
     pub(crate) fn site_name(&self, site: SiteId) -> String {
@@ -307,6 +336,7 @@ impl Runtime {
         state.afterwards(|state| state.note_step(&self.origins));
         state.end_pass();
         state.forecast_step();
+        state.end_round();
         state.attempt(|_| Ok(()))
     }
 
@@ -358,9 +388,10 @@ impl Runtime {
     /// are complete and the process can exit. It ends the trace. The runtime still works afterwards.
     pub fn finish(&self) {
         self.keeper.iter().for_each(Keeper::finish);
-        let mut state = self.state.lock();
-        state.engine.stop();
-        state.end_trace();
+        self.state.lock().engine.stop();
+        let wants_curve = self.state.lock().watch.is_kept();
+        let curve = wants_curve.then(|| self.curve()).flatten();
+        self.state.lock().end_trace(curve);
     }
 
     /// Delays each later copy, so that tests can provoke races.

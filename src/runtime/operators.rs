@@ -75,7 +75,9 @@ impl Runtime {
         let is_idle = state.pass.saved == 0;
         if is_idle {
             state.watch.note(Action::EndIdlePass, None, None);
+            let is_round = state.pass.is_open;
             state.end_pass();
+            state.end_round_unless_stepped(is_round);
         }
         is_idle
     }
@@ -146,8 +148,20 @@ impl Runtime {
         self.meet_stream(stream)
     }
 
-    pub(crate) fn count_tiled(&self, size: Bytes) {
-        self.state.lock().counts.tiled += size;
+    /// A result that has no memory, and would have without tiles.
+    pub(crate) fn count_deferred(&self, size: Bytes) {
+        self.state.lock().counts.add_live(size);
+    }
+
+    /// Such a result has died or, unless it `is_spared`, has got memory.
+    pub(crate) fn end_deferral(&self, size: Bytes, is_spared: bool) {
+        let counts = &mut self.state.lock().counts;
+        counts.live = counts.live.saturating_sub(size);
+        counts.tiled += if is_spared { size } else { Bytes::ZERO };
+    }
+
+    pub(crate) fn size_of(&self, id: ObjectId) -> Bytes {
+        self.state.lock().objects.get(id).map_or(Bytes::ZERO, |object| object.size)
     }
 
     pub(crate) fn fast_used(&self) -> Bytes {

@@ -120,8 +120,9 @@ impl Runtime {
             .beside_graphs(stream, owner, |state, at| state.bring_in_unannounced(ids, at))
     }
 
-    /// Gives a dropped object the memory of `rebuilt`, which is left with none. It stays parked.
-    pub(crate) fn restore(&self, id: ObjectId, rebuilt: ObjectId) -> Result<()> {
+    /// Gives a dropped object the memory of `rebuilt`, which is left with none. It stays parked. That
+    /// has taken the device about so many `seconds`.
+    pub(crate) fn restore(&self, id: ObjectId, rebuilt: ObjectId, seconds: f64) -> Result<()> {
         let state = &mut *self.state.lock();
         let (dropped, source) = (state.objects.get(id)?, state.objects.get(rebuilt)?);
         if dropped.live().is_some() || source.role != Role::Scratch || source.size != dropped.size {
@@ -134,6 +135,7 @@ impl Runtime {
         (object.may_drop, object.copy) = (false, None);
         object.parked = Some([state.order.mark(home)].into_iter().collect());
         state.counts.recomputed += object.size;
+        state.counts.rebuilding += seconds;
         state.objects.reindex(id);
         state.fast.changes.tell(|| Change::Left(rebuilt));
         state.note_arrival(id)

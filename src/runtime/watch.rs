@@ -11,9 +11,10 @@ use super::{Allocation, Owner, Runtime, State};
 use crate::backend::Spec;
 use crate::heap::PagedHeap;
 use crate::lifetime::{Birth, Origin, Origins, Predictor};
-use crate::trace::stacks::{StackId, Stacks};
+use crate::report::curve::Curve;
+use crate::trace::stacks::Stacks;
 use crate::trace::{Action, Recorder, Run, Totals};
-use crate::{Bytes, Config, ObjectId, Result, SiteId, Stream, Tier};
+use crate::{Bytes, Config, Kind, ObjectId, Result, SiteId, Stream, Tier};
 
 /// A light trace ends after this many objects, which keeps its file and its analysis small.
 const MOST_LIGHTLY_TRACED: u64 = 500_000;
@@ -62,10 +63,9 @@ impl Watch {
         self.recorder.is_some()
     }
 
-    pub fn site(&mut self, site: SiteId, name: &str) {
-        if let Some(recorder) = &mut self.recorder {
-            recorder.site(site, name);
-        }
+    /// Whether it records a trace that outlasts the job.
+    pub fn is_kept(&self) -> bool {
+        self.is_recording() && !self.is_light
     }
 
     #[inline]
@@ -88,8 +88,7 @@ impl Watch {
         self.newest = object.id.0;
         if let Some(recorder) = &mut self.recorder {
             recorder.stacks(&self.stacks.lock());
-            let stack = if let Origin::Stack(stack) = origin { stack } else { StackId::default() };
-            recorder.allocated(object, size, stream, stack, birth.permanent);
+            recorder.allocated(object, size, stream, origin.stack(), birth.permanent);
             if self.is_light && self.newest >= MOST_LIGHTLY_TRACED {
                 self.recorder = None;
             }
@@ -98,6 +97,12 @@ impl Watch {
 }
 
 impl State {
+    pub(super) fn site(&mut self, name: &str) -> SiteId {
+        let site = self.sites.intern(name);
+        self.watch.recorder.iter_mut().for_each(|recorder| recorder.site(site, name));
+        site
+    }
+
     /// Predicts a new object's lifetime, which picks its pool.
     #[inline]
     pub(super) fn predict(&mut self, origin: Origin, requested: Bytes) -> Birth {
@@ -121,9 +126,11 @@ impl State {
     }
 
     /// Completes the trace's file. What the job does later is not in it.
-    pub(super) fn end_trace(&mut self) {
+    pub(super) fn end_trace(&mut self, curve: Option<Curve>) {
         self.note_totals();
-        self.watch.recorder = None;
+        if let Some((mut recorder, curve)) = self.watch.recorder.take().zip(curve) {
+            recorder.curve(&curve);
+        }
     }
 
     fn note_totals(&mut self) {
@@ -179,6 +186,22 @@ impl Runtime {
     ) -> Result<Allocation> {
         let state = &mut self.state.lock();
         self.insist(state, |state| state.allocate(size, stream, origin, owner.as_deref_mut()))
+    }
+
+    /// Says which line has allocated an object, or with a `kind`, what it is. Only reports go by that.
+    #[cfg_attr(not(feature = "python"), allow(dead_code))]
+    pub(crate) fn describe(&self, id: ObjectId, kind: Option<Kind>, name: &str) -> Result<()> {
+        let state = &mut *self.state.lock();
+        let site = state.site(name);
+        if state.objects.get_mut(id)?.origin.replace(site) != Some(site) {
+            state.watch.note(Action::Describe(kind, site), Some(id), None);
+        }
+        Ok(())
+    }
+
+    #[cfg_attr(not(feature = "python"), allow(dead_code))]
+    pub(crate) fn is_recording(&self) -> bool {
+        self.state.lock().watch.is_recording()
     }
 
     /// The trace's file, if there is one, once all that has happened is in it.

@@ -95,7 +95,7 @@ impl Device {
     ) {
         let moment =
             Moment { token: FxBuildHasher.hash_one((what, phase as u8)), phase, uses, bytes };
-        if ledger.period.starts_over(&moment, self.runtime.capacity())
+        if ledger.period.starts_over(&moment, self.runtime.scale())
             && self.runtime.end_pass_if_idle()
         {
             ledger.period.end_pass(false);
@@ -166,6 +166,6 @@ impl Device {
             return None;
         }
         let is_short = self.is_binding() || (new > Bytes::ZERO && new > self.runtime.room());
-        is_short.then(|| (self.runtime.capacity() / PIECES_PER_BUDGET).max(Bytes(1)))
+        is_short.then(|| (self.runtime.scale() / PIECES_PER_BUDGET).max(Bytes(1)))
     }
 }

@@ -6,6 +6,7 @@ use parking_lot::MutexGuard;
 
 use super::claims::decode;
 use super::ledger::{Ledger, Reach};
+use super::lines::{self, Line};
 use super::process::{self, Device};
 use super::table::Request;
 use super::{pools, shim};
@@ -35,14 +36,18 @@ pub(crate) fn free(context: u64) -> Result<bool> {
 }
 
 impl Device {
-    /// `frames` names those of the interpreter.
+    /// `frames` names those of the interpreter. If an `operator` is running, it may have a line.
     pub fn allocate(
         &self,
         request: &Request,
         frames: fn() -> Vec<&'static str>,
+        operator: Option<Option<Line>>,
     ) -> Result<Allocation> {
         let (size, stream) = (Bytes(request.size), Stream(request.stream));
         let origin = self.runtime.origins.here(size, frames);
+        let wants_line = self.runtime.wants_lines();
+        let line =
+            wants_line.then(|| operator.flatten().or_else(|| lines::current(false))).flatten();
         let mut ledger = self.ledger.lock();
         if size >= self.min_object {
             let is_short = ledger.reachable.has_lingering() && self.runtime.room() < size * 2;
@@ -56,6 +61,10 @@ impl Device {
         };
         let number = BLOCKS.fetch_add(1, Ordering::Relaxed);
         ledger.at_address.insert(object.addr, (object.id, (!object.is_pooled).then_some(number)));
+        line.map_or(Ok(()), |line| self.runtime.describe(object.id, None, line))?;
+        if self.runtime.may_cross() {
+            self.runtime.note_result(object.id, operator.is_some());
+        }
         if object.tier == Tier::Slow {
             ledger.widen(Reach::Unsaved);
         }

@@ -97,7 +97,7 @@ pub(crate) fn free(context: u64) -> bool {
     let Some(id) = id_of(context) else { return false };
     let dead = with_all(|all| all.storages.remove(&id));
     if let Some(Deferred { device, node: Some(node), .. }) = &dead {
-        device.runtime.count_tiled(Bytes(node.rows * node.row_size));
+        device.runtime.end_deferral(Bytes(node.rows * node.row_size), true);
     }
     true
 }
@@ -125,7 +125,7 @@ pub(crate) fn is_wanted(wise: &RowWise, goes_on: bool) -> bool {
         widths.may_start(width, kind, phase)
             && (widths.is_of_a_loss(width) || device.runtime.is_short_of(size * to_come))
     };
-    (goes_on || (size >= device.runtime.capacity() / CHAINS_PER_BUDGET && starts()))
+    (goes_on || (size >= device.runtime.scale() / CHAINS_PER_BUDGET && starts()))
         && !device.is_capturing()
         && !operators::is_any_running()
         // Nothing would report that one of them reads a deferred storage.
@@ -226,6 +226,7 @@ fn compute_whole(id: ObjectId) -> Result<u64> {
         return Err(error);
     }
     let _spent = with_all(|all| all.storages.get_mut(&id).map(|it| it.node.take()));
+    device.runtime.end_deferral(Bytes(node.rows * node.row_size), false);
     let block = device.hand_over(output.storage, storage.storage());
     // The script takes it to have been made there.
     device.object_at(block).map_or(Ok(()), |object| device.runtime.record_stream(object, home))?;
@@ -265,6 +266,7 @@ impl Device {
         self.runtime.begin_tiles(stream)?;
         let result =
             Retained::new(self.index, Bytes(node.rows * node.row_size), Content::Deferred)?;
+        self.runtime.count_deferred(Bytes(node.rows * node.row_size));
         let _settled: Vec<_> = with_all(|all| {
             all.latest += 1;
             let id = ObjectId(all.latest);
@@ -302,7 +304,7 @@ impl Device {
             return Err(Error::Config(problem.into()));
         }
         let stream = shim::current_stream(self.index)?;
-        let rows = least_rows.max(self.runtime.capacity().0 / TILES_PER_BUDGET / (width * 4));
+        let rows = least_rows.max(self.runtime.scale().0 / TILES_PER_BUDGET / (width * 4));
         let leaves = chain.leaves.iter().map(|it| (it.0.lock().storage(), Access::Read));
         let uses: Vec<_> = leaves.chain([(output.storage.storage(), Access::Write)]).collect();
         self.runtime.begin_tiles(stream)?;

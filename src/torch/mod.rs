@@ -9,6 +9,7 @@
 
 pub(crate) mod binding;
 pub(crate) mod blocks;
+pub(crate) mod budgets;
 pub(crate) mod claims;
 pub(crate) mod collectives;
 pub(crate) mod compiled;
@@ -17,6 +18,7 @@ pub(crate) mod extensions;
 mod leaves;
 pub(crate) mod ledger;
 pub(crate) mod lineage;
+pub(crate) mod lines;
 mod loans;
 pub(crate) mod occupancy;
 pub(crate) mod operators;

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::collectives::{self, Work};
 use super::compiled::Run;
+use super::lines::{self, Line};
 use super::process::{self, Device};
 use super::recording::{self, Inputs, Recorded, Use};
 use super::storage::Storage;
@@ -48,6 +49,8 @@ struct Running {
     inputs: Option<Inputs>,
     /// For a graph whose saved tensors may leave while it runs.
     run: Option<Box<Run>>,
+    /// Only while lines are wanted.
+    line: Option<Line>,
 }
 
 thread_local! {
@@ -60,6 +63,12 @@ fn with_running<T>(work: impl FnOnce(&mut Vec<Running>) -> T) -> Option<T> {
 
 pub(super) fn is_any_running() -> bool {
     with_running(|all| all.is_empty()) != Some(true)
+}
+
+/// If this thread is running an operator, its line.
+pub(crate) fn line() -> Option<Option<Line>> {
+    let operator = |it: &&Running| it.manner == Manner::Operator || it.first_block.is_none();
+    with_running(|all| all.last().filter(operator).map(|it| it.line)).flatten()
 }
 
 /// Starts an operator. True if it can be recorded, and should be.
@@ -86,8 +95,13 @@ pub(crate) fn begin(
         may_record && outer.is_some() && first_block.is_some() && recording::is_wanted();
     let inputs = is_wanted.then(|| Inputs::of(operands)).flatten();
     let (records, uses) = (inputs.is_some(), SmallVec::new());
+    let line = match first_block {
+        Some(_) if manner != Manner::Operator => None,
+        Some(_) => lines::are_wanted().then(|| lines::current(true)).flatten(),
+        None => line().flatten(),
+    };
     let mut running =
-        Running { operator, manner, is_in_reader, first_block, uses, inputs, run: None };
+        Running { operator, manner, is_in_reader, first_block, uses, inputs, run: None, line };
     let mut wanted = SmallVec::<[Use; 8]>::new();
     for &Operand { context, access, .. } in operands {
         match claims::decode(context) {
@@ -99,6 +113,10 @@ pub(crate) fn begin(
     if let Err(error) = running.enter(&wanted) {
         running.leave();
         return Err(error);
+    }
+    if manner == Manner::Operator && !is_in_reader && first_block.is_some() {
+        let watchful = process::open_devices().filter(|device| device.runtime.may_cross());
+        watchful.for_each(|device| device.note_operands(operands, line));
     }
     with_running(|all| all.push(running));
     Ok(records)
@@ -193,6 +211,23 @@ pub(crate) fn expose_unless_borrowed(context: u64) -> Result<()> {
     let is_it = |used: &Use| used.0.index == device.index && used.1 == id;
     let is_borrowed = with_running(|all| all.iter().rev().any(|it| it.uses.iter().any(is_it)));
     if is_borrowed == Some(true) { Ok(()) } else { expose(context) }
+}
+
+impl Device {
+    /// Tells the runtime what an operator works on, once that is as near as it can be brought.
+    fn note_operands(&self, operands: &[Operand], line: Option<Line>) {
+        let ledger = self.ledger.lock();
+        let object = |operand: &Operand| match claims::decode(operand.context) {
+            Some((device, id)) => (device.index == self.index).then_some(id),
+            None => ledger.at_address.get(&Addr(operand.context)).map(|entry| entry.0),
+        };
+        let is_fixed = |id| ledger.claims.get(&id).is_some_and(|claim| claim.is_fixed);
+        let mut objects: SmallVec<[_; 8]> =
+            operands.iter().filter_map(object).map(|id| (id, is_fixed(id))).collect();
+        objects.sort();
+        objects.dedup();
+        self.runtime.note_operands(&objects, line, ledger.fixed_bytes);
+    }
 }
 
 impl Running {

@@ -37,6 +37,13 @@ static ON_WAKING: OnceLock<fn()> = OnceLock::new();
 pub(crate) static ON_PERIOD: Mutex<Option<fn()>> = Mutex::new(None);
 /// Runs a function with the GIL held.
 pub(crate) static WITH_GIL: OnceLock<fn(&mut dyn FnMut())> = OnceLock::new();
+static IS_TRACED: AtomicBool = AtomicBool::new(false);
+/// Whether the script has disabled halomem, so that nothing ends a rest.
+pub(super) static IS_OFF: AtomicBool = AtomicBool::new(false);
+/// Whether devices open for a [survey](Runtime::begin_survey).
+pub(crate) static IS_SURVEY: AtomicBool = AtomicBool::new(false);
+/// It is called when a device has opened or has notices, on any thread and maybe under any lock.
+pub(crate) static ON_NOTICE: OnceLock<fn()> = OnceLock::new();
 static FORKED: AtomicBool = AtomicBool::new(false);
 
 /// What is left free for NCCL beside the usual margin, up to a sixteenth of the card. It takes its
@@ -78,11 +85,21 @@ pub(crate) fn configure(config: Config) -> bool {
     if open_devices().next().is_some() {
         return false;
     }
+    IS_TRACED.store(config.pool.trace.is_some(), Ordering::Relaxed);
     if current.replace(config).is_none() {
         // SAFETY: the handler only stores to an atomic.
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     }
     true
+}
+
+pub(super) fn is_traced() -> bool {
+    IS_TRACED.load(Ordering::Relaxed)
+}
+
+/// Reads or changes what later devices are opened with.
+pub(crate) fn with_config<T>(work: impl FnOnce(&mut Config) -> T) -> Option<T> {
+    CONFIG.lock().as_mut().map(work)
 }
 
 /// Leaves this process one of `ranks` equal shares of the host's memory, and of the host budget.
@@ -147,13 +164,18 @@ pub(crate) fn device(index: usize) -> Result<&'static Device> {
         _ = other.runtime.grant_access(index as u32);
     }
     let ((rebuilding, is_capturing), min_object) = (Default::default(), config.min_object);
-    // Rules and a trace of the state need every use, whether or not memory is short.
-    let needs_all =
-        !config.rules.is_empty() || (config.pool.trace.is_some() && config.pool.trace_state);
+    // A survey, rules and a trace of the state need every use, whether or not memory is short.
+    let is_survey = IS_SURVEY.load(Ordering::Relaxed);
+    let needs_all = is_survey
+        || !config.rules.is_empty()
+        || (config.pool.trace.is_some() && config.pool.trace_state);
+    if is_survey {
+        runtime.begin_survey()?;
+    }
     let reach = if needs_all { Reach::Unsaved } else { Reach::Nothing };
     let ledger = Mutex::new(Ledger { reach, ..Ledger::default() });
     DEVICE_LIMIT.fetch_max(index + 1, Ordering::Release);
-    Ok(slot.get_or_init(|| Device {
+    let device = slot.get_or_init(|| Device {
         index,
         runtime,
         ledger,
@@ -162,7 +184,12 @@ pub(crate) fn device(index: usize) -> Result<&'static Device> {
         occupancy,
         min_object,
         questions,
-    }))
+    });
+    if let Some(&listener) = ON_NOTICE.get() {
+        device.runtime.listen(listener);
+        listener();
+    }
+    Ok(device)
 }
 
 /// Keeps the device's budget within a share of its card.
@@ -214,6 +241,9 @@ pub(super) fn rest(give_up: impl Fn(&mut Ledger) -> bool) {
 }
 
 pub(super) fn wake() {
+    if IS_OFF.load(Ordering::Relaxed) {
+        return;
+    }
     let mut has_claims = HAS_CLAIMS.lock();
     *has_claims = true;
     shim::set_watching(true, true);

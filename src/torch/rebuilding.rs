@@ -51,11 +51,15 @@ impl Device {
         ledger.lineage.program(claim.value?, standing)
     }
 
+    fn seconds_for(&self, program: &Program) -> f64 {
+        program.work as f64 / self.runtime.backend().memory_speed()
+    }
+
     fn price(&self, program: &Program) -> Quote {
         let backend = self.runtime.backend();
         let calls = program.steps.len().max(1) as f64;
         let cost = Cost {
-            device: program.work as f64 / backend.memory_speed(),
+            device: self.seconds_for(program),
             host: backend.host_clock().map_or(0.0, |_| calls * SECONDS_TO_QUEUE),
         };
         let inputs = program.inputs.clone();
@@ -173,7 +177,8 @@ impl Device {
         let Some(offer) = offer else { return Ok(()) };
         let mut in_use = Vec::new();
         self.runtime.begin_rebuild();
-        let outcome = self.replay(&offer, &mut in_use).and_then(|rebuilt| self.adopt(id, &rebuilt));
+        let seconds = self.seconds_for(&offer.program);
+        let outcome = self.replay(&offer, &mut in_use).and_then(|it| self.adopt(id, &it, seconds));
         self.runtime.end_rebuild();
         let mut ended = Vec::new();
         let mut ledger = self.ledger.lock();
@@ -224,12 +229,12 @@ impl Device {
     }
 
     /// Takes the memory of `rebuilt`, which must not be used again.
-    fn adopt(&self, id: ObjectId, rebuilt: &Retained) -> Result<()> {
+    fn adopt(&self, id: ObjectId, rebuilt: &Retained, seconds: f64) -> Result<()> {
         let foreign = Error::Object { id, problem: "was rebuilt in memory that is not ours" };
         let (view, ledger) = (rebuilt.storage().view(), &mut *self.ledger.lock());
         let at = (Addr(view.data), Bytes(view.size));
         let source = self.claim(ledger, rebuilt.storage(), at, 0).ok_or(foreign)?;
-        self.runtime.restore(id, source).map(|()| ledger.repoint(source, None))
+        self.runtime.restore(id, source, seconds).map(|()| ledger.repoint(source, None))
     }
 
     /// Forgets the lineage, which is of use only until what it led to has been saved.

@@ -65,6 +65,18 @@ pub(crate) fn current_saver() -> Saver {
     unsafe { (calls().current_saver)() }
 }
 
+/// The sequence number of the node that this thread's autograd makes next.
+pub(crate) fn next_node() -> u64 {
+    // SAFETY: it only reads this thread's state.
+    unsafe { (calls().node_number)(false) }
+}
+
+/// That of the node which backward is running on this thread, if an operator made that.
+pub(crate) fn running_node() -> Option<u64> {
+    // SAFETY: as above.
+    Some(unsafe { (calls().node_number)(true) }).filter(|&number| number != u64::MAX)
+}
+
 pub(crate) fn hides_addresses() -> bool {
     // SAFETY: it only reads this thread's state.
     unsafe { (calls().hides_addresses)() }

@@ -6,7 +6,7 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 5;
+pub const TABLE_VERSION: u32 = 6;
 /// Deferred storages have addresses from here on, where no memory can be.
 pub const NOWHERE: u64 = 0x4000_0000_0000_0000;
 
@@ -456,6 +456,9 @@ pub struct ShimCalls {
     pub current_stream: unsafe extern "C" fn(device: u32, stream: &mut u64) -> Status,
     pub current_phase: unsafe extern "C" fn() -> Phase,
     pub current_saver: unsafe extern "C" fn() -> Saver,
+    /// The sequence number of the node that this thread makes next, or of the one that backward is
+    /// running. That is `u64::MAX` for a node that no operator made, and for none.
+    pub node_number: unsafe extern "C" fn(is_running: bool) -> u64,
     /// Whether PyTorch's own code on this thread may hold addresses beside those of its operands.
     pub hides_addresses: unsafe extern "C" fn() -> bool,
     /// Whether a collective has ended, on the device too. It may take the GIL.

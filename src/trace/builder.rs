@@ -52,6 +52,7 @@ impl Builder {
             size,
             kind: Kind::Activation,
             site: None,
+            origin: None,
             born: self.trace.events.len(),
             died: None,
             inherited: false,
@@ -76,13 +77,16 @@ impl Builder {
                 object.died = Some(self.trace.events.len());
                 self.live -= object.size;
             }
-            Action::Save(site) | Action::Bind(_, site)
+            Action::Save(site) | Action::Bind(_, site) | Action::Describe(_, site)
                 if site.0 as usize >= self.trace.sites.len() =>
             {
                 return Err(format!("site {} is used before it is named", site.0));
             }
             Action::Save(site) => object.site = object.site.or(Some(site)),
-            Action::Bind(kind, site) => (object.kind, object.site) = (kind, Some(site)),
+            Action::Bind(kind, site) | Action::Describe(Some(kind), site) => {
+                (object.kind, object.site) = (kind, Some(site));
+            }
+            Action::Describe(None, site) => object.origin = Some(site),
             _ => {}
         }
         self.push(action, Some(index), stream);

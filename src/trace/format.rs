@@ -21,6 +21,8 @@ pub(super) const TOTALS: u64 = 5;
 pub(super) const CHECK: u64 = 6;
 /// The last record of a run that ended in order. It holds [`MAGIC`].
 pub(super) const END: u64 = 7;
+/// The forecast for other budgets, in JSON.
+pub(super) const CURVE: u64 = 8;
 /// A record with this tag or a higher one is an event. It starts with its time, its object and its
 /// stream, and the reader follows the time of one that it doesn't know.
 pub(super) const FIRST_EVENT: u64 = 32;
@@ -84,6 +86,7 @@ impl<'a> Fields<'a> {
 /// Appends an action's own fields, and returns its tag.
 pub(super) fn encode(action: Action, out: &mut Vec<u8>) -> u64 {
     let slow = |tier| u64::from(tier != Tier::Fast);
+    let number = |kind| KINDS.iter().position(|&known| known == kind).unwrap_or(0) as u64;
     let (index, fields): (u64, &[u64]) = match action {
         Action::Allocate(tier) => (0, &[slow(tier)]),
         Action::Free => (1, &[]),
@@ -92,9 +95,7 @@ pub(super) fn encode(action: Action, out: &mut Vec<u8>) -> u64 {
         Action::Unsave => (4, &[]),
         Action::Park => (5, &[]),
         Action::Fetch => (6, &[]),
-        Action::Bind(kind, site) => {
-            (7, &[KINDS.iter().position(|&known| known == kind).unwrap_or(0) as u64, site.0.into()])
-        }
+        Action::Bind(kind, site) => (7, &[number(kind), site.0.into()]),
         Action::Pin(tier) => (8, &[slow(tier)]),
         Action::Use { writes } => (9, &[writes.into()]),
         Action::Switch => (10, &[]),
@@ -108,6 +109,9 @@ pub(super) fn encode(action: Action, out: &mut Vec<u8>) -> u64 {
         Action::Enlist => (18, &[]),
         Action::Unbind => (19, &[]),
         Action::EndUses => (20, &[]),
+        Action::UseInHost => (21, &[]),
+        Action::Describe(None, site) => (22, &[site.0.into()]),
+        Action::Describe(Some(kind), site) => (23, &[number(kind), site.0.into()]),
     };
     fields.iter().for_each(|&field| put(out, field));
     FIRST_EVENT + index
@@ -137,6 +141,9 @@ pub(super) fn decode(tag: u64, fields: &mut Fields<'_>) -> Option<Option<Action>
         18 => Action::Enlist,
         19 => Action::Unbind,
         20 => Action::EndUses,
+        21 => Action::UseInHost,
+        22 => Action::Describe(None, SiteId(fields.small()?)),
+        23 => Action::Describe(Some(fields.one_of(&KINDS)?), SiteId(fields.small()?)),
         _ => return Some(None),
     }))
 }

@@ -27,6 +27,7 @@ pub(crate) use recorder::Recorder;
 pub use replay::{Lifetimes, Outcome, Pool, Replay, Speeds, Step};
 use stacks::{StackId, Stacks};
 
+use crate::report::curve::Curve;
 use crate::{Bytes, Error, Kind, Result, SiteId, Tier};
 
 const LARGEST_FILE: Bytes = Bytes::gib(2);
@@ -51,6 +52,9 @@ pub struct Trace {
     pub streams: usize,
     /// What a reader should know, such as that the file was cut short.
     pub notes: Vec<String>,
+    /// The planner's forecast for other budgets, as the run ended.
+    #[cfg_attr(not(feature = "python"), allow(dead_code))]
+    pub(crate) curve: Option<Curve>,
     sites: Vec<String>,
     pub(crate) stacks: Stacks,
 }
@@ -79,10 +83,12 @@ pub struct Run {
 pub struct Object {
     /// The bytes requested.
     pub size: Bytes,
-    /// What it was last bound as.
+    /// What it was last bound or described as.
     pub kind: Kind,
-    /// Where it was first saved, or last bound.
+    /// Where it was first saved, or the name that it was last bound or described by.
     pub site: Option<SiteId>,
+    /// The line that allocated it.
+    pub origin: Option<SiteId>,
     /// The index of its allocation among the events.
     pub born: usize,
     /// The index of its free, if the trace has one.
@@ -145,6 +151,10 @@ pub enum Action {
     Evict,
     /// So many bytes were served from the slow tier for want of room.
     Spill(Bytes),
+    /// An operator read or made the object in the slow tier.
+    UseInHost,
+    /// The line that allocated the object or, with a kind, its name. The policy did not hear of it.
+    Describe(Option<Kind>, SiteId),
 }
 
 /// The runtime's figures at one moment. Times add up from the start of the run.

@@ -118,6 +118,7 @@ impl Reader {
                 writing_back: Duration::from_nanos(fields.number()?),
                 fetching: Duration::from_nanos(fields.number()?),
             }),
+            format::CURVE => trace.curve = Some(serde_json::from_slice(fields.0).ok()?),
             format::CHECK | format::END => {}
             format::FIRST_EVENT.. => return self.event(tag, fields),
             _ => self.unknown += 1,

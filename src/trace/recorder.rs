@@ -13,6 +13,7 @@ use super::format::{self, MAGIC, VERSION, put, put_text};
 use super::stacks::{StackId, Stacks};
 use super::{Action, Run, Totals};
 use crate::error::tell;
+use crate::report::curve::Curve;
 use crate::{Allocation, Bytes, Error, ObjectId, Result, SiteId, Stream};
 
 /// Records are written out when there are this many bytes, when the oldest is this old, and at the
@@ -148,6 +149,11 @@ impl Recorder {
         ]);
         self.end_record(format::TOTALS);
         self.write_out();
+    }
+
+    pub fn curve(&mut self, curve: &Curve) {
+        self.fields = serde_json::to_vec(curve).expect("it is plain data");
+        self.end_record(format::CURVE);
     }
 
     /// `age` counts back from the next object, which keeps it short.

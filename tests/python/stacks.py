@@ -36,7 +36,7 @@ class Job:
     @property
     def summaries(self):
         """Who printed one: "rank 0 of 2", say, or "" for a lone process."""
-        lines = r"^halomem: (?:(.*): )?(?:\d+ steps under|this process allocated no)"
+        lines = r"^halomem: (?:(.*): )?(?:\d+ (?:steps|passes) under|this process allocated no)"
         return sorted(re.findall(lines, self.errors, re.MULTILINE))
 
 

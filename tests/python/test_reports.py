@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import shlex
 import shutil
 import signal
 import sys
@@ -33,7 +34,9 @@ JOB = f"""
         forward(torch.randn(1024, 128)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-    if os.environ.get("END") == "killed":
+    if os.environ.get("END") in ("gone", "gone, killed"):
+        os.rmdir(os.environ["GONE"])
+    if os.environ.get("END") in ("killed", "gone, killed"):
         os.kill(os.getpid(), signal.SIGKILL)
     if os.environ.get("END") == "full":
         kept = [torch.empty(1 << 20) for _ in range(1000)]
@@ -87,18 +90,13 @@ def test_the_analysis_agrees_with_the_runtime(recorded):
     curve = trace["simulated"]
     budgets = [point["budget_bytes"] for point in curve["points"]]
     assert budgets == sorted(budgets, reverse=True) and curve["nearly_free_bytes"] in budgets
-    assert curve["points"][0]["speed"] > 0.99 and curve["points"][-1]["spills"]
+    assert curve["points"][0]["speed"] == 1 and not curve["is_whole"]
 
 
-def test_a_report_changes_neither_results_nor_tiering(machine, tmp_path):
-    def job():
-        return machine.train(machine.mlp())
-
-    plain, before = machine.run(job, policy="lru")
-    reported, after = machine.run(job, policy="lru", report=tmp_path / "job.txt")
-    assert plain == reported and before["bytes_moved"] > 0
-    keys = ("bytes_written_back", "bytes_fetched", "bytes_spilled", "remaps")
-    assert [before[key] for key in keys] == [after[key] for key in keys]
+def test_a_trace_keeps_the_forecast(recorded, tmp_path):
+    trace, report = recorded
+    later = json.loads(written(trace, tmp_path / "later.json"))["trace"]["simulated"]
+    assert len(later["points"]) == len(report["trace"]["simulated"]["points"]) > 3
 
 
 def test_a_running_job_reports_with_and_without_a_recording(machine, tmp_path):
@@ -122,7 +120,7 @@ def test_a_running_job_reports_with_and_without_a_recording(machine, tmp_path):
     full = in_child(lambda: job(report=tmp_path / "end.txt", config=config))
     assert full["trace"]["step_count"] == 6 and not full["trace"]["notes"]
     assert not full["trace"]["has_bound_state"]
-    assert full["trace"]["peak_by_kind"]["permanent"] >= 3 * 12 * 128 * 128 * 4
+    assert full["trace"]["peak_by_kind"]["state"] == 2 * 12 * 128 * 128 * 4
     assert total(full, "rebuilt") == full["stats"]["bytes_recomputed"] > 0
 
 
@@ -153,6 +151,17 @@ def test_a_killed_rank_leaves_its_report(tmp_path):
     assert result.returncode == -signal.SIGKILL
     text = (tmp_path / "job.rank1.txt").read_text()
     assert text.startswith("halomem report: 4 steps") and "had not ended in order" in text
+
+
+@pytest.mark.parametrize("end", ["gone", "gone, killed"])
+def test_a_report_that_cannot_be_written_leaves_its_trace_and_a_command(tmp_path, end):
+    (gone := tmp_path / "results").mkdir()
+    line = halomem_run(tmp_path, JOB, "--backend", "cpu", "--report", gone / "job.txt")
+    variables = {"TMPDIR": tmp_path, "END": end, "GONE": gone}
+    errors = finished(line, env={**os.environ, **variables}).stderr
+    retry = re.search("folder is missing.*this makes the report: halomem (.*)", errors)[1]
+    assert command(*shlex.split(retry), cwd=tmp_path).returncode == 0
+    assert (tmp_path / "job.txt").read_text().startswith("halomem report: 4 steps")
 
 
 def test_names_stay_text(recorded, tmp_path):
@@ -227,13 +236,18 @@ def test_the_page_of_a_long_trace_is_small(tmp_path):
         ("report t.csv -o notes.txt", "not overwritten"),
         ("run --report script.py script.py", "a report's name ends in"),
         ("run --report nowhere/r.html script.py", "can't write the report"),
+        ("run --report r.json --trace ./r.json script.py", "need a file each"),
+        ("run --report link.html script.py", "this link leads nowhere"),
+        ("run --trace link.html script.py", "this link leads nowhere"),
     ],
 )
 def test_a_mistake_gets_one_line_and_loses_nothing(tmp_path, arguments, said):
     files = {"t.csv": "lower,upper,size\n0,1,8", "script.py": "print('ran')", "notes.txt": "mine"}
     for name, text in files.items():
         (tmp_path / name).write_text(text)
+    (tmp_path / "link.html").symlink_to("nowhere/r.html")
     result = command(*arguments.split(), cwd=tmp_path)
+    (tmp_path / "link.html").unlink()
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert said in result.stderr
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == files

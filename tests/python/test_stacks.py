@@ -106,6 +106,25 @@ def test_trainer(machine, small_model, tmp_path, lora_rank):
     assert ours.read_bytes() == stocks.read_bytes()
 
 
+@pytest.mark.parametrize("options", ["sft", "sft --qlora", "grpo"])
+def test_trl(machine, small_model, options):
+    script = (EXAMPLES / "finetune_trl.py", *options.split(), "--model", small_model)
+    compare(machine, "24MiB", *script, *STEPS)
+
+
+def test_lora_on_a_diffusion_model(machine):
+    script = (EXAMPLES / "finetune_diffusion.py", "--layers", 3, *STEPS)
+    compare(machine, "24MiB", *script, moved=["parameter"])
+
+
+def test_generating_with_a_model_larger_than_the_budget(machine, small_model):
+    command = (EXAMPLES / "generate.py", "--model", small_model, "--tokens", 12, "def main")
+    job = launch(machine.device, *HALOMEM, "--budget", "10MiB", *command)
+    assert job.output == launch(machine.device, *PYTHON, *command).output
+    assert job.output.count(",") >= 11 and "Each pass copies" in job.errors
+    assert "in host memory" not in job.errors
+
+
 def test_pretrained_weights_follow_the_stock_loss_curve():
     source = """if True:
     from huggingface_hub import snapshot_download

@@ -1,7 +1,6 @@
 """`halomem report`. It needs neither PyTorch nor a GPU."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from halomem._report import content, files, text
@@ -22,11 +21,10 @@ def add(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None
 
 def run(trace: Path, output: Path | None) -> None:
     if output is None:
-        printed, encoding = text.render(content.build(trace, None)), sys.stdout.encoding
-        sys.stdout.write(printed.encode(encoding, "replace").decode(encoding))
+        text.show(text.render(content.build(trace)))
         return
     files.check(output)
     if files.is_timeline(output):
         files.write_timeline(output, trace)
     else:
-        files.write(output, content.build(trace, None))
+        files.write(output, content.build(trace))

@@ -2,12 +2,13 @@
 
 import json
 import os
+from os import PathLike
 from pathlib import Path
 
 from halomem import _native
 from halomem._native import HalomemError
 from halomem._report import page, text
-from halomem._report.content import Data
+from halomem._report.figures import Data
 
 SUFFIXES = ".html, .txt, .json, or .perfetto for a timeline"
 _FORMATS = {
@@ -50,6 +51,8 @@ def check(path: Path) -> None:
                 start = file.read(64).decode(errors="replace")
             if start and not start.startswith(_STARTS):
                 raise HalomemError(f"{path}: this file is not a report, so it is not overwritten")
+        elif path.is_symlink() and not path.exists():
+            raise HalomemError(f"{path}: can't write the report: this link leads nowhere")
         elif path.is_dir():
             raise HalomemError(f"{path}: can't write the report: this is a folder")
         elif not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
@@ -58,6 +61,15 @@ def check(path: Path) -> None:
             )
     except OSError as error:
         raise HalomemError(f"{path}: can't write the report: {error.strerror}") from error
+
+
+def check_trace(trace: Path | None, report: str | PathLike[str] | None) -> None:
+    if trace is None:
+        return
+    if trace.is_symlink() and not trace.exists():
+        raise HalomemError(f"{trace}: can't write the trace: this link leads nowhere")
+    if report is not None and os.path.realpath(report) == os.path.realpath(trace):
+        raise HalomemError(f"{trace}: the trace and the report need a file each")
 
 
 def write(path: Path, report: Data) -> None:

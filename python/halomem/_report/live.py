@@ -1,6 +1,10 @@
 """The report of the job in this process."""
 
+import functools
+import json
+import os
 import secrets
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -9,10 +13,11 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from halomem import _native, _ranks
+from halomem import _native, _notices, _ranks
 from halomem._messages import tell
 from halomem._native import HalomemError, Settings
-from halomem._report import content, files
+from halomem._report import content, files, page, text
+from halomem._report.figures import Data
 
 # It waits for a line. If the pipe closes without one, the job has died.
 _STAND_BY = 'read -r _ || exec "$@"'
@@ -22,27 +27,40 @@ _STAND_BY = 'read -r _ || exec "$@"'
 class Request:
     """A report that is due when the job ends."""
 
-    output: Path
+    # None if the recording is only for a plan.
+    output: Path | None
     trace: Path
     # Where the trace goes if the user asked for none.
     spare: Path
 
+
+class Report(Data):
+    """The data of a report, which a notebook shows as its page."""
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return {"text/html": page.render_inline(self), "text/plain": text.render(self)}
+
+
+# When `halomem run` began, in a process that it has started.
+run_began: float | None = None
 
 _request: Request | None = None
 _stand_in: "subprocess.Popen[bytes] | None" = None
 
 
 def prepare(
-    settings: Settings, output: str | PathLike[str] | None
+    settings: Settings, output: str | PathLike[str] | None, *, is_for_plan: bool
 ) -> tuple[Settings, Request | None]:
     """Settings that record what a report to `output`, or the one asked for earlier, needs."""
+    path = _request.output if _request else None
     if output is not None:
         path = Path(output).absolute()
         files.check(path)
         files.check(_own(path))
-    elif _request is not None:
-        path = _request.output
-    else:
+    files.check_trace(settings.trace, path)
+    if settings.trace and _is_of_this_run(settings.trace):
+        settings = _native.with_trace(settings, f"{settings.trace}.pid{os.getpid()}")
+    if path is None and not is_for_plan:
         return settings, None
     name = f"halomem-{secrets.token_hex(8)}.trace"
     spare = _request.spare if _request else Path(tempfile.gettempdir(), name)
@@ -59,7 +77,7 @@ def begin(request: Request | None) -> None:
     _request = request
     if _ranks.is_bystander():
         return
-    paths = [request.trace, _own(request.output), request.spare]
+    paths = [request.trace, request.spare, *([_own(request.output)] if request.output else [])]
     rescue = [sys.executable, "-m", "halomem._report.rescue", *map(str, paths)]
     _stand_in = subprocess.Popen(
         ["/bin/sh", "-c", _STAND_BY, "sh", *rescue],
@@ -75,37 +93,50 @@ def follow_rank() -> None:
     begin(_request)
 
 
-def report(device: int, output: str | PathLike[str] | None) -> content.Data:
+def report(device: int, output: str | PathLike[str] | None) -> Report:
     path = None if output is None else Path(output)
     if path:
         files.check(path)
     stats, trace = _native.stats(device), _native.flush_trace(device)
-    data = content.build(trace, stats)
+    data = content.build(trace, stats, json.loads(_native.curve(device)) if trace else None)
     if path and files.is_timeline(path):
         files.write_timeline(path, trace)
     elif path:
         files.write(path, data)
-    return data
+    return Report(data)
 
 
 def finish() -> None:
     if _request is None:
         return
-    output, devices = _own(_request.output), _native.open_devices()
+    is_lost = False
     try:
-        if _ranks.is_bystander():
-            return
-        for device in devices:
-            path = files.tagged(output, f"gpu{device}") if devices[1:] else output
-            report(device, path)
-            tell(f"the report is in {path}")
-        if not devices:
-            tell("there is nothing to report")
-    except HalomemError as error:
-        tell(error)
+        if _request.output and not _ranks.is_bystander():
+            is_lost = not _write_all(_own(_request.output))
     finally:
         _dismiss()
-        remove_traces(_request.spare)
+        if not is_lost:
+            remove_traces(_request.spare)
+
+
+def _write_all(output: Path) -> bool:
+    devices, is_written = _native.open_devices(), True
+    if not devices:
+        tell("there is nothing to report")
+    for device in devices:
+        path = files.tagged(output, f"gpu{device}") if devices[1:] else output
+        try:
+            report(device, path)
+            _notices.say(f"the report is in {path}")
+        except HalomemError as error:
+            is_written = False
+            tell(how_to_retry(error, _native.flush_trace(device), path))
+    return is_written
+
+
+def how_to_retry(error: HalomemError, trace: Path | None, output: Path) -> str:
+    command = shlex.join(["halomem", "report", str(trace), "-o", output.name])
+    return f"{error}. Its trace is kept, and this makes the report: {command}"
 
 
 def remove_traces(spare: Path) -> None:
@@ -116,7 +147,16 @@ def remove_traces(spare: Path) -> None:
 
 def _own(output: Path) -> Path:
     tag = _ranks.file_tag()
-    return output if tag is None else files.tagged(output, tag)
+    output = output if tag is None else files.tagged(output, tag)
+    return files.tagged(output, f"pid{os.getpid()}") if _is_of_this_run(output) else output
+
+
+@functools.cache
+def _is_of_this_run(path: Path) -> bool:
+    """Whether an earlier process wrote it, as where a shell script trains and then evaluates."""
+    if run_began is None or not path.is_file():
+        return False
+    return path.stat().st_size > 0 and path.stat().st_mtime > run_began
 
 
 def _dismiss() -> None:

@@ -9,14 +9,18 @@ from halomem._report import command, live
 
 
 def main() -> None:
-    trace, output, spare = map(Path, sys.argv[1:])
-    try:
-        command.run(trace, output)
-        tell(f"the job did not end in order; its report is in {output}")
-    except HalomemError as error:
-        tell(f"the job did not end in order, and left no report: {error}")
-    finally:
-        live.remove_traces(spare)
+    trace, spare, *outputs = map(Path, sys.argv[1:])
+    for output in outputs:
+        try:
+            command.run(trace, output)
+            tell(f"the job did not end in order; its report is in {output}")
+        except HalomemError as error:
+            has_trace = trace.is_file() and trace.stat().st_size > 0
+            problem = live.how_to_retry(error, trace, output) if has_trace else error
+            tell(f"the job did not end in order, and left no report: {problem}")
+            if has_trace:
+                return
+    live.remove_traces(spare)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from halomem._report.content import COPIES, SPILLS, Data, total
+from halomem._report.figures import COPIES, SPILLS, Data, total
 from halomem._report.units import seconds, size, span
 
 _CAUSES = {
@@ -17,6 +17,7 @@ _CAUSES = {
     "rebuilt": "Dropped, and computed again",
     "spilled_new": "Spilled: a new tensor found no room",
     "spilled_use": "Spilled: a tensor found no room to come back to",
+    "used_in_host": "Worked on in host memory, across the link",
 }
 _count = "{:,}".format
 
@@ -66,6 +67,7 @@ def sites(report: Data) -> Table:
         "bytes_moved": ("Copied", size),
         "bytes_rebuilt": ("Rebuilt", size),
         "bytes_spilled": ("Spilled", size),
+        "bytes_across_link": ("In host memory", size),
         "mean_lifetime": ("Mean life", lambda time: span(time, trace["has_times"])),
         "mispredicted": ("Mispredicted", _count),
     }
@@ -85,7 +87,7 @@ def _split(name: str) -> tuple[str, str]:
 def moves(report: Data) -> Table | None:
     title, trace, stats = "Copies, rebuilds and spills, by cause", report["trace"], report["stats"]
     if not trace:
-        names = ("written_back", "fetched", "on_demand", "recomputed", "spilled")
+        names = ("written_back", "fetched", "on_demand", "recomputed", "spilled", "across_link")
         rows = [[name.replace("_", " ").capitalize(), stats[f"bytes_{name}"]] for name in names]
         return Table(title, {"Cause": None, "Size": size}, rows)
     rows = [[_CAUSES[cause], it["count"], it["bytes"]] for cause, it in trace["moves"].items()]
@@ -137,12 +139,21 @@ def lifetimes(report: Data) -> Table | None:
 def budgets(report: Data) -> Table | None:
     if not (curve := report["trace"] and report["trace"]["simulated"]):
         return None
-    rows = [[it["budget_bytes"], it["speed"], "yes" * it["spills"]] for it in curve["points"]]
+    rows = [
+        [it["budget_bytes"], f"{it['card']} GiB" if it["card"] else ""]
+        + ([-1, -1] if it["spills"] else [it["speed"], it["host_bytes"]])
+        for it in curve["points"]
+    ]
     note = (
-        f"Simulated, not measured: step {curve['step']} replayed under policy {curve['policy']}, "
-        f"with {'the measured' if curve['link_is_measured'] else 'an assumed'} link of "
-        f"{size(curve['link_bytes_per_second'])}/s. The replay only copies and rebuilds nothing, "
-        "so a real run may do better. It spreads the step's time over its accesses, by their size."
+        f"Forecast by the planner, not measured: from the times of this machine's kernels, and "
+        f"{'the measured' if curve['link_is_measured'] else 'an assumed'} link of "
+        f"{size(curve['link_bytes_per_second'])}/s. A card has a budget of 1.6 GiB less than its "
+        "memory. The first steps may take more host memory."
     )
-    columns = {"Budget": size, "Simulated speed": "{:.1%}".format, "Spills": None}
-    return Table("Speed against budget (simulated)", columns, rows, note)
+    columns: dict[str, Callable[[Any], str] | None] = {
+        "Budget": size,
+        "Card": None,
+        "Speed": lambda speed: "no plan" if speed < 0 else f"{speed:.0%}",
+        "Host memory": lambda count: "" if count < 0 else size(count),
+    }
+    return Table("Speed against budget (forecast)", columns, rows, note)

@@ -1,23 +1,25 @@
 """The report for a terminal."""
 
+import sys
 import textwrap
 
-from halomem._report import tables
-from halomem._report.content import Data
-from halomem._report.units import printable
+from halomem._report import answer, tables
+from halomem._report.figures import Data
+from halomem._report.units import printable, size
 
 START = "halomem report: "
 _MOST_ROWS = 15
 _WIDTH = 100
+_BAR = 30
 
 
 def render(report: Data) -> str:
-    answer = report["answer"]
+    said = report["answer"]
     lines = [START + report["job"], ""]
     for label, sentences in [
-        ("Fit", [answer["fit"]]),
-        ("Cost", [answer["cost"]]),
-        ("Change", answer["changes"]),
+        ("Fit", [said["fit"]]),
+        ("Cost", [said["cost"]]),
+        ("Change", said["changes"]),
         ("Lacks", report["lacks"]),
     ]:
         for index, sentence in enumerate(sentences):
@@ -27,7 +29,30 @@ def render(report: Data) -> str:
         *(tables.moves, tables.steps, tables.latencies, tables.budgets),
     ]:
         if (table := make(report)) and table.rows:
-            lines += ["", table.title, *_table(table)]
+            lines += ["", table.title, *_table(table, _MOST_ROWS)]
+    return _joined(lines)
+
+
+def render_plan(report: Data) -> str:
+    """For a report that has a forecast."""
+    table, points = tables.budgets(report), report["trace"]["simulated"]["points"]
+    assert table is not None
+    bars = ["" if it["spills"] else "#" * round(it["speed"] * _BAR) for it in points]
+    rows = [[*row, bar] for row, bar in zip(table.rows, bars, strict=True)]
+    chart = tables.Table(table.title, {**table.columns, "": None}, rows, table.note)
+    need = size(report["stats"]["recent"]["bytes_needed"])
+    lines = _wrap(f"halomem plan, from {report['job']}", "")
+    for sentence in [f"Unaided, the job needs {need}.", *answer.budgets(report["trace"])]:
+        lines += _wrap(sentence, "")
+    return _joined([*lines, "", *_table(chart, len(rows))])
+
+
+def show(text: str) -> None:
+    encoding = sys.stdout.encoding
+    sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
+
+
+def _joined(lines: list[str]) -> str:
     return "".join(printable(line).rstrip() + "\n" for line in lines)
 
 
@@ -41,14 +66,14 @@ def _wrap(text: str, label: str) -> list[str]:
     )
 
 
-def _table(table: tables.Table) -> list[str]:
-    rows = [list(table.columns), *map(table.shown, table.rows[:_MOST_ROWS])]
+def _table(table: tables.Table, most: int) -> list[str]:
+    rows = [list(table.columns), *map(table.shown, table.rows[:most])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pads = [str.rjust if show else str.ljust for show in table.columns.values()]
     lines = [
         "".join(f"  {pad(cell, width)}" for pad, cell, width in zip(pads, row, widths, strict=True))
         for row in rows
     ]
-    if len(table.rows) > _MOST_ROWS:
-        lines.append(f"  and {len(table.rows) - _MOST_ROWS:,} more rows, in the HTML and the JSON")
+    if len(table.rows) > most:
+        lines.append(f"  and {len(table.rows) - most:,} more rows, in the HTML and the JSON")
     return lines + _wrap(table.note, "  ")

@@ -1,6 +1,7 @@
 """The PyTorch adapter. The shim reports what happens, and the Rust runtime decides."""
 
 import atexit
+import gc
 import os
 
 from torch.optim import Optimizer
@@ -8,6 +9,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.hooks import RemovableHandle
 
 import halomem
 import torch
@@ -15,6 +17,10 @@ from halomem import _native, _shim
 from halomem._native import HalomemError, Settings
 from halomem._torch import compat, hook_stack, labels, modules, patches, rules, self_test, sites
 from halomem._torch.eager import never_compiled
+
+_LEAST_WORTH_TELLING = 1 << 16
+
+_handles: list[RemovableHandle] = []
 
 
 def choose_backend(asked: str) -> str:
@@ -28,8 +34,9 @@ def check_not_too_late(backend: str) -> None:
     if backend == "cuda" and torch.cuda.is_initialized():
         raise HalomemError(
             "enable() was called after CUDA was first used, when PyTorch's allocator can't be "
-            "replaced any more. Call it at the top of the script, before other imports (some "
-            "start CUDA), or use `halomem run`."
+            "replaced any more, so it can cover no tensor. Call it at the top of the script, "
+            "before other imports (some start CUDA), or use `halomem run`. In a notebook, restart "
+            "the kernel first."
         )
 
 
@@ -40,17 +47,43 @@ def load_shim(backend: str) -> None:
     self_test.run()
 
 
+def bytes_alive(backend: str) -> int:
+    """Those of the tensors that PyTorch's own allocator has served, if they could have moved."""
+    if backend == "cuda":
+        return 0
+    tensors = (it for it in gc.get_objects() if issubclass(type(it), torch.Tensor))
+    plain = (it for it in tensors if type(it) in (torch.Tensor, torch.nn.Parameter))
+    dense = (it for it in plain if it.is_cpu and torch._C._has_storage(it))
+    sizes = {it.untyped_storage()._cdata: it.untyped_storage().nbytes() for it in dense}
+    return sum(size for size in sizes.values() if size >= _LEAST_WORTH_TELLING)
+
+
 def install(backend: str) -> None:
     _native.install_allocator()
     _native.name_sites_with(sites)
     hook_stack.install()
-    patches.install(backend)
     _native.on_first_period(labels.label_all_models)
-    register_optimizer_step_pre_hook(_before_optimizer_step)
-    register_optimizer_step_post_hook(_after_optimizer_step)
+    attach(backend)
     if backend == "cpu":
         os.register_at_fork(before=_native.settle_all)
     atexit.register(rules.warn_of_unused)
+
+
+def attach(backend: str) -> None:
+    """All that `detach` takes away again. The allocator stays, since it has served tensors."""
+    hook_stack.follow_rest()
+    patches.install(backend)
+    _handles.append(register_optimizer_step_pre_hook(_before_optimizer_step))
+    _handles.append(register_optimizer_step_post_hook(_after_optimizer_step))
+
+
+def detach() -> None:
+    hook_stack.follow_rest()
+    patches.undo()
+    modules.stop_following()
+    rules.load([])
+    while _handles:
+        _handles.pop().remove()
 
 
 def configure(settings: Settings) -> None:
@@ -61,7 +94,7 @@ def configure(settings: Settings) -> None:
 
 @never_compiled
 def _before_optimizer_step(optimizer: Optimizer, *_: object) -> None:
-    if not torch.compiler.is_compiling() and _native.is_binding():
+    if not torch.compiler.is_compiling() and labels.are_wanted():
         labels.before_step(optimizer)
 
 
@@ -69,7 +102,7 @@ def _before_optimizer_step(optimizer: Optimizer, *_: object) -> None:
 def _after_optimizer_step(optimizer: Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling():
         return
-    if _native.is_binding():
+    if labels.are_wanted():
         labels.after_step(optimizer)
     # An optimizer that steps each parameter during backward does not end the step.
     if torch._C._current_graph_task_id() == -1:

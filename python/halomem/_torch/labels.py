@@ -23,10 +23,23 @@ from torch import Tensor
 _MOST_SCANS = 16
 
 _scans = 0
+# Until tensors are bound, only a trace hears of their labels.
+_is_binding = False
 # By each parameter's id. A weak reference would make `torch.utils.swap_tensors` refuse it.
 _names: dict[int, str] = {}
 # The ids of the state that each had when it was last labelled.
 _labelled: "weakref.WeakKeyDictionary[Optimizer, list[int]]" = weakref.WeakKeyDictionary()
+
+
+def are_wanted() -> bool:
+    """Once binding begins, all starts over, so that a trace makes no difference to it."""
+    global _is_binding, _scans
+    if not _is_binding and _native.is_binding():
+        _is_binding, _scans = True, 0
+        _labelled.clear()
+        if not rules.exist():
+            _names.clear()
+    return _is_binding or _native.is_tracing()
 
 
 def parts_of(tensor: Tensor) -> Iterator[Tensor]:
@@ -49,7 +62,10 @@ def label(tensor: Tensor, kind: str, parameter: Tensor) -> None:
     name = name_of(parameter)
     keep_fast = rules.tier_for(name, kind)
     for part in parts_of(tensor):
-        _native.label(part, kind, _site(name, kind), keep_fast)
+        if _is_binding or rules.exist():
+            _native.label(part, kind, _site(name, kind), keep_fast)
+        else:
+            _native.describe(part, kind, _site(name, kind))
 
 
 def label_model(root: Module) -> None:
@@ -62,7 +78,7 @@ def label_model(root: Module) -> None:
 def label_all_models() -> None:
     """Without rules, which name a model by its outermost call, no hook tells of models."""
     global _scans
-    if rules.exist() or not _native.is_binding():
+    if rules.exist() or not are_wanted():
         return
     _scans += 1
     modules = [it for it in gc.get_objects() if issubclass(type(it), Module)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 import torch
 from halomem import _native
@@ -23,20 +24,23 @@ class _Calls(threading.local):
 _calls = _Calls()
 _names: "weakref.WeakKeyDictionary[Module, str]" = weakref.WeakKeyDictionary()
 _roots: "weakref.WeakSet[Module]" = weakref.WeakSet()
-_is_following = False
+_handles: list[RemovableHandle] = []
 
 
 def follow() -> None:
-    global _is_following
-    if _is_following:
+    if _handles:
         return
-    _is_following = True
-    register_module_forward_pre_hook(_before_forward)
-    register_module_forward_hook(_after_forward, always_call=True)
+    _handles.append(register_module_forward_pre_hook(_before_forward))
+    _handles.append(register_module_forward_hook(_after_forward, always_call=True))
     warnings.filterwarnings(
         "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
     )
     _native.ask_for_each_saved(_keeps_fast)
+
+
+def stop_following() -> None:
+    while _handles:
+        _handles.pop().remove()
 
 
 @never_compiled

@@ -101,7 +101,7 @@ def install(backend: str) -> None:
             _native.wrap_builtin(torch._C.TensorBase, name, only_reads)
     for wrap, lines in _TABLE.items():
         for module, *names in map(str.split, lines.strip().splitlines()):
-            patch = functools.partial(_patch, names=names, wrap=wrap)
+            patch = functools.partial(_patch, names=names, wrap=wrap, undoing=_undoing)
             for name in fnmatch.filter(list(sys.modules), module) or [module]:
                 after_import(name, patch)
 
@@ -114,7 +114,10 @@ def undo() -> None:
     _undoing = None
 
 
-def _patch(module: Any, names: list[str], wrap: _Wrap) -> None:
+def _patch(module: Any, names: list[str], wrap: _Wrap, undoing: object) -> None:
+    # The module may be imported only after `undo`, and after another `install`.
+    if undoing is not _undoing:
+        return
     for name in names:
         *path, last = name.split(".")
         owner = functools.reduce(lambda it, part: getattr(it, part, None), path, module)

@@ -1,4 +1,4 @@
-"""Naming the line that a saved tensor comes from. The hook finds it, and asks once for each."""
+"""Naming the line that a tensor comes from. The runtime finds it, and asks once for each."""
 
 import os
 from types import CodeType, FrameType
@@ -10,9 +10,10 @@ _SKIPPED = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) 
 
 
 @never_compiled
-def classify(code: CodeType) -> tuple[bool, bool]:
-    """Whether it is PyTorch's or ours, and whether it is a layer's."""
-    return code.co_filename.startswith(_SKIPPED), code.co_name == "forward"
+def classify(code: CodeType) -> tuple[bool, bool, bool]:
+    """Whether it is PyTorch's or ours, whether it is a layer's, and whether it starts backward."""
+    name = code.co_name
+    return code.co_filename.startswith(_SKIPPED), name == "forward", name == "_engine_run_backward"
 
 
 @never_compiled

@@ -100,7 +100,7 @@ extern "C" fn allocate(request: &Request, address: &mut u64) -> Status {
     }
     let answer = status(|| {
         let device = process::device(request.device as usize)?;
-        *address = device.allocate(request, frames::python)?.addr.0;
+        *address = device.allocate(request, frames::python, operators::line())?.addr.0;
         Ok(())
     });
     if answer.outcome == Outcome::OutOfMemory {

@@ -57,10 +57,7 @@ pub(super) fn call_graph<'py>(
         guarded(|| Ok(operators::end(&found.iter().copied().map(Some).collect::<Vec<_>>(), None)))?;
     if let Some(run) = run.filter(|_| result.is_ok()) {
         let device = run.device();
-        run.end(
-            found.into_iter().filter_map(|it| object_on(device, it)),
-            api().next_node(function.py())?,
-        );
+        run.end(found.into_iter().filter_map(|it| object_on(device, it)), shim::next_node());
     }
     listed.and(result)
 }

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 use rustc_hash::FxHashMap;
 
-use super::guards::with_gil;
+use super::guards::inside_operator;
 use crate::trace::stacks::{DEEPEST_STACK, source_frame};
 
 /// By the address of a code object, which is kept alive, and a line. `None` for our own frames.
@@ -15,23 +15,7 @@ static NAMES: Mutex<Option<Names>> = Mutex::new(None);
 /// Innermost first. It takes the GIL, as PyTorch's own memory history does, so the caller must
 /// hold none of our locks.
 pub(super) fn python() -> Vec<&'static str> {
-    // SAFETY: it may be called from any thread, without the GIL.
-    if unsafe { ffi::PyGILState_GetThisThreadState() }.is_null() {
-        return Vec::new();
-    }
-    let names = with_gil(|py| {
-        let raised = PyErr::take(py);
-        // SAFETY: we hold the GIL. A collection would run finalisers in the middle of an operator.
-        let collects = unsafe { ffi::PyGC_Disable() } != 0;
-        let names = walk(py).unwrap_or_default();
-        if collects {
-            // SAFETY: as above.
-            unsafe { ffi::PyGC_Enable() };
-        }
-        raised.into_iter().for_each(|error| error.restore(py));
-        names
-    });
-    names.unwrap_or_default()
+    inside_operator(walk).unwrap_or_default()
 }
 
 fn walk(py: Python<'_>) -> PyResult<Vec<&'static str>> {

@@ -63,6 +63,36 @@ pub(super) fn with_gil<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<T> {
     Python::try_attach(work)
 }
 
+pub(super) fn holds_gil() -> bool {
+    unsafe extern "C" {
+        // Every CPython has it, though its limited API does not.
+        fn PyGILState_Check() -> c_int;
+    }
+    // SAFETY: it may be called from any thread.
+    unsafe { PyGILState_Check() != 0 }
+}
+
+/// Looks at this thread's frames in the middle of PyTorch's work. `None` if it has none, or on a failure.
+pub(super) fn inside_operator<T>(look: impl FnOnce(Python<'_>) -> PyResult<T>) -> Option<T> {
+    // SAFETY: it may be called from any thread, without the GIL.
+    if unsafe { pyo3::ffi::PyGILState_GetThisThreadState() }.is_null() {
+        return None;
+    }
+    with_gil(|py| {
+        let raised = PyErr::take(py);
+        // SAFETY: we hold the GIL. A collection would run finalisers in the middle of an operator.
+        let collects = unsafe { pyo3::ffi::PyGC_Disable() } != 0;
+        // Only a signal's handler can raise there, and its exception can't pass through the shim.
+        let seen = look(py).map_err(raise_soon).ok();
+        if collects {
+            // SAFETY: as above.
+            unsafe { pyo3::ffi::PyGC_Enable() };
+        }
+        raised.into_iter().for_each(|error| error.restore(py));
+        seen
+    })?
+}
+
 /// Has the main thread raise an error between two of Python's instructions.
 pub(super) fn raise_soon(error: PyErr) {
     extern "C" fn raise(error: *mut c_void) -> c_int {

@@ -1,20 +1,15 @@
 //! What the shim calls for the saved tensors that it keeps itself. `saved.rs` has the others.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 
 use pyo3::ffi;
 
-use super::guards::{raise_soon, report_once, status, with_gil};
+use super::guards::{holds_gil, raise_soon, report_once, status, with_gil};
 use super::saved;
 use super::torch_api::api;
 use crate::torch::storage::Storage;
 use crate::torch::table::{Keeping, Status};
 use crate::torch::{claims, compiled, process, shim};
-
-unsafe extern "C" {
-    // Every CPython has it, though its limited API does not.
-    fn PyGILState_Check() -> c_int;
-}
 
 pub(super) unsafe extern "C" fn how_to_keep(
     object: *mut c_void,
@@ -33,8 +28,7 @@ pub(super) unsafe extern "C" fn how_to_keep(
     *context = movable;
     // PyTorch's operators release the GIL. A custom `Function` holds it, and may ask for the very
     // objects that it has saved.
-    // SAFETY: it may be called from any thread.
-    if unsafe { PyGILState_Check() } == 0 { Keeping::Alias } else { Keeping::InPython }
+    if holds_gil() { Keeping::InPython } else { Keeping::Alias }
 }
 
 pub(super) extern "C" fn has_graph_returned(next_node: u64) -> bool {

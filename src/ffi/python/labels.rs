@@ -36,6 +36,20 @@ pub(super) fn can_move(tensor: &Bound<'_, PyAny>) -> bool {
     movable(tensor).is_some()
 }
 
+/// Whether a trace wants to hear what tensors are.
+#[pyfunction]
+pub(super) fn is_tracing() -> bool {
+    process::open_devices().any(|device| device.runtime.is_recording())
+}
+
+/// As [`label`], for a trace alone.
+#[pyfunction]
+pub(super) fn describe(tensor: &Bound<'_, PyAny>, kind: &str, site: &str) -> PyResult<()> {
+    let kind = Kind::named(kind).map_err(PyValueError::new_err)?;
+    let Some((device, id)) = movable(tensor) else { return Ok(()) };
+    Ok(guarded(|| device.runtime.describe(id, Some(kind), site))?)
+}
+
 #[pyfunction]
 pub(super) fn label(
     tensor: &Bound<'_, PyAny>,

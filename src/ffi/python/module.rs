@@ -9,8 +9,8 @@ use pyo3::prelude::*;
 
 use super::guards::{guarded, message_for, with_gil};
 use super::{
-    allocator, borrowing, builtins, compiled, deferring, labels, launches, originals, recomputing,
-    resting, saved, settings, sites, torch_api, traces,
+    allocator, borrowing, builtins, compiled, deferring, labels, launches, notices, originals,
+    recomputing, resting, saved, settings, sites, terminating, torch_api, traces,
 };
 use crate::backend;
 use crate::policy::Registry;
@@ -67,16 +67,18 @@ mod _native {
         builtins::{unwrap_builtins, wrap_builtin},
         compiled::{call_allocator, call_graph},
         deferring::settle_all,
-        labels::{can_move, is_binding, label, on_first_period},
+        labels::{can_move, describe, is_binding, is_tracing, label, on_first_period},
         launches::{
             call_repeatable, is_recording, pointers_written_by, storage_size, wants_launches,
         },
+        notices::{on_notice, take_notices},
         originals::saved_tensors,
         recomputing::{is_short_of_room_for, pack_recomputed},
         resting::{is_resting, on_waking},
         saved::{Packed, adopt_hooks, ask_for_each_saved, pack, unpack, unpack_as_it_is},
-        settings::{Settings, check_trace},
+        settings::{Settings, check_trace, lift_budget, survey},
         sites::name_sites_with,
+        terminating::summarise_on_sigterm,
         traces::{replay, train},
     };
 
@@ -87,7 +89,9 @@ mod _native {
     use crate::ffi::python::simulation::SimulatedGpus;
 
     #[pymodule_export]
-    use crate::ffi::python::reports::{analyse, flush_trace, timeline, with_recording};
+    use crate::ffi::python::reports::{
+        analyse, curve, flush_trace, timeline, with_recording, with_trace,
+    };
 
     /// Refuses a machine that halomem can't work on, without starting CUDA.
     #[pyfunction]

@@ -45,7 +45,7 @@ impl Original {
         let original = Arc::new(Self {
             address: tensor.as_ptr() as usize,
             tensor: PyWeakrefReference::new(tensor)?.unbind(),
-            next_node: api().next_node(tensor.py())?,
+            next_node: shim::next_node(),
             followed: OnceLock::new(),
         });
         let all = &mut *ORIGINALS.lock();

@@ -26,10 +26,22 @@ pub(super) fn with_recording(
     Ok((Settings(config), path))
 }
 
+#[pyfunction]
+pub(super) fn with_trace(settings: &Settings, path: PathBuf) -> Settings {
+    Settings(settings.0.clone().with_trace(path))
+}
+
 /// The device's trace, if it has one, with all that has happened so far in it.
 #[pyfunction]
 pub(super) fn flush_trace(py: Python<'_>, device: usize) -> Result<Option<PathBuf>> {
     py.detach(|| guarded(|| Ok(process::device(device)?.runtime.flush_trace())))
+}
+
+/// Speed against budget, as JSON, if the policy can forecast that.
+#[pyfunction]
+pub(super) fn curve(py: Python<'_>, device: usize) -> Result<String> {
+    let curve = py.detach(|| guarded(|| Ok(process::device(device)?.runtime.curve())))?;
+    Ok(serde_json::to_string(&curve).expect("it is plain data"))
 }
 
 /// As JSON.

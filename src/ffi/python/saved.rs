@@ -97,7 +97,7 @@ fn needs_no_alias(tensor: &Bound<'_, PyAny>, is_tensor: bool) -> PyResult<bool> 
         return Ok(true);
     }
     if tensor.getattr(intern!(py, "__dict__"))?.is_truthy()? {
-        return Ok(!originals::is_result(tensor, api.next_node(py)?)?);
+        return Ok(!originals::is_result(tensor, shim::next_node())?);
     }
     let stays = api.storage(tensor).is_some_and(|storage| claims::movable(storage).is_none());
     Ok(stays && !tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?)
@@ -134,7 +134,7 @@ pub(super) fn pack(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
         let mut packed = hold(tensor)?;
         let Some((device, id)) = packed.hold else { return Ok(packed) };
         let answers = ask_about(py, device)?;
-        let next_node = api().next_node(py)?;
+        let next_node = shim::next_node();
         packed.is_of_a_graph = compiled::has_returned(next_node);
         guarded(|| {
             save(device, id, answers).and_then(|()| compiled::note_saved(device, id, next_node))

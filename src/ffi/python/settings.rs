@@ -1,16 +1,18 @@
 //! The settings that a job starts with.
 
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 
 use pyo3::prelude::*;
 
+use super::guards::guarded;
 use crate::backend::numa;
 use crate::lifetime::Model;
 use crate::policy::Registry;
 use crate::runtime::check_budget;
-use crate::torch::process;
+use crate::torch::{budgets, process};
 use crate::trace::Recorder;
-use crate::{BackendKind, Bytes, Config, Result};
+use crate::{BackendKind, Bytes, Config, Result, Size};
 
 /// A checked configuration: the arguments over the environment over the file.
 #[pyclass(frozen, module = "halomem._native")]
@@ -63,8 +65,24 @@ impl Settings {
     }
 
     #[getter]
+    fn trace(&self) -> Option<PathBuf> {
+        self.0.pool.trace.clone()
+    }
+
+    #[getter]
     fn summary(&self) -> bool {
         self.0.summary
+    }
+
+    /// Whether they name a budget for this backend.
+    fn has_budget(&self, backend: &str) -> Result<bool> {
+        Ok(self.budget(backend)?.is_some())
+    }
+
+    /// Gives their budget to the running process. The result is the bytes of the tensors that can't move.
+    fn change_budget(&self, py: Python<'_>, backend: &str) -> Result<u64> {
+        let budget = self.budget(backend)?;
+        py.detach(|| guarded(|| Ok(budgets::change(budget)?.0)))
     }
 
     /// Makes these the process's settings. False if a runtime has started with others.
@@ -83,6 +101,28 @@ impl Settings {
         }
         Ok(process::configure(config))
     }
+}
+
+impl Settings {
+    fn budget(&self, backend: &str) -> Result<Option<Size>> {
+        Ok(if backend.parse::<BackendKind>()? == BackendKind::Cpu {
+            self.0.hbm
+        } else {
+            self.0.device
+        }
+        .budget)
+    }
+}
+
+#[pyfunction]
+pub(super) fn lift_budget(py: Python<'_>) -> Result<()> {
+    py.detach(|| guarded(budgets::lift))
+}
+
+/// Has each device that opens from now on run the job as `halomem plan` needs it.
+#[pyfunction]
+pub(super) fn survey() {
+    process::IS_SURVEY.store(true, Ordering::Relaxed);
 }
 
 /// Asks NVML, because starting CUDA would fix the visible devices before the script sets them.

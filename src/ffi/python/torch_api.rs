@@ -11,7 +11,6 @@ pub(super) struct Api {
     pub tensor_type: Py<PyAny>,
     pub parameter_type: Py<PyAny>,
     storage_type: Py<PyAny>,
-    next_node: Py<PyAny>,
     storage_address: Py<PyAny>,
     disable_torch_function: Py<PyAny>,
     has_torch_function: Py<PyAny>,
@@ -26,7 +25,6 @@ pub(super) fn load(py: Python<'_>) -> PyResult<()> {
         tensor_type: torch.getattr("Tensor")?.unbind(),
         parameter_type: torch.getattr("nn")?.getattr("Parameter")?.unbind(),
         storage_type: torch.getattr("UntypedStorage")?.unbind(),
-        next_node: private("_autograd")?.getattr(py, "_get_sequence_nr")?,
         storage_address: private("_storage_address")?,
         disable_torch_function: private("DisableTorchFunction")?,
         has_torch_function: private("_has_torch_function_unary")?,
@@ -76,11 +74,6 @@ impl Api {
         other.get_type().is(&self.tensor_type)
             && self.storage(one).is_some_and(|storage| self.storage(other) == Some(storage))
             && self.directly(one.py(), is_set_to).unwrap_or(false)
-    }
-
-    /// The sequence number of the next node that autograd makes on this thread.
-    pub fn next_node(&self, py: Python<'_>) -> PyResult<u64> {
-        self.next_node.call0(py)?.extract(py)
     }
 
     /// As [`directly`](Self::directly), but quicker if `tensor` has no `__torch_function__` anyway.

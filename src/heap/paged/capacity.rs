@@ -7,6 +7,7 @@
 use std::time::Duration;
 
 use super::PagedHeap;
+use crate::units::Span;
 use crate::{Bytes, Result};
 
 /// With less than this free beside the margin, allocations keep an eye on the card.
@@ -19,14 +20,34 @@ pub(super) struct Margin {
     /// Beside the backend's own.
     extra: Bytes,
     is_near: bool,
+    possible: Bytes,
     /// On the host's clock.
     next_look: Duration,
 }
 
 impl PagedHeap {
-    /// Sets the budget, which can't exceed the one that the heap was made with.
+    /// Changes the most that the budget can be set to. [`set_budget`](Self::set_budget) must follow.
+    pub fn set_largest_budget(&mut self, budget: Bytes) -> Result<()> {
+        let budget = budget.round_down(self.page).max(self.page);
+        if self.usable_windows().all(|window| window.len < budget) {
+            let len = budget + self.page * 2;
+            self.windows.push(Span::new(self.backend.reserve(len, self.page)?, len));
+            self.usable_windows().last().inspect(|&window| self.unbacked.give(window));
+        }
+        self.largest_budget = budget;
+        Ok(())
+    }
+
+    /// A later window leaves out a page at each end, so that no block can lie in two.
+    pub(super) fn usable_windows(&self) -> impl Iterator<Item = Span> + use<> {
+        let (page, mut windows) = (self.page, self.windows.clone());
+        windows[1..].iter_mut().for_each(|it| *it = it.skip(page).prefix(it.len - page * 2));
+        windows.into_iter()
+    }
+
+    /// Sets the budget, which can't exceed the largest.
     pub fn set_budget(&mut self, budget: Bytes) -> Result<()> {
-        self.budget = budget.min(self.window.len).round_down(self.page);
+        self.budget = budget.min(self.largest_budget).round_down(self.page);
         self.measure_capacity()
     }
 
@@ -63,12 +84,17 @@ impl PagedHeap {
         Ok(true)
     }
 
+    /// The capacity that no budget would give, as it was last measured.
+    pub fn possible_budget(&self) -> Bytes {
+        self.margin.possible
+    }
+
     /// The mapped bytes beyond the capacity.
     pub fn overdraft(&self) -> Bytes {
         self.committed().saturating_sub(self.capacity)
     }
 
-    pub(super) fn measure_capacity(&mut self) -> Result<()> {
+    pub fn measure_capacity(&mut self) -> Result<()> {
         let (free, held) = (self.backend.fast_free()?, self.committed());
         let margin = self.backend.fast_margin() + self.margin.extra;
         let room = free.saturating_sub(margin + self.backend.fast_promised());
@@ -78,7 +104,8 @@ impl PagedHeap {
         let least = held.min(Bytes(self.usage.reserved.high_water) * 3 / 4);
         let kept = held.saturating_sub(missing.unwrap_or_default().round_up(self.page));
         let kept = kept.max(least.round_down(self.page));
-        self.capacity = self.budget.min(kept + room.round_down(self.page));
+        self.margin.possible = kept + room.round_down(self.page);
+        self.capacity = self.budget.min(self.margin.possible);
         self.margin.is_near = margin > Bytes::ZERO && room < NEAR;
         Ok(())
     }

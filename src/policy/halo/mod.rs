@@ -9,10 +9,10 @@ pub(crate) mod record;
 
 use super::numa::Placer;
 use super::recompute::{Answer, Quote, Recomputer};
-use super::{Event, Move, Params, Policy, Request, View};
+use super::{Event, Move, Outlook, Params, Policy, Request, View};
 use crate::{Bytes, Forecast, Kind, ObjectId, Result, Size, Tier};
 use execute::{Pass, coldest};
-use plan::{Library, MOST_SPILLS, Ranking, Task, Terms, tolerance};
+use plan::{Library, MOST_SPILLS, Ranking, Task, Terms, point, tolerance};
 use record::{Book, Slot};
 
 /// A job that never ends a pass must not grow its record for ever.
@@ -101,7 +101,7 @@ impl Recomputer for Halo {
         let Some(pass) = &self.pass else { return false };
         let Some(slot) = pass.recorder.slot(id) else { return false };
         let Slot { name, accesses, .. } = pass.recorder.trace.slots[slot];
-        let is_unknown = pass.is_tight && self.book.wants(name);
+        let is_unknown = (pass.is_tight || view.is_survey) && self.book.wants(name);
         let known_peak = self.library.peak(pass.recorder.trace.base);
         accesses == 1 && (is_unknown || pass.wants_recipe(slot, known_peak, view))
     }
@@ -140,6 +140,15 @@ impl Policy for Halo {
 
     fn forecast(&self) -> Option<Forecast> {
         self.library.forecast(self.pass.as_ref()?.course.as_ref()?.known)
+    }
+
+    fn outlook(&self, since: u64, view: &View<'_>) -> Option<Outlook> {
+        let (link, headroom) = (self.link(view), self.headroom);
+        let samples = self.library.samples(since, &self.book, view.timer);
+        (!samples.is_empty()).then(|| {
+            let at = move |budget| point(&samples, budget, headroom.of(budget), link);
+            Outlook { link, at: Box::new(at) }
+        })
     }
 
     fn task(&mut self) -> Option<super::Task> {
@@ -222,7 +231,7 @@ impl Policy for Halo {
                     let shortfall = pass.shortfall;
                     self.spills =
                         MOST_SPILLS.min(self.spills + u32::from(pass.spilled_by_rebuilding(view)));
-                    self.library.learn(pass.recorder.finish(view), shortfall, headroom);
+                    self.library.learn(pass.recorder.finish(view), view.pass, shortfall, headroom);
                     self.book.end_pass();
                 }
             }

@@ -2,7 +2,6 @@
 //!
 //! Its size has a bound, however long the trace is.
 
-mod budgets;
 mod lifetimes;
 pub(crate) mod perfetto;
 mod places;
@@ -13,9 +12,9 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::curve::Curve;
 use crate::Bytes;
 use crate::trace::{Action, Trace};
-use budgets::Curve;
 use lifetimes::Lifetimes;
 use places::{Cause, Class, Places};
 use sites::{Site, Sites};
@@ -44,7 +43,7 @@ pub(crate) struct Analysis<'a> {
     sites: Vec<Site>,
     sites_left_out: usize,
     lifetimes: Lifetimes,
-    simulated: Option<Curve>,
+    simulated: Option<&'a Curve>,
 }
 
 #[derive(Serialize)]
@@ -161,8 +160,7 @@ impl<'a> Analysis<'a> {
 
         let has = |wanted: fn(Action) -> bool| trace.events.iter().any(|it| wanted(it.action));
         let has_accesses = has(|action| matches!(action, Action::Save(_) | Action::Use { .. }));
-        let copied = moves.iter().filter(|(cause, _)| cause.is_copy());
-        let copied = copied.map(|(_, flow)| flow.bytes as f64).sum();
+        let has_bound_state = has(|action| matches!(action, Action::Bind(..) | Action::Enlist));
         let window = painter.finish(&places.classes, &sites);
         let (sites, sites_left_out) = sites.largest();
         Self {
@@ -178,7 +176,7 @@ impl<'a> Analysis<'a> {
             events: trace.events.len(),
             has_times: timeline.has_times,
             has_accesses,
-            has_bound_state: has(|action| matches!(action, Action::Bind(..) | Action::Enlist)),
+            has_bound_state,
             peak_live_bytes: trace.peak,
             peak_by_kind,
             moves,
@@ -188,7 +186,7 @@ impl<'a> Analysis<'a> {
             sites,
             sites_left_out,
             lifetimes: Lifetimes::of(&timeline, &permanence),
-            simulated: has_accesses.then(|| Curve::of(&timeline, copied)).flatten(),
+            simulated: trace.curve.as_ref(),
         }
     }
 }

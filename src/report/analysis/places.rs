@@ -65,12 +65,8 @@ pub(super) enum Cause {
     Rebuilt,
     SpilledNew,
     SpilledUse,
-}
-
-impl Cause {
-    pub fn is_copy(self) -> bool {
-        !matches!(self, Self::Rebuilt | Self::SpilledNew | Self::SpilledUse)
-    }
+    /// An operator worked on it across the link.
+    UsedInHost,
 }
 
 #[derive(Clone, Copy)]
@@ -133,6 +129,7 @@ impl<'a> Places<'a> {
         match event.action {
             Action::Spill(size) => return Some(self.spill(index, size)),
             Action::Copy(_) | Action::Evict | Action::Enlist => {}
+            Action::UseInHost | Action::Describe(..) => {}
             _ if index > 0 && matches!(events[index - 1].action, Action::Use { .. }) => {}
             _ => self.call = index,
         }
@@ -149,6 +146,7 @@ impl<'a> Places<'a> {
                 (state.place, state.has_slow_copy) = (Some(Place::Slow), true);
             }
             Action::Free => state.place = None,
+            Action::UseInHost => cause = Some(Cause::UsedInHost),
             Action::Bind(..) | Action::Enlist => state.is_bound = true,
             Action::Use { .. } => state.needed_by = Some(self.call),
             Action::Fetch => {

@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::Timeline;
 use super::places::{Cause, Class, Move, is_access};
-use crate::Bytes;
 use crate::trace::{Event, Object, Trace};
+use crate::{Bytes, SiteId};
 
 const MOST_SITES: usize = 2000;
 const LONGEST_NAME: usize = 160;
@@ -25,6 +25,7 @@ pub(super) struct Site {
     bytes_moved: u128,
     bytes_rebuilt: u128,
     bytes_spilled: u128,
+    bytes_across_link: u128,
     /// An object that is never freed counts until the trace ends.
     mean_lifetime: f64,
     mispredicted: u64,
@@ -42,7 +43,7 @@ impl Sites {
         let (mut rows, mut row_of) = (Vec::<Site>::new(), Vec::new());
         let (mut by_origin, mut by_name) = (FxHashMap::default(), FxHashMap::default());
         for ((object, &kind), truth) in trace.objects.iter().zip(classes).zip(permanence) {
-            let origin = (object.site.map(|site| site.0), object.stack, kind);
+            let origin = (site_of(object), object.stack, kind);
             let index = *by_origin.entry(origin).or_insert_with(|| {
                 let name = name(trace, object);
                 *by_name.entry((name, kind)).or_insert_with(|| {
@@ -78,6 +79,7 @@ impl Sites {
             let total = match cause {
                 Cause::Rebuilt => &mut row.bytes_rebuilt,
                 Cause::SpilledNew | Cause::SpilledUse => &mut row.bytes_spilled,
+                Cause::UsedInHost => &mut row.bytes_across_link,
                 _ => &mut row.bytes_moved,
             };
             *total += u128::from(size.0);
@@ -105,15 +107,20 @@ impl Site {
             bytes_moved: 0,
             bytes_rebuilt: 0,
             bytes_spilled: 0,
+            bytes_across_link: 0,
             mean_lifetime: 0.0,
             mispredicted: 0,
         }
     }
 }
 
+fn site_of(object: &Object) -> Option<SiteId> {
+    object.site.or(object.origin)
+}
+
 /// Its site, or else its innermost line of Python, or else its innermost frame.
 fn name<'a>(trace: &'a Trace, object: &Object) -> &'a str {
-    let site = object.site.map(|site| trace.site_name(site));
+    let site = site_of(object).map(|site| trace.site_name(site));
     let frames = || trace.stacks.names(object.stack);
     let line = || frames().find(|frame| frame.contains(".py:"));
     site.or_else(line).or_else(|| frames().next()).unwrap_or_default()

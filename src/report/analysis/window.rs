@@ -118,7 +118,7 @@ impl<'a> Painter<'a> {
         let row = event.object.and_then(|object| self.rows.get_mut(&(object as usize)));
         if let Some(cell) = row.and_then(|cells| cells.last_mut()) {
             *cell = (*cell).max(match event.action {
-                Action::Allocate(Tier::Slow) => Cell::Spilled,
+                Action::Allocate(Tier::Slow) | Action::UseInHost => Cell::Spilled,
                 Action::Allocate(_) => Cell::Used,
                 Action::Copy(_) => Cell::Copied,
                 action if is_access(action) => Cell::Used,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::moves::Plan;
+use super::outlook::Sample;
 use super::ranking::{Ranking, Scores};
 use super::task::{Kept, Premise, Task};
 use crate::policy::halo::record::{Book, Trace};
@@ -20,6 +21,8 @@ const MOST_WIDENINGS: u64 = 4;
 const RECENT_PASSES: usize = 16;
 /// It may start from a demand that is one part in this many of the budget off its plan's.
 const BASE_SLACK: u64 = 16;
+/// So many passes stand for the job under other budgets.
+const SAMPLES: usize = 4;
 
 struct Known {
     trace: Arc<Trace>,
@@ -28,6 +31,8 @@ struct Known {
     plan: Arc<Mutex<Option<Kept>>>,
     widenings: u64,
     has_repeated: bool,
+    /// The number of the latest pass that was this one.
+    number: u64,
 }
 
 /// What a plan depends on, beside its pass.
@@ -180,8 +185,29 @@ impl Library {
         self.passes[known.index].plan.lock().as_ref().filter(|_| known.exact)?.forecast
     }
 
+    /// The largest and the latest of the timed passes from number `since` on. Where sizes vary, only
+    /// earlier ones may have been timed.
+    pub fn samples(&self, since: u64, book: &Book, timer: &Timer) -> Vec<Sample> {
+        let all = || self.passes.iter().rev();
+        let base = all().filter(|it| it.number >= since).map(|it| it.trace.base).min();
+        let mut timed: Vec<_> = all().filter_map(|it| Some((it, it.trace.costs(timer)?))).collect();
+        if timed.first().is_some_and(|(known, _)| known.number >= since) {
+            timed.retain(|(known, _)| known.number >= since);
+        }
+        let largest = (0..timed.len()).max_by_key(|&index| timed[index].0.trace.peak());
+        largest.inspect(|&index| timed[..=index].rotate_right(1));
+        let sample = |(Known { trace, scores, .. }, costs): (&Known, _)| Sample {
+            trace: trace.clone(),
+            scores: scores.clone(),
+            base: trace.base.max(base.unwrap_or_default()),
+            rebuilds: book.rebuilds(trace),
+            costs,
+        };
+        timed.into_iter().take(SAMPLES).map(sample).collect()
+    }
+
     /// Keeps a finished pass. If its own plan made too little room, that lacked over `shortfall`.
-    pub fn learn(&mut self, trace: Trace, shortfall: Option<Bytes>, headroom: Bytes) {
+    pub fn learn(&mut self, trace: Trace, number: u64, shortfall: Option<Bytes>, headroom: Bytes) {
         self.peak = self.peak.max(trace.peak());
         self.growth = self.growth.max(trace.peak().saturating_sub(trace.base));
         // At once, since each new plan shifts the heap's layout.
@@ -200,7 +226,7 @@ impl Library {
                 Some(mut known) if is_same(&known) => {
                     Arc::make_mut(&mut known.trace).overflowed |= trace.overflowed;
                     known.widenings = MOST_WIDENINGS.min(known.widenings + widenings);
-                    Known { has_repeated: true, ..known }
+                    Known { has_repeated: true, number, ..known }
                 }
                 old => {
                     let (scores, trace) = (self.ranking.ask(&trace), Arc::new(trace));
@@ -210,6 +236,7 @@ impl Library {
                         plan: Arc::default(),
                         widenings: 0,
                         has_repeated: old.is_some(),
+                        number,
                     }
                 }
             };
@@ -236,7 +263,7 @@ mod tests {
         let widenings = |shortfalls: &[Option<u64>]| {
             let mut library = Library::new(Ranking::Halo);
             for shortfall in [&[None], shortfalls].concat() {
-                library.learn(Trace::stack(&[10; 4]), shortfall.map(Bytes), Bytes(8));
+                library.learn(Trace::stack(&[10; 4]), 0, shortfall.map(Bytes), Bytes(8));
             }
             library.passes[0].widenings
         };

@@ -81,7 +81,7 @@ impl Task {
         Kept { premise, plan, forecast, times: self.times }
     }
 
-    fn plan(&mut self) -> Plan {
+    pub(super) fn plan(&mut self) -> Plan {
         let (trace, link, Premise { base, limit, spills, .. }) =
             (&*self.trace, self.link, self.premise);
         let order = &order(trace, self.scores.get());

@@ -61,6 +61,9 @@ impl State {
         if self.switching.arriving.contains(&id) {
             self.drop_fast(id, stream)?;
         }
+        if self.objects.binding(id)?.live == Tier::Slow {
+            self.expect_crossing();
+        }
         self.forget_binding(id)
     }
 
@@ -81,7 +84,10 @@ impl State {
             (binding.changed, binding.is_written) = (binding.changed | writes, writes);
             self.bring_in(id, at)?;
             let binding = self.objects.binding(id)?;
-            binding.changed &= binding.live == Tier::Fast;
+            if binding.live == Tier::Slow {
+                binding.changed = false;
+                self.expect_crossing();
+            }
             self.clock += self.objects.get(id)?.size.0;
         }
         for &(id, _) in uses {

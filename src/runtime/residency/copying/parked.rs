@@ -13,6 +13,7 @@ use crate::{Bytes, Error, ObjectId, Result, Stream, Tier};
 impl State {
     pub fn spill(&mut self, size: Bytes) {
         self.counts.spilled += size;
+        self.expect_crossing();
         self.watch.note(Action::Spill(size), None, None);
         self.note_unmovable(size);
     }
@@ -63,6 +64,7 @@ impl State {
                 self.allocate_slow(size, stream)?.ok_or_else(|| self.out_of_memory(size))?;
             self.copy_in(id, block, Tier::Slow, stream)?;
         }
+        self.expect_crossing();
         if wants_fast {
             self.spill(size);
         }

@@ -1,0 +1,173 @@
+//! The job as it has been of late, apart from its loading and its first steps.
+
+use std::fmt::{Display, Formatter, Result};
+
+use serde::Serialize;
+
+use super::summary::printable;
+use crate::Bytes;
+
+/// The means of the later half of the job's rounds, ten at most. A round is a step or, in a job that
+/// marks none, a pass.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Recent {
+    /// `step` or `pass`.
+    pub round: &'static str,
+    /// The number of the first of them, from 1.
+    pub first: u64,
+    /// The number of the last.
+    pub last: u64,
+    /// Whether enough came before them for the policy to have learnt the job.
+    pub is_settled: bool,
+    /// The time that one took.
+    pub seconds: f64,
+    /// Of that, the job's waits for copies.
+    pub stall_seconds: f64,
+    /// Of that, an estimate for computing dropped objects again.
+    pub rebuild_seconds: f64,
+    /// As in [`Stats`](super::Stats), for one round.
+    pub bytes_moved: Bytes,
+    /// Likewise.
+    pub bytes_recomputed: Bytes,
+    /// Likewise.
+    pub bytes_tiled: Bytes,
+    /// Likewise.
+    pub bytes_spilled: Bytes,
+    /// Likewise.
+    pub bytes_across_link: Bytes,
+    /// The most that any of them would have held with no budget.
+    pub bytes_needed: Bytes,
+    /// Why the job goes on working in host memory, if it does.
+    pub crossing: Option<Crossing>,
+}
+
+/// Work on objects that are in host memory. Its sentences are for people, and may be reworded.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Crossing {
+    /// The names of the objects that it was done on most.
+    pub tensors: Vec<String>,
+    /// The source line that did most of it.
+    pub line: Option<String>,
+    /// Why they are there.
+    pub cause: String,
+    /// What the user can do about that.
+    pub cure: String,
+}
+
+/// Why an object was in host memory when it was used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Reason {
+    NoRoom,
+    Fixed,
+    Rule,
+}
+
+/// What advice has to go by, beside the reason.
+pub(crate) struct Circumstances<'a> {
+    pub capacity: Bytes,
+    /// Whether the card has room for a larger budget.
+    pub can_grow: bool,
+    pub policy: &'a str,
+    /// The most that one operator has read and made.
+    pub largest_operator: Bytes,
+    /// The most fast memory that was held by what can't move.
+    pub fixed: Bytes,
+}
+
+impl Reason {
+    /// The cause and the cure.
+    pub fn explain(self, job: &Circumstances<'_>) -> (String, String) {
+        let &Circumstances { capacity, policy, largest_operator, fixed, .. } = job;
+        let or_raise = if job.can_grow { ", or raise --budget" } else { "" };
+        let is_crowded = fixed > capacity / 4 && largest_operator < capacity;
+        let keep_addresses = format!(
+            "Keep such addresses of fewer tensors (an extension can register its functions with \
+             torch.library){or_raise}."
+        );
+        let fixing = "by data_ptr(), DLPack, NumPy, an extension or a CUDA graph";
+        match self {
+            Self::Rule => (
+                "A rule with tier = \"host\" keeps them there.".into(),
+                "Remove the rule, and the policy brings them in when they are needed.".into(),
+            ),
+            Self::Fixed => (
+                format!("Their addresses were taken {fixing}, so they can't come back."),
+                keep_addresses,
+            ),
+            Self::NoRoom if is_crowded => (
+                format!(
+                    "{fixed} of the budget of {capacity} can't move, since those tensors' addresses \
+                     were taken {fixing}, or they are older than the budget."
+                ),
+                keep_addresses,
+            ),
+            Self::NoRoom if policy != "halo" && largest_operator * 2 < capacity => (
+                format!("The policy {policy} leaves them there."),
+                format!("Use the policy halo{or_raise}."),
+            ),
+            Self::NoRoom => (
+                format!(
+                    "One operator needs {largest_operator} at once, beside what else is in use, and \
+                     the budget is {capacity}."
+                ),
+                format!(
+                    "Use a smaller batch or smaller layers{or_raise}. `halomem plan` shows the budget \
+                     that the job needs."
+                ),
+            ),
+        }
+    }
+}
+
+impl Display for Crossing {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        if !self.tensors.is_empty() {
+            write!(f, "The tensors come from {}. ", printable(&self.tensors.join("; ")))?;
+        }
+        if let Some(line) = &self.line {
+            write!(f, "They are used most at {}. ", printable(line))?;
+        }
+        write!(f, "{} {}", self.cause, self.cure)
+    }
+}
+
+impl Recent {
+    /// The line for a job that has settled.
+    pub(crate) fn describe(&self) -> String {
+        let Self { round, last, bytes_needed, .. } = self;
+        let work = [
+            ("copies", self.bytes_moved, ""),
+            ("rebuilds", self.bytes_recomputed, ""),
+            ("tiles", self.bytes_tiled, ""),
+            ("works on", self.in_host(), " in host memory"),
+        ];
+        let work = work.into_iter().filter(|part| part.1 > Bytes::ZERO);
+        let work: Vec<_> =
+            work.map(|(verb, bytes, rest)| format!("{verb} {bytes}{rest}")).collect();
+        let start = format!("at {round} {last}: unaided, the job would need {bytes_needed}.");
+        let Some((final_part, others)) = work.split_last() else {
+            return format!("{start} It fits, and nothing moves.");
+        };
+        let and = if others.is_empty() { "" } else { " and " };
+        let share = ((self.stall_seconds + self.rebuild_seconds) / self.seconds).min(1.0) * 100.0;
+        let beside = if self.crossing.is_some() { ", beside the work in host memory" } else { "" };
+        format!(
+            "{start} Each {round} {}{and}{final_part}. Rebuilding and waiting for copies take about \
+             {share:.0}% of its {:.0} ms{beside}.",
+            others.join(", "),
+            self.seconds * 1e3
+        )
+    }
+
+    /// The warning for a job that goes on working in host memory.
+    pub(crate) fn warning(&self) -> Option<String> {
+        let (round, bytes, crossing) = (self.round, self.in_host(), self.crossing.as_ref()?);
+        Some(format!("each {round} works on {bytes} in host memory, which is slow. {crossing}"))
+    }
+
+    fn in_host(&self) -> Bytes {
+        self.bytes_across_link.max(self.bytes_spilled)
+    }
+}

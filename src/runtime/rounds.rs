@@ -1,0 +1,203 @@
+//! The job's latest rounds, which show how it runs once it has settled, and when that is news.
+//!
+//! A round is a step or, until the job marks one, a pass.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use super::crossing::Crossings;
+use super::{Counts, Runtime, State};
+use crate::{Bytes, Recent};
+
+const KEPT: usize = 10;
+/// A plan has settled by this round.
+const SETTLED: u64 = 5;
+/// A pass with a backward may be one batch of a first step, so more of those are waited for.
+const SETTLED_WITHOUT_STEPS: u64 = 16;
+/// The policy may still be learning to avoid a spill until this round, but slow rounds can't wait.
+const WARNED: u64 = 6;
+const SLOW_SECONDS: f64 = 10.0;
+/// Less work in host memory than one part in this many of the budget is not worth a word.
+const TRIFLE: u64 = 256;
+
+/// What a running job should be told.
+#[cfg_attr(not(feature = "python"), allow(dead_code))]
+pub(crate) enum Notice {
+    Settled(String),
+    Warning(String),
+}
+
+#[derive(Clone, Copy, Default, derive_more::Add, derive_more::Sub, derive_more::Sum)]
+struct Figures {
+    seconds: f64,
+    stalled: f64,
+    rebuilding: f64,
+    moved: Bytes,
+    recomputed: Bytes,
+    tiled: Bytes,
+    spilled: Bytes,
+    across_link: Bytes,
+}
+
+struct Round {
+    figures: Figures,
+    needed: Bytes,
+    crossings: Crossings,
+    /// The number of its first pass.
+    first_pass: u64,
+}
+
+pub(super) struct Rounds {
+    opened: Instant,
+    /// As the current round began: the totals, and the number of the next pass.
+    before: (Figures, u64),
+    /// The number of the latest, and how many have ended under these settings.
+    number: u64,
+    count: u64,
+    latest: VecDeque<Round>,
+    has_told: bool,
+    has_warned: bool,
+    notices: Vec<Notice>,
+    /// It is called under the runtime's lock when there is a notice.
+    listener: Option<fn()>,
+}
+
+impl Default for Rounds {
+    fn default() -> Self {
+        let (before, number, count, latest, has_told, has_warned, notices) = Default::default();
+        let (opened, listener) = (Instant::now(), None);
+        Self { opened, before, number, count, latest, has_told, has_warned, notices, listener }
+    }
+}
+
+impl Rounds {
+    /// Forgets the rounds so far, which say nothing about those to come.
+    pub fn start_over(&mut self) {
+        self.latest.clear();
+        (self.count, self.has_told, self.has_warned) = (0, false, false);
+    }
+
+    fn recent(&self) -> impl Iterator<Item = &Round> + Clone {
+        self.latest.iter().rev().take(self.count as usize / 2)
+    }
+
+    pub fn recent_crossings(&self) -> impl Iterator<Item = &Crossings> + Clone {
+        self.recent().map(|round| &round.crossings)
+    }
+
+    /// The number of the first pass of the recent rounds.
+    pub fn first_recent_pass(&self) -> u64 {
+        self.recent().last().map_or(0, |round| round.first_pass)
+    }
+}
+
+impl State {
+    fn totals(&self) -> Figures {
+        let Counts { recomputed, tiled, spilled, across_link, rebuilding, .. } = self.counts;
+        let moved = self.engine.outbound.bytes + self.engine.inbound.bytes;
+        let stalled = if moved > Bytes::ZERO { self.engine.stalls().seconds } else { 0.0 };
+        let seconds = self.rounds.opened.elapsed().as_secs_f64();
+        Figures { seconds, stalled, rebuilding, moved, recomputed, tiled, spilled, across_link }
+    }
+
+    /// After a pass, which `is_round` if it had a backward or the job has started over.
+    pub(super) fn end_round_unless_stepped(&mut self, is_round: bool) {
+        if is_round && self.counts.steps == 0 {
+            self.end_round();
+        }
+    }
+
+    pub(super) fn end_round(&mut self) {
+        let (totals, crossings) = (self.totals(), self.take_crossings());
+        let (rounds, Counts { steps, needed_in_round, .. }) = (&mut self.rounds, &mut self.counts);
+        if *steps == 1 {
+            rounds.start_over();
+        }
+        let (before, first_pass) =
+            std::mem::replace(&mut rounds.before, (totals, self.pass.number));
+        if rounds.latest.len() == KEPT {
+            rounds.latest.pop_front();
+        }
+        let needed = std::mem::take(needed_in_round);
+        rounds.latest.push_back(Round { figures: totals - before, needed, crossings, first_pass });
+        rounds.number = if *steps > 0 { *steps } else { rounds.number + 1 };
+        rounds.count += 1;
+        self.look_for_news();
+    }
+
+    fn has_settled(&self) -> bool {
+        let may_be_batches = self.counts.steps == 0 && self.counts.passes > 0;
+        self.rounds.count >= if may_be_batches { SETTLED_WITHOUT_STEPS } else { SETTLED }
+    }
+
+    /// Whether work in host memory goes on, and is no accident of one round.
+    fn keeps_crossing(&self) -> bool {
+        let crosses = |round: &&Round| {
+            round.figures.across_link.max(round.figures.spilled) > self.fast.capacity() / TRIFLE
+        };
+        let recent = self.rounds.recent();
+        recent.clone().filter(crosses).count() >= recent.count().clamp(1, 2)
+    }
+
+    fn look_for_news(&mut self) {
+        let Rounds { count, has_told, has_warned, listener: Some(listener), .. } = self.rounds
+        else {
+            return;
+        };
+        let is_slow = || self.rounds.recent().any(|round| round.figures.seconds > SLOW_SECONDS);
+        let tells = !has_told && self.has_settled();
+        let warns =
+            !has_warned && self.keeps_crossing() && (count >= WARNED || (count > 2 && is_slow()));
+        let Some(recent) = (tells || warns).then(|| self.recent()).flatten() else { return };
+        let rounds = &mut self.rounds;
+        (rounds.has_told, rounds.has_warned) = (has_told || tells, has_warned || warns);
+        rounds.notices.extend(tells.then(|| Notice::Settled(recent.describe())));
+        rounds.notices.extend(recent.warning().filter(|_| warns).map(Notice::Warning));
+        listener();
+    }
+
+    pub(super) fn recent(&self) -> Option<Recent> {
+        let rounds = self.rounds.recent();
+        let bytes_needed = rounds.clone().map(|round| round.needed).max()?;
+        let (count, sum) =
+            (rounds.clone().count() as u64, rounds.clone().map(|it| it.figures).sum());
+        let Figures {
+            seconds,
+            stalled,
+            rebuilding,
+            moved,
+            recomputed,
+            tiled,
+            spilled,
+            across_link,
+        } = sum;
+        Some(Recent {
+            round: if self.counts.steps > 0 { "step" } else { "pass" },
+            first: self.rounds.number + 1 - count,
+            last: self.rounds.number,
+            is_settled: self.rounds.count >= SETTLED,
+            seconds: seconds / count as f64,
+            stall_seconds: stalled / count as f64,
+            rebuild_seconds: rebuilding / count as f64,
+            bytes_moved: moved / count,
+            bytes_recomputed: recomputed / count,
+            bytes_tiled: tiled / count,
+            bytes_spilled: spilled / count,
+            bytes_across_link: across_link / count,
+            bytes_needed,
+            crossing: self.keeps_crossing().then(|| self.explain()),
+        })
+    }
+}
+
+#[cfg_attr(not(feature = "python"), allow(dead_code))]
+impl Runtime {
+    /// Has `listener` called, under the runtime's lock, whenever there are new notices.
+    pub(crate) fn listen(&self, listener: fn()) {
+        self.state.lock().rounds.listener = Some(listener);
+    }
+
+    pub(crate) fn take_notices(&self) -> Vec<Notice> {
+        std::mem::take(&mut self.state.lock().rounds.notices)
+    }
+}

@@ -1,0 +1,64 @@
+//! What the job would do under other budgets.
+//!
+//! A job that fits shows too little for that. In a *survey* it runs as if memory were short: its work is
+//! timed throughout, each saved object is quoted, and it is tiled as under a small budget.
+#![cfg_attr(not(feature = "python"), allow(dead_code))]
+
+use super::Runtime;
+use crate::heap::Release;
+use crate::policy::Need;
+use crate::report::curve::Curve;
+use crate::{Bytes, Result};
+
+/// A survey cuts work into pieces that suit a budget of one part in this many of the job's need.
+const SHORTAGE: u64 = 4;
+const PROBE: Bytes = Bytes::mib(64);
+const PROBES: usize = 3;
+
+impl Runtime {
+    /// It comes before any allocation of the job's.
+    pub(crate) fn begin_survey(&self) -> Result<()> {
+        self.time_the_link()?;
+        let pass = &mut self.state.lock().pass;
+        (pass.is_survey, pass.has_overflowed) = (true, true);
+        Ok(())
+    }
+
+    fn time_the_link(&self) -> Result<()> {
+        let state = &mut *self.state.lock();
+        let (size, stream) = (PROBE.min(state.fast.capacity() / 2), state.engine.outbound.stream);
+        let Some(to) = state.slow.allocate(size, stream, &mut state.order)? else { return Ok(()) };
+        let from = state.fast.allocate(size, stream, &mut state.order)?;
+        for from in from.iter().cycle().take(PROBES) {
+            state.engine.outbound.copy(from, &to, &[], &mut state.order)?;
+        }
+        state.engine.outbound.bytes = Bytes::ZERO;
+        state.order.drain(stream)?;
+        state.free_blocks(from, Some(to), Release::To(stream));
+        Ok(())
+    }
+
+    /// The budget that tiles, pieces and periods should suit.
+    pub(crate) fn scale(&self) -> Bytes {
+        let state = self.state.lock();
+        let short = state.pass.is_survey.then(|| state.counts.needed / SHORTAGE);
+        short.unwrap_or(Bytes(u64::MAX)).min(state.fast.capacity())
+    }
+
+    /// `None` unless the policy plans, and has timed a pass. It may take seconds, outside the lock.
+    pub(crate) fn curve(&self) -> Option<Curve> {
+        let mut state = self.state.lock();
+        state.timer.read();
+        state.pass.link = state.engine.outbound.speed();
+        let (recent, since) = (state.recent()?, state.rounds.first_recent_pass());
+        let outlook = state.ask(Need::Use, |policy, view| policy.outlook(since, view))?;
+        let (link, is_whole) =
+            ((outlook.link, state.pass.link.is_some()), !state.objects.bound.ids.is_empty());
+        let mut curve = Curve::new(recent.last, &state.policy_name, link, is_whole);
+        curve.floor = state.floor().filter(|_| is_whole);
+        let capacity = state.fast.capacity();
+        drop(state);
+        curve.draw(recent.bytes_needed, capacity, outlook.at);
+        Some(curve)
+    }
+}

@@ -1,0 +1,74 @@
+//! Changing the budget of a running process, and lifting it, as a notebook does.
+
+use std::sync::atomic::Ordering;
+
+use super::ledger::{Ledger, Reach, Rest};
+use super::process::{self, Device};
+use super::shim;
+use super::table::Phase;
+use crate::{Bytes, Error, ObjectId, Result, Size, Tier};
+
+/// Gives each device this budget, or all that is free, and watches new storages. The result is the
+/// most that a device holds of storages that can't move.
+pub(crate) fn change(budget: Option<Size>) -> Result<Bytes> {
+    process::open_devices().try_for_each(|device| device.change_budget(budget))?;
+    process::with_config(|config| (config.device.budget, config.hbm.budget) = (budget, budget));
+    process::IS_OFF.store(false, Ordering::Relaxed);
+    process::wake();
+    Ok(process::open_devices().map(Device::unmovable).max().unwrap_or_default())
+}
+
+/// Brings every storage to fast memory for good, and stops watching. What a living graph has saved
+/// comes back when backward needs it.
+pub(crate) fn lift() -> Result<()> {
+    for device in process::open_devices() {
+        if let Some((live, room)) = device.runtime.excess_over_the_card()? {
+            return Err(Error::Config(format!(
+                "the tensors that are alive take {live}, and there is room for {room}, so halomem \
+                 stays enabled. Delete some of them first."
+            )));
+        }
+    }
+    change(None)?;
+    process::open_devices().try_for_each(Device::fix_all)?;
+    process::IS_OFF.store(true, Ordering::Relaxed);
+    process::rest(Ledger::give_up_claims);
+    Ok(())
+}
+
+impl Device {
+    fn change_budget(&self, budget: Option<Size>) -> Result<()> {
+        let total = self.runtime.backend().spec().fast_total;
+        let share = Size::Percent(process::fraction(self.index) * 100.0).of(total);
+        self.runtime.change_budget(budget, share)?;
+        let (stream, ledger) = (shim::current_stream(self.index)?, &mut *self.ledger.lock());
+        ledger.rest = Rest::default();
+        if self.runtime.fast_used() > self.runtime.capacity() {
+            ledger.widen(Reach::Unsaved);
+            self.bind_the_old(ledger, u64::MAX, Phase::Other, stream)?;
+        }
+        self.runtime.repay_beside(stream, &mut ledger.owner())
+    }
+
+    fn unmovable(&self) -> Bytes {
+        let ledger = self.ledger.lock();
+        let can_move = |id| ledger.claims.get(id).is_some_and(|claim| claim.may_move);
+        let others = ledger.at_address.values().filter(|(id, _)| !can_move(id));
+        others.map(|&(id, _)| self.runtime.size_of(id)).filter(|&it| it >= self.min_object).sum()
+    }
+
+    fn fix_all(&'static self) -> Result<()> {
+        let mut ids: Vec<ObjectId> = {
+            let ledger = self.ledger.lock();
+            let reachable = ledger.claims.iter().filter(|(_, claim)| claim.addr.is_some());
+            reachable
+                .filter(|(_, it)| it.may_move && (it.is_bound || it.holds == 0))
+                .map(|it| *it.0)
+                .collect()
+        };
+        ids.sort();
+        ids.into_iter().try_for_each(|id| self.fix(id, true))?;
+        self.ledger.lock().rest.limit = Bytes(u64::MAX);
+        self.runtime.trim(Tier::Slow)
+    }
+}
