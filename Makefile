@@ -7,7 +7,7 @@ RELEASES ?= $(shell cat tools/releases.txt)
 ALLOCATOR_TESTS = $(addprefix tests/python/test_,allocator.py several_gpus.py sharing.py)
 QUICK_TESTS = -m "quick and not gpu" $(shell grep -l mark.quick tests/python/test_*.py)
 
-.PHONY: install demo check test test-allocator test-releases lint test-numa test-gpu bench kernels shims wheel
+.PHONY: install demo check test test-allocator test-releases lint test-numa test-gpu fuzz bench kernels shims wheel
 
 $(VENV)/.ready: requirements-dev.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -72,6 +72,11 @@ test-gpu: install
 	cargo test --locked --lib -- --ignored
 	$(VENV)/bin/pytest -n 4 -m "gpu and not whole_card"
 	$(VENV)/bin/pytest -m whole_card
+
+# It needs a nightly Rust and cargo-fuzz. An input that takes more memory than this is a failure.
+fuzz:
+	mkdir -p fuzz/corpus
+	cargo +nightly fuzz run files fuzz/corpus fuzz/seeds tests/data -- -rss_limit_mb=1024 -malloc_limit_mb=256
 
 bench: install
 	$(VENV)/bin/python -m pip install --quiet -r bench/requirements.txt

@@ -1,4 +1,4 @@
-"""Trains a language model with TRL: by SFT on padded batches, or by GRPO. `--qlora` quantizes it first.
+"""Trains a language model with TRL, by SFT on padded batches or by GRPO, in full or with QLoRA.
 
 halomem run --budget 1GiB examples/finetune_trl.py sft --qlora
 halomem run --budget 1GiB examples/finetune_trl.py grpo

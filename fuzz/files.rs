@@ -1,5 +1,4 @@
-//! Every parser, and all that works on what they accept:
-//! `cargo +nightly fuzz run files fuzz/corpus fuzz/seeds tests/data`.
+//! Every parser, and all that works on what they accept. `make fuzz` runs it under a memory limit.
 #![no_main]
 
 use halomem::lifetime::{Model, Training};

@@ -47,6 +47,7 @@ mod report;
 mod runtime;
 mod service;
 mod syncmalloc;
+mod text;
 mod timing;
 #[allow(unsafe_code)]
 mod torch;

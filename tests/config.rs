@@ -137,6 +137,13 @@ fn a_file_reads_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn carriage_returns_alone_are_named_as_the_cause() {
+    for text in ["[policy]\rname = 'lru'\r", "# a comment\r[policy]\rname = 'lru'"] {
+        assert!(load(text.as_bytes()).unwrap_err().to_string().contains("carriage returns alone"));
+    }
+}
+
+#[test]
 fn a_file_that_is_no_configuration_is_refused() {
     assert!(load(&[0xc3, 0x28]).unwrap_err().to_string().contains("save it as UTF-8"));
     assert!(Config::load("/dev/zero").unwrap_err().to_string().contains("at most 1.00 MiB"));

@@ -86,6 +86,63 @@ fn csv_reads_the_same_as_a_spreadsheet_saves_it() {
 }
 
 #[test]
+fn umpires_files_read_the_same_however_they_were_saved() {
+    for clean in [UMPIRE, OLD_UMPIRE] {
+        let marked = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+        let utf16 = |unit: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(unit).collect();
+        let spaced = format!("\n{}", clean.replace('\n', " \n\n\t"));
+        for bytes in [
+            marked.clone().into_bytes(),
+            utf16(u16::to_le_bytes),
+            utf16(u16::to_be_bytes),
+            clean.replace('\n', "\r").into_bytes(),
+            spaced.into_bytes(),
+        ] {
+            assert_eq!(figures(bytes), figures(clean));
+        }
+    }
+}
+
+/// A log of two lasting objects, and then of so many rounds in which one lasts until the next.
+fn rounds(count: u64) -> Trace {
+    let mut log = String::from("Action,Pointer,Size\nallocate,1,70\nallocate,2,70\n");
+    for round in 0..count {
+        log += &format!("allocate,{},8\nfree,{},8\n", 100 + round, 99 + round);
+        log += &"allocate,3,16\nallocate,4,32\nfree,3,16\nfree,4,32\n".repeat(5);
+    }
+    Trace::parse(log.as_bytes(), "t").unwrap()
+}
+
+#[test]
+fn steps_are_found_from_the_outermost_period() {
+    let trace = rounds(6);
+    let steps = trace.events.iter().enumerate().filter(|(_, it)| it.action == Action::Step);
+    let steps: Vec<_> = steps.map(|(index, _)| index).collect();
+    assert_eq!(steps, [23, 46, 69, 92, 115, 138]);
+    for object in &trace.objects {
+        assert!(matches!(trace.events[object.born].action, Action::Allocate(_)));
+        assert!(object.died.is_none_or(|died| trace.events[died].action == Action::Free));
+    }
+    let permanent = trace.permanence().into_iter().filter(|&it| it == Some(true));
+    assert_eq!(permanent.count(), 2);
+}
+
+#[test]
+fn a_file_with_nothing_to_go_by_gets_no_prediction() {
+    for (text, note) in [
+        (LIFETIMES, "no stacks and no steps"),
+        (
+            "Action,Pointer,Size\nallocate,1,8\nallocate,2,16\nallocate,3,8",
+            "no allocation's lifetime",
+        ),
+    ] {
+        let trace = Trace::parse(text.as_bytes(), "t").unwrap();
+        let outcome = Replay::new(&Config::default()).run(&trace, &Registry::default()).unwrap();
+        assert!(outcome.prediction.is_none() && outcome.notes[0].contains(note));
+    }
+}
+
+#[test]
 fn damage_is_reported_with_its_line() {
     for (text, expected) in [
         ("", "t:1: the file is empty"),
@@ -135,6 +192,10 @@ fn size_and_nesting_have_limits() {
         error(format!("Action,Pointer,Size,Stream\n{streams}")),
         "t:1026: a trace has at most 1024 streams"
     );
+    let long_row = format!("lower,upper,size\n0,1,8\n{}", ",".repeat(2 << 20));
+    assert_eq!(error(long_row), "t:3: a row is at most 1.00 MiB");
+    let long_gap = format!("lower,upper,size\n0,1,8{}0,1,8", "\n".repeat(2 << 20));
+    assert!(error(long_gap).contains("may be empty"));
     let file = tempfile::NamedTempFile::new().unwrap();
     file.as_file().set_len(3 << 30).unwrap();
     assert!(Trace::open(file.path()).unwrap_err().to_string().ends_with("at most 2.00 GiB"));
@@ -193,5 +254,9 @@ fn the_public_traces_have_their_known_figures_and_fit_tightly() {
         );
         let share = peak as f64 / outcome.peak_reserved_bytes.0 as f64;
         assert!(peak < 1 << 30 || share >= 0.97, "{file}: {share}");
+        if file.starts_with("pytorch") {
+            // The layers of one forward are no steps.
+            assert!(outcome.steps.len() <= 1 && outcome.prediction.unwrap().false_alarms < 30);
+        }
     }
 }

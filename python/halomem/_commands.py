@@ -24,7 +24,7 @@ def find(command: list[str]) -> EntryPoint | list[str] | None:
     elif _is_python(name):
         return None
     elif os.access(name, os.X_OK) and _start_of(name).startswith((b"#!", b"\x7fELF")):
-        program = [os.path.join(os.curdir, name), *command[1:]]
+        program = [name if os.sep in name else os.path.join(os.curdir, name), *command[1:]]
     else:
         program = ["bash", *command]
     options = itertools.takewhile(lambda it: it.startswith("-"), command[1:])

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 import time
 from typing import Any
@@ -23,6 +24,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     replay.set_defaults(action=_replay)
     add = replay.add_argument
     add("trace", metavar="TRACE", help="the file, whose format is told by its content")
+    add_device(replay)
     add("--budget", metavar="SIZE", help="like 24GiB, or 80%% of the trace's peak (default: none)")
     add("--policy", metavar="NAME", help=", ".join(_native.policies()))
     add("--config", metavar="FILE", help="a TOML file, which flags override")
@@ -52,6 +54,16 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     train.add_argument("--json", action="store_true", help="print JSON")
 
 
+def add_device(command: argparse.ArgumentParser) -> None:
+    def gpu(text: str) -> int:
+        if not re.fullmatch(r"(cuda:)?[0-9]{1,4}", text):
+            raise argparse.ArgumentTypeError(f"{text!r} is not like 1 or cuda:1")
+        return int(text.removeprefix("cuda:"))
+
+    usual = "the one that ran out of memory, or else the fullest"
+    command.add_argument("--device", metavar="GPU", type=gpu, help=f"of a snapshot ({usual})")
+
+
 def _replay(options: argparse.Namespace) -> None:
     settings = Settings(
         config=options.config, budget=options.budget, policy=options.policy, model=options.model
@@ -62,6 +74,7 @@ def _replay(options: argparse.Namespace) -> None:
         outcome = _native.replay(
             options.trace,
             settings,
+            device=options.device,
             pool=options.pool,
             first_block=options.first_block,
             lifetimes=options.lifetimes or ("ignored" if is_baseline else "predicted"),

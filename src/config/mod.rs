@@ -18,7 +18,7 @@ pub(crate) use pool::PoolSettings;
 use rules::Rule;
 pub use size::Size;
 
-use crate::{Bytes, Error, Result};
+use crate::{Bytes, Error, Result, text};
 
 const LARGEST_FILE: Bytes = Bytes::mib(1);
 
@@ -112,9 +112,10 @@ impl Config {
         if bytes.len() > LARGEST_FILE.usize() {
             return Err(refuse(format!("a configuration is at most {LARGEST_FILE}")));
         }
-        let text =
-            decode(bytes).ok_or_else(|| refuse("this is not text; save it as UTF-8".into()))?;
-        Self::parse(&text, &name)
+        match text::decode(&bytes) {
+            (text, false) => Self::parse(&text, &name),
+            _ => Err(refuse("this is not text; save it as UTF-8".into())),
+        }
     }
 
     /// Reads TOML text. Errors call it `name`.
@@ -217,16 +218,4 @@ fn env<T: FromStr<Err: std::fmt::Display>>(name: &str) -> Result<Option<T>> {
     let value = std::env::var_os(name).filter(|value| !value.is_empty());
     let parsed = value.map(|value| value.to_string_lossy().parse()).transpose();
     parsed.map_err(|error| Error::Config(format!("{name}: {error}")))
-}
-
-/// UTF-8, or the UTF-16 with a byte-order mark that Windows tools write.
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    let (pairs, rest) = bytes.as_chunks();
-    let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-    String::from_utf16(&units).ok().filter(|_| rest.is_empty())
 }

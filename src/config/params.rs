@@ -45,10 +45,15 @@ impl Value {
 
 impl Params {
     pub(crate) fn parse(text: &str, file: &str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}');
         let line_ends: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
         let line_of = |offset: usize| line_ends.partition_point(|&end| end < offset) + 1;
         let table = DeTable::parse(text).map_err(|error| {
+            if line_ends.is_empty() && text.contains('\r') {
+                let problem = "its lines end in carriage returns alone, which is not TOML";
+                return Error::Config(format!(
+                    "{file}: {problem}; save it with LF or CRLF line ends"
+                ));
+            }
             let line = line_of(error.span().map_or(0, |span| span.start));
             let source = text.lines().nth(line - 1).unwrap_or_default().trim();
             Error::Config(format!("{file}:{line}: {} in {source:?}", error.message()))

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::features::Figures;
 use super::forest::{self, Tree};
 use crate::trace::read_file;
-use crate::{Bytes, Error, Result};
+use crate::{Bytes, Error, Result, text};
 
 const VERSION: u32 = 1;
 const LARGEST_FILE: Bytes = Bytes::mib(64);
@@ -38,7 +38,7 @@ impl Model {
     /// Reads a file of at most 64 MiB.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Self::parse(&read_file(path, LARGEST_FILE, "model")?, &path.display().to_string())
+        Self::parse(&read_file(path, LARGEST_FILE, "model", |_| None)?, &path.display().to_string())
     }
 
     /// Reads a model from memory. Errors call it `name`.
@@ -48,14 +48,14 @@ impl Model {
             let (line, column) = (error.line(), error.column());
             refuse(format!("line {line}, column {column}: this is no model from `halomem train`"))
         };
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let version = serde_json::from_slice::<Version>(bytes).map_err(invalid)?.halomem_model;
+        let (text, _) = text::decode(bytes);
+        let version = serde_json::from_str::<Version>(&text).map_err(invalid)?.halomem_model;
         if version != VERSION {
             return Err(refuse(format!(
                 "the model has version {version}, and this halomem reads {VERSION}; train it again"
             )));
         }
-        let stored: Stored = serde_json::from_slice(bytes).map_err(invalid)?;
+        let stored: Stored = serde_json::from_str(&text).map_err(invalid)?;
         if let Some(tree) = stored.trees.iter().position(|tree| !forest::is_sound(tree)) {
             return Err(refuse(format!("tree {tree} of the model is damaged")));
         }

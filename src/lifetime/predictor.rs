@@ -1,7 +1,7 @@
 //! The live prediction: a first guess, which what becomes of the objects overturns.
 //!
 //! The guess is a model's or, with none, that what the first step allocates outside its forward and
-//! backward is permanent. Evidence is kept for each origin, size class and guess.
+//! backward is permanent. A replay tells those by the stack too. Evidence is kept for each origin, size class and guess.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::features::{Figures, History, size_class};
 use super::{Model, Origin};
 use crate::Bytes;
-use crate::trace::stacks::{StackId, Stacks};
+use crate::trace::stacks::{StackId, Stacks, is_of_a_pass};
 
 /// Counts are halved at this many, so that a site that changes its ways is followed.
 const MEMORY: u32 = 1024;
@@ -42,6 +42,9 @@ struct Site {
 pub(crate) struct Predictor {
     is_on: bool,
     model: Option<Consulted>,
+    stacks: Arc<Mutex<Stacks>>,
+    /// For each stack so far, whether it is inside a forward or a backward.
+    are_of_passes: Vec<bool>,
     /// By origin, size class and guess, packed into one word.
     index: FxHashMap<usize, u32>,
     sites: Vec<Site>,
@@ -68,7 +71,20 @@ impl Predictor {
         });
         let (index, listed, epoch, allocations, has_steps, is_training) = Default::default();
         let sites = vec![Site::default()];
-        Self { is_on, model, index, sites, listed, epoch, allocations, has_steps, is_training }
+        let (stacks, are_of_passes) = (stacks.clone(), Vec::new());
+        Self {
+            is_on,
+            model,
+            stacks,
+            are_of_passes,
+            index,
+            sites,
+            listed,
+            epoch,
+            allocations,
+            has_steps,
+            is_training,
+        }
     }
 
     /// `in_pass` says whether anything is saved for backward.
@@ -92,9 +108,14 @@ impl Predictor {
             Some(model) => model.verdict(stack, size),
             None => !self.has_steps && !in_pass,
         };
-        let Some(index) =
-            self.site(key << 8 | usize::from(size_class(size)) << 1 | usize::from(guess))
-        else {
+        let (guess, class) = match origin {
+            // One caller is one line, whose objects live alike whatever their size.
+            Origin::Stack(_) if self.model.is_none() && self.has_stacks() => {
+                (guess && !self.is_of_a_pass(stack), 0)
+            }
+            _ => (guess, size_class(size)),
+        };
+        let Some(index) = self.site(key << 8 | usize::from(class) << 1 | usize::from(guess)) else {
             return Birth { permanent: guess, ..Birth::default() };
         };
         let site = &mut self.sites[index as usize];
@@ -107,6 +128,28 @@ impl Predictor {
             self.listed.push(index);
         }
         Birth { site: index, epoch: self.epoch, permanent }
+    }
+
+    fn has_stacks(&mut self) -> bool {
+        if self.are_of_passes.is_empty() {
+            self.read_stacks();
+        }
+        self.are_of_passes.len() > 1
+    }
+
+    fn is_of_a_pass(&self, stack: StackId) -> bool {
+        self.are_of_passes.get(stack.0 as usize) == Some(&true)
+    }
+
+    /// Only a replay goes by stacks with no model, and it has them all from the start.
+    #[cold]
+    fn read_stacks(&mut self) {
+        let stacks = self.stacks.lock();
+        let of_a_pass = |id| stacks.names(StackId(id as u32)).any(is_of_a_pass);
+        let count = if stacks.are_real() { stacks.stacks.len() } else { 1 };
+        self.are_of_passes = (0..count).map(of_a_pass).collect();
+        // Autograd's threads have no frames of Python.
+        self.are_of_passes[0] = self.are_of_passes.contains(&true);
     }
 
     pub fn died(&mut self, birth: Birth) {

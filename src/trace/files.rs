@@ -6,21 +6,38 @@ use std::path::Path;
 
 use crate::{Bytes, Error, Result};
 
-/// The content of a file that holds a `what`, unless it is larger than `limit`.
-pub(crate) fn read_file(path: &Path, limit: Bytes, what: &str) -> Result<Vec<u8>> {
+/// A file is judged by so much of its start, and by twice that, before the rest is read.
+const START: usize = 2 << 20;
+
+/// The content of a file that holds a `what`, unless it is larger than `limit` or its start rules it
+/// out. `problem_of` says what is wrong with some bytes.
+pub(crate) fn read_file(
+    path: &Path,
+    limit: Bytes,
+    what: &str,
+    problem_of: impl Fn(&[u8]) -> Option<String>,
+) -> Result<Vec<u8>> {
     let refuse = |why: String| Error::File(format!("{}: {why}", path.display()));
     let unreadable = |error| refuse(format!("can't read the {what}: {error}"));
+    let too_large = || refuse(format!("a {what} is at most {limit}"));
     let file = File::open(path).map_err(unreadable)?;
     let known = file.metadata().map_err(unreadable)?.len();
+    if known > limit.0 {
+        return Err(too_large());
+    }
     let mut bytes = Vec::new();
-    if known <= limit.0 {
-        bytes.reserve(known as usize);
-        file.take(limit.0 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    (&file).take(2 * START as u64).read_to_end(&mut bytes).map_err(unreadable)?;
+    // A problem that stays where it is does not come from the cut.
+    if bytes.len() == 2 * START
+        && let Some(problem) = problem_of(&bytes[..START])
+        && problem_of(&bytes).as_ref() == Some(&problem)
+    {
+        return Err(Error::File(problem));
     }
-    if known.max(bytes.len() as u64) > limit.0 {
-        return Err(refuse(format!("a {what} is at most {limit}")));
-    }
-    Ok(bytes)
+    let rest = (known as usize).saturating_sub(bytes.len());
+    bytes.try_reserve_exact(rest).map_err(|error| unreadable(error.into()))?;
+    file.take(limit.0 + 1 - bytes.len() as u64).read_to_end(&mut bytes).map_err(unreadable)?;
+    if bytes.len() as u64 > limit.0 { Err(too_large()) } else { Ok(bytes) }
 }
 
 /// Writes a file that holds a `what`. One that is there is replaced only if it has this `start`.

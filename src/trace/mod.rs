@@ -52,6 +52,12 @@ pub struct Trace {
     pub streams: usize,
     /// What a reader should know, such as that the file was cut short.
     pub notes: Vec<String>,
+    /// For a PyTorch snapshot: the GPU that this is of.
+    pub device: Option<u32>,
+    /// Likewise, each of its GPUs with its peak.
+    pub peaks: Vec<(u32, Bytes)>,
+    /// Likewise, the latest request on this GPU that ran out of memory.
+    pub refusal: Option<Refusal>,
     /// The planner's forecast for other budgets, as the run ended.
     #[cfg_attr(not(feature = "python"), allow(dead_code))]
     pub(crate) curve: Option<Curve>,
@@ -75,6 +81,18 @@ pub struct Run {
     pub granularity: Bytes,
     /// When recording began, since the Unix epoch.
     pub began: Duration,
+}
+
+/// A request that ran out of memory.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Refusal {
+    /// Its size.
+    pub bytes: Bytes,
+    /// What the card had free, if that is known.
+    pub free_bytes: Option<Bytes>,
+    /// Its innermost line of Python, if that is known.
+    pub line: Option<String>,
 }
 
 /// One allocation.
@@ -182,14 +200,40 @@ pub struct Totals {
 impl Trace {
     /// Reads a file of at most 2 GiB, in whichever format its content shows.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        Self::parse(&read_file(path, LARGEST_FILE, "trace")?, &path.display().to_string())
+        Self::open_device(path, None)
+    }
+
+    /// Likewise, for one GPU of a PyTorch snapshot. By default that is the one that ran out of memory,
+    /// or else the one with the highest peak.
+    pub fn open_device(path: impl AsRef<Path>, device: Option<u32>) -> Result<Self> {
+        let (path, name) = (path.as_ref(), path.as_ref().display().to_string());
+        let problem_of = |start: &[u8]| Self::parse(start, &name).err().map(|it| it.to_string());
+        Self::read(&read_file(path, LARGEST_FILE, "trace", problem_of)?, &name, device)
     }
 
     /// Reads a trace from memory. Errors call it `name`.
     pub fn parse(bytes: &[u8], name: &str) -> Result<Self> {
-        let read = if format::is_ours(bytes) { reader::read } else { import::read };
-        read(bytes).map_err(|damage| Error::File(damage.describe(name)))
+        Self::read(bytes, name, None)
+    }
+
+    fn read(bytes: &[u8], name: &str, device: Option<u32>) -> Result<Self> {
+        let read =
+            if format::is_ours(bytes) { reader::read(bytes) } else { import::read(bytes, device) };
+        let trace = read.map_err(|damage| Error::File(damage.describe(name)))?;
+        let Some(device) = device.filter(|&it| trace.device != Some(it)) else { return Ok(trace) };
+        let known: Vec<_> = trace.peaks.iter().map(|peak| format!("cuda:{}", peak.0)).collect();
+        Err(Error::File(match known.is_empty() {
+            true => format!("{name}: only a PyTorch snapshot has devices to choose from"),
+            false => {
+                format!("{name}: it has nothing on cuda:{device}, only on {}", known.join(", "))
+            }
+        }))
+    }
+
+    /// Whether it shows how long anything lives: it has allocations, and frees or three steps.
+    pub fn has_lifetimes(&self) -> bool {
+        let steps = || self.events.iter().filter(|event| event.action == Action::Step).count();
+        self.allocations() > 0 && (self.objects.iter().any(|it| it.died.is_some()) || steps() >= 3)
     }
 
     /// The number of allocations, which leaves out what was alive at the start.
@@ -210,6 +254,9 @@ impl Trace {
     /// For each object, whether it is permanent: it outlives two ends of steps or, in a trace of
     /// fewer than three steps, half of the events. `None` if the trace ends too soon to tell.
     pub fn permanence(&self) -> Vec<Option<bool>> {
+        if !self.has_lifetimes() {
+            return vec![None; self.objects.len()];
+        }
         let is_step = |&index: &usize| self.events[index].action == Action::Step;
         let steps: Vec<usize> = (0..self.events.len()).filter(is_step).collect();
         let label = |object: &Object| {

@@ -54,6 +54,11 @@ impl Stacks {
         })
     }
 
+    /// Whether they are call stacks, and not only the names of allocators.
+    pub fn are_real(&self) -> bool {
+        self.stacks.iter().any(|frames| frames.len() > 1)
+    }
+
     pub fn names(&self, stack: StackId) -> impl Iterator<Item = &str> {
         self.stacks[stack.0 as usize].iter().map(|frame| &*self.frames[frame.0 as usize])
     }
@@ -67,4 +72,13 @@ pub(crate) fn shortened(name: &str) -> &str {
 /// The name of a line of source. It leaves out the folder, which differs between machines.
 pub(crate) fn source_frame(file: &str, line: i64, function: &str) -> String {
     format!("{}:{line} {function}", file.rsplit(['/', '\\']).next().unwrap_or(file))
+}
+
+pub(crate) fn is_of_a_forward(frame: &str) -> bool {
+    frame.ends_with(" forward")
+}
+
+/// Whether it is of a forward or of a backward, in Python or in PyTorch's C++.
+pub(crate) fn is_of_a_pass(frame: &str) -> bool {
+    is_of_a_forward(frame) || frame.ends_with("backward") || frame.contains("autograd::Engine")
 }

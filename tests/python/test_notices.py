@@ -41,8 +41,8 @@ def test_a_healthy_job_gets_two_lines(tmp_path):
     start, settled = told_while_running(run(tmp_path, "--budget", "5MiB"))
     assert re.fullmatch(r"halomem: running on the CPU.*policy halo.*budget of 5.00 MiB\.", start)
     need = re.fullmatch(r"halomem: at step 5: unaided.* ([\d.]+) MiB\. Each step .*%.*", settled)
-    # Thirteen saved tensors of half a MiB, the weights, and what backward begins with.
-    assert 7.25 < float(need[1]) < 10
+    # Thirteen saved tensors of half a MiB, the weights and their state, and four more in backward.
+    assert float(need[1]) == pytest.approx(6.5 + 1.5 + 2, abs=0.05)
 
 
 def test_a_flag_after_the_script_is_the_scripts_and_the_start_line_says_so(tmp_path):

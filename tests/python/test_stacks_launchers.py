@@ -229,16 +229,16 @@ def test_a_script_that_replaces_pythonpath_is_told(tmp_path):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("launch", "put `halomem run` inside it"),
-        ("python", "name the script alone"),
-        (sys.executable, "name the script alone"),
+        ("./launch", "can't run './launch': No such file"),
+        (f"{sys.executable} -uI", "would run without a budget"),
         ("torchrum", "no such command"),
     ],
-    ids=["shell", "python", "path", "typo"],
+    ids=["interpreter", "isolated", "typo"],
 )
 def test_what_cannot_be_run_gets_one_line(tmp_path, command, message):
-    (tmp_path / "launch").write_text("#!/usr/bin/env bash\ntorchrun train.py\n")
-    job = finished([*HALOMEM, command, "train.py"], cwd=tmp_path)
+    (tmp_path / "launch").write_text("#!/nowhere/bash\ntorchrun train.py\n")
+    (tmp_path / "launch").chmod(0o755)
+    job = finished([*HALOMEM, *command.split(), "train.py"], cwd=tmp_path)
     assert (job.returncode, job.stderr.count("\n")) == (2, 1) and message in job.stderr
 
 

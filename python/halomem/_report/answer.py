@@ -24,7 +24,7 @@ _REMEDIES = {
 def give(trace: Data | None, stats: Data | None) -> Data:
     job = _Job(trace, stats)
     verdict, fit = job.fit()
-    if verdict == "unknown":
+    if job.budget is None:
         cost = "Not known: the job did not run under halomem."
         changes = _largest(trace) or [
             "Run the job with `halomem run --report FILE` to see what a budget costs."
@@ -67,6 +67,12 @@ class _Job:
         trace, stats, recent = self.trace, self.stats, self.recent
         need = stats["bytes_needed"] if stats else trace and trace["peak_live_bytes"]
         peak = f" Its tensors took {size(need)} at their peak." if need else ""
+        if trace and (refusal := trace["refusal"]):
+            line = f" at {refusal['line']}" if refusal["line"] else ""
+            return "out_of_memory", (
+                f"The job ran out of memory on cuda:{trace['device']}, where a request for "
+                f"{size(refusal['bytes'])}{line} failed.{peak}"
+            )
         if self.budget is None:
             return "unknown", f"This trace has no budget to fit in.{peak}"
         limit = size(self.budget)
@@ -172,7 +178,11 @@ def _largest(trace: Data | None) -> list[str]:
     if not trace or not (kinds := trace["peak_by_kind"]):
         return []
     kind, peak = max(kinds, key=kinds.get), trace["peak_live_bytes"]
-    advice = [_REMEDIES[kind].format(f"{kinds[kind] / peak:.0%}")] if trace["run"] else []
+    advice = (
+        [_REMEDIES[kind].format(f"{kinds[kind] / peak:.0%}")]
+        if trace["run"] and kind in _REMEDIES
+        else []
+    )
     # PyTorch names a native frame's file "??", which is no place to look.
     name, held = (trace["sites"][0][key] for key in ("name", "bytes_at_peak"))
     if name[:2] not in ("", "??") and held > _NOTICEABLE * peak:

@@ -10,9 +10,14 @@ from halomem._report.figures import Data
 VERSION = 1
 
 
-def build(trace_file: Path | None, stats: Data | None = None, curve: Data | None = None) -> Data:
+def build(
+    trace_file: Path | None,
+    stats: Data | None = None,
+    curve: Data | None = None,
+    device: int | None = None,
+) -> Data:
     """From either or both. Only a running job has `stats`, and a `curve` that its trace lacks."""
-    trace = json.loads(_native.analyse(trace_file)) if trace_file else None
+    trace = json.loads(_native.analyse(trace_file, device)) if trace_file else None
     if trace and stats:
         # That its end is missing is no news while the job runs.
         trace["notes"] = [note for note in trace["notes"] if "did not end in order" not in note]
@@ -35,7 +40,10 @@ def _job(trace: Data | None, stats: Data | None) -> str:
         return f"{count} under policy {stats['policy']} on {stats['hardware']}"
     if trace and (run := trace["run"]):
         return f"{trace['step_count']:,} steps under policy {run['policy']} on {run['hardware']}"
-    return f"{trace['format']}: {trace['objects']:,} objects" if trace else "No job"
+    if not trace:
+        return "No job"
+    where = "" if trace["device"] is None else f" on cuda:{trace['device']}"
+    return f"{trace['format']}: {trace['objects']:,} objects{where}"
 
 
 def _lacks(trace: Data | None, stats: Data | None) -> list[str]:
@@ -63,6 +71,11 @@ def _lacks(trace: Data | None, stats: Data | None) -> list[str]:
             not site["name"] and site["bytes_at_peak"] > trace["peak_live_bytes"] / 100
             for site in trace["sites"]
         ),
-        "The trace has no predicted lifetimes.": not trace["lifetimes"]["score"],
+        "The trace does not show how long its objects live, so it has no lifetimes.": (
+            not trace["has_lifetimes"]
+        ),
+        "The trace has no predicted lifetimes.": (
+            trace["has_lifetimes"] and not trace["lifetimes"]["score"]
+        ),
     }
     return [lack for lack, applies in lacks.items() if applies] + list(trace["notes"])

@@ -77,10 +77,10 @@ def write(path: Path, report: Data) -> None:
     _replace(path, render(report))
 
 
-def write_timeline(path: Path, trace: Path | None) -> None:
+def write_timeline(path: Path, trace: Path | None, device: int | None = None) -> None:
     if trace is None:
         raise HalomemError(f"{path}: a timeline needs a recording: use --report or --trace")
-    _replace(path, _native.timeline(trace))
+    _replace(path, _native.timeline(trace, device))
 
 
 def _json(report: Data) -> str:

@@ -71,6 +71,8 @@ def sites(report: Data) -> Table:
         "mean_lifetime": ("Mean life", lambda time: span(time, trace["has_times"])),
         "mispredicted": ("Mispredicted", _count),
     }
+    if not trace["has_lifetimes"]:
+        del figures["mean_lifetime"], figures["mispredicted"]
     rows = [[*_split(site["name"]), *(site[key] for key in figures)] for site in trace["sites"]]
     left_out = trace["sites_left_out"]
     note = f"{left_out:,} smaller rows are left out." if left_out else ""

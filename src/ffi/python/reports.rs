@@ -46,16 +46,16 @@ pub(super) fn curve(py: Python<'_>, device: usize) -> Result<String> {
 
 /// As JSON.
 #[pyfunction]
-pub(super) fn analyse(py: Python<'_>, trace: PathBuf) -> Result<String> {
+pub(super) fn analyse(py: Python<'_>, trace: PathBuf, device: Option<u32>) -> Result<String> {
     py.detach(|| {
         guarded(|| {
-            serde_json::to_string(&Analysis::of(&Trace::open(&trace)?))
+            serde_json::to_string(&Analysis::of(&Trace::open_device(&trace, device)?))
                 .map_err(|error| Error::File(format!("{}: {error}", trace.display())))
         })
     })
 }
 
 #[pyfunction]
-pub(super) fn timeline(py: Python<'_>, trace: PathBuf) -> Result<String> {
-    py.detach(|| guarded(|| Ok(perfetto::export(&Trace::open(trace)?))))
+pub(super) fn timeline(py: Python<'_>, trace: PathBuf, device: Option<u32>) -> Result<String> {
+    py.detach(|| guarded(|| Ok(perfetto::export(&Trace::open_device(trace, device)?))))
 }

@@ -18,11 +18,12 @@ const FIRST_BLOCK: Bytes = Bytes::mib(512);
 
 /// The outcome as a table and as data. `progress` gets the events done and their total.
 #[pyfunction]
-#[pyo3(signature = (trace, settings, *, pool, first_block, lifetimes, speeds, ult, progress))]
+#[pyo3(signature = (trace, settings, *, device, pool, first_block, lifetimes, speeds, ult, progress))]
 #[allow(clippy::too_many_arguments)]
 pub(super) fn replay<'py>(
     trace: PathBuf,
     settings: &Settings,
+    device: Option<u32>,
     pool: &str,
     first_block: Option<&str>,
     lifetimes: &str,
@@ -69,7 +70,7 @@ pub(super) fn replay<'py>(
 
     let mut interruption = None;
     let outcome = guarded(|| {
-        let trace = Trace::open(trace)?;
+        let trace = Trace::open_device(trace, device)?;
         replay.run_watched(&trace, &Registry::default(), |done| {
             interruption = progress.call1((done, trace.events.len())).err();
             if interruption.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use super::curve::Curve;
 use crate::Bytes;
-use crate::trace::{Action, Trace};
+use crate::trace::{Action, Refusal, Trace};
 use lifetimes::Lifetimes;
 use places::{Cause, Class, Places};
 use sites::{Site, Sites};
@@ -32,6 +32,11 @@ pub(crate) struct Analysis<'a> {
     /// Without them, a time is a number of events and not of seconds.
     has_times: bool,
     has_accesses: bool,
+    has_lifetimes: bool,
+    /// For a snapshot: the GPU, the peak of each GPU, and the request that failed on this one.
+    device: Option<u32>,
+    peaks: &'a [(u32, Bytes)],
+    refusal: Option<&'a Refusal>,
     has_bound_state: bool,
     peak_live_bytes: Bytes,
     peak_by_kind: BTreeMap<Class, u64>,
@@ -176,6 +181,10 @@ impl<'a> Analysis<'a> {
             events: trace.events.len(),
             has_times: timeline.has_times,
             has_accesses,
+            has_lifetimes: trace.has_lifetimes(),
+            device: trace.device,
+            peaks: &trace.peaks,
+            refusal: trace.refusal.as_ref(),
             has_bound_state,
             peak_live_bytes: trace.peak,
             peak_by_kind,

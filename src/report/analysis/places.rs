@@ -27,16 +27,19 @@ pub(super) enum Class {
     /// Saved for backward.
     Activation,
     Temporary,
+    /// The trace shows no lifetimes.
+    Unknown,
 }
 
 impl Class {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Parameter,
         Self::State,
         Self::Permanent,
         Self::Gradient,
         Self::Activation,
         Self::Temporary,
+        Self::Unknown,
     ];
 
     fn of(object: &Object, is_permanent: bool, has_few_steps: bool) -> Self {
@@ -102,7 +105,11 @@ impl<'a> Places<'a> {
     pub fn new(trace: &'a Trace, permanence: &[Option<bool>]) -> Self {
         let is_cpu = trace.run.as_ref().is_some_and(|run| run.fast_name == "hbm");
         let has_few_steps = trace.events.iter().filter(|it| it.action == Action::Step).count() < 3;
-        let class = |(object, &truth)| Class::of(object, truth == Some(true), has_few_steps);
+        let has_lifetimes = trace.has_lifetimes();
+        let class = |(object, &truth)| match Class::of(object, truth == Some(true), has_few_steps) {
+            Class::Temporary if !has_lifetimes => Class::Unknown,
+            class => class,
+        };
         Self {
             trace,
             classes: trace.objects.iter().zip(permanence).map(class).collect(),

@@ -3,6 +3,8 @@
 //! Containers live in one arena and values refer to them, so sharing costs nothing, and nothing
 //! recurses however the data is nested. A snapshot names each frame thousands of times.
 
+use std::collections::TryReserveError;
+
 use rustc_hash::FxHashMap;
 
 use crate::trace::Damage;
@@ -12,8 +14,12 @@ use crate::trace::builder::Built;
 const DEEPEST: usize = 64;
 /// Keys after this many are not looked at.
 const MOST_KEYS: usize = 64;
-/// With the arena's, this bounds the memory that a pickle of one-byte items can take.
+/// With the arena's, this bounds the memory that a pickle can take.
 const MOST_VALUES: usize = 1 << 27;
+/// A snapshot's bytes for each value are at least these, once it has so many values. Empty containers
+/// and items of one byte would take a hundred times their file.
+const LEAST_BYTES: usize = 2;
+const FEW_VALUES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Value {
@@ -83,6 +89,10 @@ impl<'a> Pickle<'a> {
         let Value::Text(start, len) = value else { return None };
         self.bytes.get(start as usize..start as usize + len as usize)
     }
+}
+
+fn no_room(_: TryReserveError) -> String {
+    "there is not enough memory to read the snapshot".into()
 }
 
 struct Machine<'a> {
@@ -169,6 +179,7 @@ impl<'a> Machine<'a> {
     }
 
     fn push(&mut self, value: Value) -> Built {
+        self.stack.try_reserve(1).map_err(no_room)?;
         self.stack.push(value);
         self.count(1)
     }
@@ -177,6 +188,9 @@ impl<'a> Machine<'a> {
         self.values += values;
         if self.values > MOST_VALUES {
             return Err(format!("a snapshot has at most {MOST_VALUES} values"));
+        }
+        if self.values > FEW_VALUES + self.at / LEAST_BYTES {
+            return Err("the pickle is a mass of tiny values, so it is no memory snapshot".into());
         }
         Ok(())
     }
@@ -198,6 +212,7 @@ impl<'a> Machine<'a> {
 
     fn gather(&mut self, kind: fn(u32) -> Value, from: usize) -> Built {
         let index = self.pickle.containers.len() as u32;
+        self.pickle.containers.try_reserve(1).map_err(no_room)?;
         self.pickle.containers.push((self.at - 1, self.stack.split_off(from)));
         self.count(2).and_then(|()| self.push(kind(index)))
     }
@@ -210,11 +225,14 @@ impl<'a> Machine<'a> {
             Some(Value::List(index)) if !is_dict => index,
             _ => return Err("the pickle is damaged: items have no container".into()),
         };
-        self.pickle.containers[index as usize].1.extend(self.stack.drain(from..));
+        let items = &mut self.pickle.containers[index as usize].1;
+        items.try_reserve(self.stack.len() - from).map_err(no_room)?;
+        items.extend(self.stack.drain(from..));
         Ok(())
     }
 
     fn remember(&mut self, key: u64) -> Built {
+        self.memo.try_reserve(1).map_err(no_room)?;
         self.memo.insert(key as u32, self.top()?);
         self.count(1)
     }

@@ -3,13 +3,17 @@
 //! Their history often starts in mid-run. What was alive then is what it frees without allocating,
 //! and the blocks of the final state that it never mentions.
 
+use std::collections::BTreeSet;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::pickle::{Pickle, Value};
 use crate::Bytes;
 use crate::trace::builder::{Addresses, Builder};
 use crate::trace::stacks::{DEEPEST_STACK, FrameId, LONGEST_NAME, StackId, source_frame};
-use crate::trace::{Action, Damage, Trace};
+use crate::trace::{Action, Damage, Refusal, Trace};
+
+const MOST_DEVICES: usize = 64;
 
 /// An allocation or a free in the history, or a block of the final state.
 struct Entry {
@@ -29,26 +33,79 @@ struct Importer<'a> {
     stacks: FxHashMap<Value, StackId>,
 }
 
-pub(super) fn read(bytes: &[u8]) -> Result<Trace, Damage> {
+/// Of the GPU that is `wanted`, if the snapshot has it.
+pub(super) fn read(bytes: &[u8], wanted: Option<u32>) -> Result<Trace, Damage> {
     let pickle = &Pickle::parse(bytes)?;
     let segments = pickle.list(pickle.root, "segments").ok_or_else(|| {
         Damage::Offset(0, "this pickle has no \"segments\", so it is no memory snapshot".into())
     })?;
     let histories = pickle.list(pickle.root, "device_traces").unwrap_or_default();
-    let histories = histories.iter().map(|&list| pickle.items(list).unwrap_or_default());
-    let histories: Vec<_> = (0..).zip(histories).filter(|(_, list)| !list.is_empty()).collect();
-    let busiest = histories.iter().rev().max_by_key(|(_, list)| list.len()).copied();
-    let first_device = segments.first().and_then(|&segment| pickle.int(segment, "device"));
-    let (device, history) = busiest.unwrap_or((first_device.unwrap_or(0), &[]));
+    let history = |device: u32| histories.get(device as usize).and_then(|&it| pickle.items(it));
+    let history = |device| history(device).unwrap_or_default();
+    let of_segment = |&segment| u32::try_from(pickle.int(segment, "device").unwrap_or(0)).ok();
+    let mut devices: BTreeSet<u32> = segments.iter().filter_map(of_segment).collect();
+    devices.extend((0..histories.len() as u32).filter(|&device| !history(device).is_empty()));
+    if devices.len() > MOST_DEVICES {
+        return Err(Damage::Offset(0, format!("a snapshot has at most {MOST_DEVICES} devices")));
+    }
 
+    let (mut peaks, mut refusals, mut chosen) = (Vec::new(), Vec::new(), None);
+    for &device in &devices {
+        let mut trace = read_device(pickle, segments, history(device), device.into())?;
+        let refused =
+            history(device).iter().rfind(|&&it| pickle.text(it, "action", 8) == Some("oom"));
+        (trace.device, trace.refusal) = (Some(device), refused.map(|&it| refusal(pickle, it)));
+        peaks.push((device, trace.peak));
+        refusals.extend(trace.refusal.as_ref().map(|it| describe(device, it)));
+        let refused_at = refused.map(|&event| pickle.int(event, "time_us"));
+        let rank = (wanted == Some(device), refused_at, trace.peak);
+        if chosen.as_ref().is_none_or(|(best, _)| rank > *best) {
+            chosen = Some((rank, trace));
+        }
+    }
+    let mut trace = chosen.map_or_else(|| read_device(pickle, segments, &[], 0), |it| Ok(it.1))?;
+    if let Some(device) = trace.device.filter(|_| peaks.len() > 1) {
+        let all: Vec<_> = peaks.iter().map(|(it, peak)| format!("cuda:{it} {peak}")).collect();
+        let note = format!(
+            "this is cuda:{device}; --device picks another. Their peaks: {}",
+            all.join(", ")
+        );
+        trace.notes.push(note);
+    }
+    trace.notes.extend(refusals);
+    Ok(Trace { peaks, ..trace })
+}
+
+fn refusal(pickle: &Pickle<'_>, event: Value) -> Refusal {
+    let size = |key| pickle.int(event, key).and_then(|it| u64::try_from(it).ok()).map(Bytes);
+    let frames = pickle.list(event, "frames").unwrap_or_default().iter().take(DEEPEST_STACK);
+    let line = frames.map(|&frame| frame_name(pickle, frame)).find(|name| name.contains(".py:"));
+    Refusal { bytes: size("size").unwrap_or_default(), free_bytes: size("device_free"), line }
+}
+
+fn describe(device: u32, Refusal { bytes, free_bytes, line }: &Refusal) -> String {
+    let free = free_bytes.map_or(String::new(), |free| format!(", with {free} free"));
+    let line = line.as_ref().map_or(String::new(), |line| format!(" at {}", line.escape_debug()));
+    format!("cuda:{device} ran out of memory: a request for {bytes}{line} failed{free}")
+}
+
+fn frame_name(pickle: &Pickle<'_>, frame: Value) -> String {
+    let text = |key| pickle.text(frame, key, LONGEST_NAME).unwrap_or("");
+    source_frame(text("filename"), pickle.int(frame, "line").unwrap_or(0), text("name"))
+}
+
+fn read_device(
+    pickle: &Pickle<'_>,
+    segments: &[Value],
+    history: &[Value],
+    device: i64,
+) -> Result<Trace, Damage> {
     let (builder, live) = (Builder::new("PyTorch snapshot"), Addresses::new());
     let (frames, stacks) = Default::default();
     let mut importer = Importer { pickle, builder, live, frames, stacks };
-    importer.builder.trace.notes.extend(match histories.len() {
-        0 => Some("the snapshot has no history, only its final state".into()),
-        1 => None,
-        count => Some(format!("of the {count} devices, this is the busiest: cuda:{device}")),
-    });
+    let note =
+        history.is_empty().then(|| "the snapshot has no history, only its final state".into());
+    importer.builder.trace.notes.extend(note);
     let history = importer.history(history)?;
     importer.inherit(&history, segments, device)?;
 
@@ -158,11 +215,10 @@ impl Importer<'_> {
         let list = pickle.get(source, "frames").unwrap_or(Value::Other);
         *self.stacks.entry(list).or_insert_with(|| {
             let frame = |&frame: &Value| {
-                *self.frames.entry(frame).or_insert_with(|| {
-                    let text = |key| pickle.text(frame, key, LONGEST_NAME).unwrap_or("");
-                    let line = pickle.int(frame, "line").unwrap_or(0);
-                    stacks.frame(&source_frame(text("filename"), line, text("name")))
-                })
+                *self
+                    .frames
+                    .entry(frame)
+                    .or_insert_with(|| stacks.frame(&frame_name(pickle, frame)))
             };
             let frames = pickle.items(list).unwrap_or_default().iter().take(DEEPEST_STACK);
             let frames: Vec<FrameId> = frames.map(frame).collect();

@@ -1,13 +1,19 @@
 //! CSV, as programs write it and as spreadsheets save it.
 
+use std::io::Read;
+
 use csv::{ByteRecord, ReaderBuilder};
 
 use super::quoted;
+use crate::Bytes;
 use crate::trace::Damage;
 use crate::trace::builder::Built;
 
 /// The header has to be within this many bytes of the start.
 const LONGEST_PREAMBLE: usize = 16 << 10;
+
+/// Each of a row's cells takes memory, even an empty one.
+const LONGEST_ROW: Bytes = Bytes::mib(1);
 
 /// The names that a column goes by, and whether it has to be there.
 pub(super) type Column = (&'static [&'static str], bool);
@@ -69,13 +75,17 @@ impl<'a, const N: usize> Table<'a, N> {
 
     /// Shows `visit` each row that is not blank, with its offset for [`damage`](Self::damage).
     pub fn rows(&self, mut visit: impl FnMut([Cell<'_>; N], usize) -> Built) -> Result<(), Damage> {
-        let body = &self.text.as_bytes()[self.start..];
+        let body = self.text.as_bytes()[self.start..].take(LONGEST_ROW.0);
         let mut options = ReaderBuilder::new();
         let mut reader = options.delimiter(self.delimiter).flexible(true).from_reader(body);
         let mut record = ByteRecord::new();
         // Reading from memory, with rows of any length, can't fail.
         while reader.read_byte_record(&mut record).unwrap_or(false) {
             let offset = self.start + record.position().map_or(0, |at| at.byte() as usize);
+            if reader.get_ref().limit() == 0 {
+                return Err(self.damage(offset, format!("a row is at most {LONGEST_ROW}")));
+            }
+            reader.get_mut().set_limit(LONGEST_ROW.0);
             let text = |at: usize| {
                 record.get(at).and_then(|cell| std::str::from_utf8(cell).ok()).unwrap_or("").trim()
             };
@@ -98,7 +108,16 @@ impl<'a, const N: usize> Table<'a, N> {
             }
             visit(cells, offset).map_err(|problem| self.damage(offset, problem))?;
         }
-        Ok(())
+        match reader.get_ref().get_ref().len() {
+            0 => Ok(()),
+            _ => {
+                let offset = self.start + reader.position().byte() as usize;
+                Err(self.damage(
+                    offset,
+                    format!("at most {LONGEST_ROW} of lines in a row may be empty"),
+                ))
+            }
+        }
     }
 
     pub fn damage(&self, offset: usize, problem: String) -> Damage {
@@ -146,7 +165,7 @@ impl Cell<'_> {
 }
 
 fn plain(name: &str) -> String {
-    name.trim_matches(|c: char| c.is_whitespace() || "\"'#\u{feff}".contains(c)).to_lowercase()
+    name.trim_matches(|c: char| c.is_whitespace() || "\"'#".contains(c)).to_lowercase()
 }
 
 fn line_at(text: &str, offset: usize) -> usize {

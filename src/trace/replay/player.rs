@@ -105,6 +105,8 @@ impl<'a> Player<'a> {
         let object = &self.trace.objects[index];
         let origin = match self.replay.lifetimes {
             Lifetimes::Oracle => Origin::Known(self.labels[index] == Some(true)),
+            // It has lasted until the recording began.
+            Lifetimes::Predicted if object.inherited => Origin::Known(true),
             _ => Origin::Stack(object.stack),
         };
         let (on, owner) = (self.streams[usize::from(stream)], self.attending.as_mut());
@@ -198,6 +200,16 @@ impl<'a> Player<'a> {
         let judged = self.objects.iter().zip(&self.labels);
         let judged =
             judged.filter_map(|(played, &label)| Some((played.predicted_permanent, label?)));
+        let (mut notes, is_predicted) =
+            (self.trace.notes.clone(), self.replay.lifetimes == Lifetimes::Predicted);
+        let has_basis = self.trace.stacks.are_real() || !self.steps.is_empty();
+        let lack = match self.trace.has_lifetimes() {
+            false => Some("it shows no allocation's lifetime, so none is judged"),
+            true => {
+                (!has_basis).then_some("it has no stacks and no steps to predict lifetimes from")
+            }
+        };
+        notes.extend(lack.filter(|_| is_predicted).map(String::from));
         let is_quick = matches!(self.replay.pool, Pool::Quick(_));
         Outcome {
             format: self.trace.format,
@@ -222,8 +234,8 @@ impl<'a> Player<'a> {
             simulated_seconds: now,
             simulated_stall_seconds: (now - self.busy).max(0.0),
             steps: self.steps,
-            prediction: (self.replay.lifetimes == Lifetimes::Predicted).then(|| judged.collect()),
-            notes: self.trace.notes.clone(),
+            prediction: (is_predicted && lack.is_none()).then(|| judged.collect()),
+            notes,
             curves: self.curves,
         }
     }
