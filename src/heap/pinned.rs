@@ -27,6 +27,8 @@ pub(crate) struct PinnedHeap {
     /// Whether a request may trim to make room, which waits for the device.
     pub may_wait: bool,
     pub usage: Usage,
+    /// The most that has been in use since somebody took this.
+    pub recent_use: Bytes,
 }
 
 impl PinnedHeap {
@@ -34,7 +36,18 @@ impl PinnedHeap {
         let (segments, pools, usage) = Default::default();
         let (backend, budget_is_set) = (service.backend().clone(), budget.is_some());
         let budget = budget.unwrap_or_else(|| backend.slow_room().free);
-        Self { backend, service, budget, budget_is_set, segments, pools, may_wait: true, usage }
+        let (may_wait, recent_use) = (true, Bytes::ZERO);
+        Self {
+            backend,
+            service,
+            budget,
+            budget_is_set,
+            segments,
+            pools,
+            may_wait,
+            usage,
+            recent_use,
+        }
     }
 
     pub fn budget(&self) -> Bytes {
@@ -109,19 +122,27 @@ impl PinnedHeap {
     }
 
     pub fn free(&mut self, block: Block, release: Release) {
+        self.recent_use = self.recent_use.max(self.used());
         self.usage.take_back(&block);
         self.pools.give(block.spans, release);
     }
 
     /// Gives the empty segments back, and says whether there were any. It waits for `stream`.
     pub fn trim(&mut self, stream: Stream, order: &mut Order) -> Result<bool> {
+        self.trim_to(Bytes::ZERO, stream, order)
+    }
+
+    /// Likewise, until no more than `keep` is pinned.
+    pub fn trim_to(&mut self, keep: Bytes, stream: Stream, order: &mut Order) -> Result<bool> {
         self.pools.claim_all(stream, order)?;
         let pool = self.pools.of(stream);
         if !self.segments.iter().any(|&segment| pool.contains(segment)) {
             return Ok(false);
         }
         order.drain(stream)?;
-        while let Some(index) = self.segments.iter().position(|&segment| pool.contains(segment)) {
+        while self.usage.reserved.current > keep.0
+            && let Some(index) = self.segments.iter().position(|&segment| pool.contains(segment))
+        {
             self.backend.unpin(self.segments[index])?;
             let segment = self.segments.swap_remove(index);
             pool.take(segment);
@@ -130,7 +151,7 @@ impl PinnedHeap {
         Ok(true)
     }
 
-    fn pinned(&self) -> Bytes {
+    pub fn pinned(&self) -> Bytes {
         Bytes(self.usage.reserved.current)
     }
 

@@ -65,6 +65,12 @@ pub trait Policy: Send {
         None
     }
 
+    /// Whether it will send a bound object away again, so that the slow copy of that should be kept.
+    #[doc(hidden)]
+    fn counts_on_copy(&self, _id: ObjectId) -> bool {
+        true
+    }
+
     /// What the passes from number `since` on would take under other budgets.
     #[doc(hidden)]
     fn outlook(&self, _since: u64, _view: &View<'_>) -> Option<Outlook> {

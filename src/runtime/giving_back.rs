@@ -1,12 +1,17 @@
-//! Giving fast memory back in the middle of a job: when the budget is lowered, and when libraries
-//! have taken the margin that was left for them.
+//! Giving memory back in the middle of a job: when the budget is lowered, when libraries have taken the
+//! margin that was left for them, and when the first steps have pinned more than the rest need.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
+
+use std::ops::Range;
 
 use super::owner::At;
 use super::sizing::check_budget;
 use super::{Owner, Runtime, State};
 use crate::policy::Need;
 use crate::{Bytes, Result, Size, Stream};
+
+/// The rounds whose use of the slow tier is taken for the job's.
+const HOST_WATCHED: Range<u64> = 8..16;
 
 impl Runtime {
     /// Lowers the budget to `most`, or raises it again, up to the one that was configured.
@@ -68,6 +73,22 @@ impl State {
     /// Whether a budget that is larger by an eighth could be had.
     pub(super) fn can_grow(&self) -> bool {
         self.fast.possible_budget() > self.fast.capacity() + self.fast.capacity() / 8
+    }
+
+    /// As a round ends. Once, it gives back the pinned memory that only the first rounds have needed.
+    /// That waits for the stream, which a kernel heap's kernels may hold up.
+    pub(super) fn mind_the_host(&mut self, round: u64) -> Result<()> {
+        let may_wait = self.slow.may_wait && self.residency.copies() && !self.graphs.is_capturing();
+        let Some(&stream) = self.streams.first().filter(|_| may_wait) else { return Ok(()) };
+        if round == HOST_WATCHED.start {
+            self.drop_unplanned_copies()?;
+            self.slow.recent_use = Bytes::ZERO;
+        }
+        let used = self.slow.recent_use.max(self.slow.used());
+        if round == HOST_WATCHED.end && self.slow.pinned() > used * 5 / 4 {
+            self.slow.trim_to(used * 9 / 8, stream, &mut self.order)?;
+        }
+        Ok(())
     }
 
     /// Before an allocation on a card that is nearly full.

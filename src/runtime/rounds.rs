@@ -122,6 +122,7 @@ impl State {
         rounds.latest.push_back(Round { figures: totals - before, needed, crossings, first_pass });
         rounds.number = if *steps > 0 { *steps } else { rounds.number + 1 };
         rounds.count += 1;
+        self.afterwards(|state| state.mind_the_host(state.rounds.count));
         self.look_for_news();
     }
 

@@ -154,7 +154,7 @@ def test_a_snapshot_with_no_history_has_no_lifetimes(tmp_path):
 
 
 def training_history(steps):
-    """Twenty weights, then steps that keep gradients until the next, and make state in the first."""
+    """Twenty weights, then steps that keep gradients until the next. The first makes state."""
     history, addresses, gradients = [], iter(range(1, 10**6)), []
 
     def make(size, *stack):

@@ -7,6 +7,8 @@ mod execute;
 pub(crate) mod plan;
 pub(crate) mod record;
 
+use rustc_hash::FxHashSet;
+
 use super::numa::Placer;
 use super::recompute::{Answer, Quote, Recomputer};
 use super::{Event, Move, Outlook, Params, Policy, Request, View};
@@ -32,6 +34,8 @@ pub(crate) struct Halo {
     library: Library,
     pass: Option<Pass>,
     task: Option<Task>,
+    /// The bound objects that the latest plan never sends away. `None` while no plan is followed.
+    staying: Option<FxHashSet<ObjectId>>,
     /// Takes over where slow memory is usable in place.
     placer: Placer,
 }
@@ -58,6 +62,7 @@ impl Halo {
             library: Library::new(ranking),
             pass: None,
             task: None,
+            staying: None,
         })
     }
 
@@ -82,9 +87,11 @@ impl Halo {
             self.task = pass.awaited.and_then(|known| self.library.task(known, so_far.base, terms));
             pass.is_tight |= pass.awaited.is_none() && self.library.last_overflowed(capacity);
             pass.follow(None, view, moves);
+            self.staying = None;
         }
         if let Some(course) = pass.awaited.and_then(|known| self.library.course(known)) {
             pass.awaited = None;
+            self.staying = Some(pass.recorder.older_but(&course.plan.write_backs));
             pass.follow(Some(course), view, moves);
         }
         if self.prefetch && may_prefetch && pass.awaited.is_none() {
@@ -140,6 +147,10 @@ impl Policy for Halo {
 
     fn forecast(&self) -> Option<Forecast> {
         self.library.forecast(self.pass.as_ref()?.course.as_ref()?.known)
+    }
+
+    fn counts_on_copy(&self, id: ObjectId) -> bool {
+        self.staying.as_ref().is_some_and(|staying| !staying.contains(&id))
     }
 
     fn outlook(&self, since: u64, view: &View<'_>) -> Option<Outlook> {

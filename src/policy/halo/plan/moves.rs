@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::levels::Levels;
 use crate::Bytes;
-use crate::policy::halo::record::Trace;
+use crate::policy::halo::record::{Habit, Trace};
 use crate::timing::Cost;
 
 #[derive(Default)]
@@ -37,6 +38,28 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
+    /// About the most that it has in the slow tier. What is written has a copy there only during its
+    /// gaps, and anything else keeps one.
+    pub fn host_bytes(&self) -> Bytes {
+        let trace = &self.course;
+        let written: FxHashSet<usize> = trace.writes.iter().map(|write| write.1).collect();
+        let (mut away, mut kept) = (Levels::new(vec![0; trace.demand.len()]), FxHashSet::default());
+        for gap in trace
+            .gaps
+            .iter()
+            .filter(|gap| self.write_backs.contains(&(gap.slot, gap.after_accesses)))
+        {
+            let slot = trace.slots[gap.slot];
+            if slot.habit == Habit::Saved || written.contains(&gap.slot) {
+                gap.intervals(away.len()).for_each(|range| away.add(range, -(slot.size.0 as i64)));
+            } else {
+                kept.insert(gap.slot);
+            }
+        }
+        let kept = kept.into_iter().map(|slot| trace.slots[slot].size).sum();
+        Bytes(away.min(0..away.len()).min(0).unsigned_abs()) + kept
+    }
+
     /// The drops that are needed after access `now`, and before `until`.
     fn rebuilt_between(&self, now: usize, until: usize) -> impl Iterator<Item = &Dropped> + Clone {
         let later = &self.drops[self.drops.partition_point(|dropped| dropped.needed <= now)..];

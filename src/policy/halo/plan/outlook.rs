@@ -2,15 +2,12 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
-
 use super::forecast::forecast;
-use super::levels::Levels;
 use super::moves::Plan;
 use super::ranking::Scores;
 use super::task::{Premise, Task};
 use crate::Bytes;
-use crate::policy::halo::record::{Habit, Rebuild, Trace};
+use crate::policy::halo::record::{Rebuild, Trace};
 use crate::report::curve::Point;
 use crate::timing::Cost;
 
@@ -59,25 +56,9 @@ pub(crate) fn point(samples: &[Sample], budget: Bytes, headroom: Bytes, link: f6
         let plan = sample.plan(budget, Some(budget.saturating_sub(headroom * 2)), link);
         hindered += seconds(&plan).max(free);
         point.spills |= !plan.fits;
-        point.host_bytes = point.host_bytes.max(host_bytes(&plan));
+        point.host_bytes = point.host_bytes.max(plan.host_bytes());
     }
     Point { speed: if hindered > 0.0 { unhindered / hindered } else { 1.0 }, ..point }
-}
-
-/// A bound object keeps its copy once it has one. A saved one has it only during its gap.
-fn host_bytes(plan: &Plan) -> Bytes {
-    let trace = &plan.course;
-    let is_bound = |slot: usize| trace.slots[slot].habit != Habit::Saved;
-    let copied = plan.write_backs.iter().chain(&plan.early_copies).map(|gap| gap.0);
-    let bound: FxHashSet<usize> = copied.filter(|&slot| is_bound(slot)).collect();
-    let mut away = Levels::new(vec![0; trace.demand.len()]);
-    for gap in trace.gaps.iter().filter(|gap| !is_bound(gap.slot)) {
-        if plan.write_backs.contains(&(gap.slot, gap.after_accesses)) {
-            away.add(gap.start..gap.end, -(trace.slots[gap.slot].size.0 as i64));
-        }
-    }
-    let saved = Bytes(away.min(0..away.len()).min(0).unsigned_abs());
-    saved + bound.into_iter().map(|slot| trace.slots[slot].size).sum()
 }
 
 #[cfg(test)]

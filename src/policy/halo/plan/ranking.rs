@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::policy::halo::record::{Gap, Habit, Trace};
+use crate::policy::halo::record::{Gap, Habit, Name, Trace};
 use crate::{Bytes, Kind, SiteId};
 
 #[derive(Clone)]
@@ -88,6 +88,27 @@ pub(crate) fn order(trace: &Trace, scores: Option<&Vec<f64>>) -> Vec<usize> {
 pub(crate) fn with_weights_sooner(trace: &Trace) -> Vec<usize> {
     let is_weight = |gap: &Gap| trace.slots[gap.slot].habit == Habit::Read;
     by_score(trace, |_, gap| idle_per_copy(gap) * if is_weight(gap) { 2.0 } else { 1.0 })
+}
+
+/// Likewise, where each weight's long gaps stand together and such weights are spread evenly. The same
+/// few then leave in forward and in backward, and the others never get a copy in the slow tier.
+pub(crate) fn with_few_weights(trace: &Trace, usual: &[usize]) -> Vec<usize> {
+    let is_long = |&index: &usize| {
+        let gap = &trace.gaps[index];
+        trace.slots[gap.slot].habit == Habit::Read
+            && (gap.end > gap.start + 1 || gap.wraps_from.is_some())
+    };
+    let mut weights: Vec<usize> = usual.iter().copied().filter(is_long).collect();
+    // The golden ratio spreads any number of the first ones evenly, and alike in every plan.
+    weights.sort_by_key(|&index| match trace.slots[trace.gaps[index].slot].name {
+        Name::Bound(id) => (id.0 as u32).wrapping_mul(0x9e37_79b9),
+        Name::Saved(..) => 0,
+    });
+    let mut weights = weights.into_iter();
+    usual
+        .iter()
+        .map(|index| if is_long(index) { weights.next().unwrap_or(*index) } else { *index })
+        .collect()
 }
 
 /// What is never fetched costs one copy, not two.

@@ -4,6 +4,7 @@ use super::drops::{self, Aims};
 use super::ending::{Ending, spent_gradients};
 use super::forecast::forecast;
 use super::moves::Plan;
+use super::ranking::with_few_weights;
 use super::{backlog, copies};
 use crate::policy::halo::record::{Rebuild, Trace};
 use crate::timing::Cost;
@@ -22,6 +23,7 @@ struct Mix {
     /// Whether bound objects are copied out after their last write, and not only as they leave.
     copies_early: bool,
     weights_sooner: bool,
+    few_weights: bool,
 }
 
 const USUAL: Mix = Mix {
@@ -32,6 +34,7 @@ const USUAL: Mix = Mix {
     ending: Ending::PLAIN,
     copies_early: false,
     weights_sooner: false,
+    few_weights: false,
 };
 const OTHER_COPIED: [f64; 3] = [0.0, 0.3, 1.0];
 const SPENT_GRADIENTS: [f64; 3] = [0.7, 0.35, 1.0];
@@ -94,7 +97,13 @@ impl Problem<'_> {
             let plan = self.plan(mix, until_peak);
             Judged { forecast: forecast(&plan, costs, self.link, SLOW_HOST), mix, plan }
         };
-        self.search(judged).plan
+        let best = self.search(judged);
+        let leaner = self.other_order.map(|_| judged(Mix { few_weights: true, ..best.mix }));
+        let is_better = |leaner: &Judged| {
+            self.beats(leaner, &best)
+                || (spares_host(&leaner.plan, &best.plan) && !self.beats(&best, leaner))
+        };
+        leaner.filter(is_better).unwrap_or(best).plan
     }
 
     /// Varies one thing at a time, and keeps each change that helps.
@@ -160,13 +169,24 @@ impl Problem<'_> {
     /// The copies for the pass as it is with its drops.
     fn copies(&self, course: Trace, mix: Mix) -> Plan {
         let order = self.other_order.filter(|_| mix.weights_sooner).unwrap_or(self.order);
-        let mut plan = copies::plan(course, order, self.base, self.limit, mix.ending);
+        let few = mix.few_weights.then(|| with_few_weights(self.trace, order));
+        let mut plan = copies::plan(
+            course,
+            few.as_deref().unwrap_or(order),
+            self.base,
+            self.limit,
+            mix.ending,
+        );
         if mix.copies_early {
             copies::copy_early(&mut plan);
         }
         let pace = self.costs.as_ref().map(|costs| backlog::pace(costs, self.link));
         Plan { pace: pace.unwrap_or_else(|| backlog::even_pace(&plan)), overflows: true, ..plan }
     }
+}
+
+fn spares_host(one: &Plan, other: &Plan) -> bool {
+    one.fits && one.host_bytes() < other.host_bytes() * 7 / 8
 }
 
 #[cfg(test)]

@@ -39,6 +39,15 @@ impl Recorder {
         self.slots.get(&id).copied()
     }
 
+    /// The objects that were bound when the pass began, but for those with one of these gaps.
+    pub fn older_but(&self, gaps: &FxHashSet<(usize, u32)>) -> FxHashSet<ObjectId> {
+        let slots: FxHashSet<usize> = gaps.iter().map(|gap| gap.0).collect();
+        (0..self.older)
+            .filter(|slot| !slots.contains(slot))
+            .map(|slot| self.objects[slot])
+            .collect()
+    }
+
     /// The interval that the pass is in.
     pub fn position(&self) -> usize {
         self.trace.accesses.len().saturating_sub(1)

@@ -6,7 +6,7 @@
 
 use smallvec::SmallVec;
 
-use crate::heap::{Block, Release};
+use crate::heap::Block;
 use crate::order::Fence;
 use crate::policy::{Event, Move, Need, Task};
 use crate::runtime::State;
@@ -87,6 +87,8 @@ impl State {
             if binding.live == Tier::Slow {
                 binding.changed = false;
                 self.expect_crossing();
+            } else if writes {
+                self.drop_spare_copy(id)?;
             }
             self.clock += self.objects.get(id)?.size.0;
         }
@@ -293,6 +295,7 @@ impl State {
         if self.objects.get(id)?.slow.is_none() {
             self.timer.pause();
             let size = self.objects.get(id)?.size;
+            self.free_copies_for(size)?;
             let block = self.slow.allocate(size, self.engine.outbound.stream, &mut self.order)?;
             if block.is_none() {
                 return Ok(false);
@@ -360,25 +363,6 @@ impl State {
             self.finish_switch(id, Tier::Slow, slow.start, at)?;
         }
         self.drop_fast(id, at.stream).map(|()| true)
-    }
-
-    /// Frees the slow copies that bound objects in fast memory keep. False if there were none.
-    pub fn drop_spare_copies(&mut self) -> Result<bool> {
-        let ids = self.objects.bound.ids.clone();
-        ids.into_iter().try_fold(false, |dropped, id| Ok(self.drop_spare_copy(id)? | dropped))
-    }
-
-    fn drop_spare_copy(&mut self, id: ObjectId) -> Result<bool> {
-        let object = self.objects.get_mut(id)?;
-        let Some(binding) = object.binding.as_mut().filter(|it| it.live == Tier::Fast) else {
-            return Ok(false);
-        };
-        let Some(block) = object.slow.take() else { return Ok(false) };
-        binding.changed = true;
-        let mut fence = Fence::from_iter(object.copy);
-        fence.extend(self.streams.iter().map(|&stream| self.order.mark(stream)));
-        self.slow.free(block, Release::After(fence));
-        Ok(true)
     }
 
     fn drop_fast(&mut self, id: ObjectId, stream: Stream) -> Result<()> {

@@ -3,6 +3,7 @@
 mod advice;
 mod bound;
 mod parked;
+mod spare;
 
 use super::Residency;
 use crate::heap::Block;

@@ -1,0 +1,65 @@
+//! The slow copies that bound objects keep while they are in fast memory.
+//!
+//! With one, an unchanged object leaves with no transfer. But evictions that follow no plan come to every
+//! object in turn, and would pin host memory for all of them. A copy is freed at once when its object is written.
+
+use std::cmp::Reverse;
+
+use crate::heap::Release;
+use crate::object::Object;
+use crate::order::Fence;
+use crate::runtime::State;
+use crate::{Bytes, ObjectId, Result, Tier};
+
+/// The slow tier grows for copies that no plan counts on only up to so many eighths of the job's excess.
+const EIGHTHS_OF_EXCESS: u64 = 9;
+
+impl State {
+    /// Frees them all. False if there were none.
+    pub fn drop_spare_copies(&mut self) -> Result<bool> {
+        let ids = self.objects.bound.ids.clone();
+        ids.into_iter().try_fold(false, |dropped, id| Ok(self.drop_spare_copy(id)? | dropped))
+    }
+
+    pub fn drop_spare_copy(&mut self, id: ObjectId) -> Result<bool> {
+        let object = self.objects.get_mut(id)?;
+        let Some(binding) = object.binding.as_mut().filter(|it| it.live == Tier::Fast) else {
+            return Ok(false);
+        };
+        let Some(block) = object.slow.take() else { return Ok(false) };
+        binding.changed = true;
+        let mut fence = Fence::from_iter(object.copy);
+        fence.extend(self.streams.iter().map(|&stream| self.order.mark(stream)));
+        self.slow.free(block, Release::After(fence));
+        Ok(true)
+    }
+
+    /// Before a slow block of `size` is taken. Frees copies that no plan counts on, if the slow tier would
+    /// otherwise grow beyond what the job's excess calls for.
+    pub(super) fn free_copies_for(&mut self, size: Bytes) -> Result<()> {
+        let excess = self.counts.needed.saturating_sub(self.fast.capacity());
+        let limit = (excess * EIGHTHS_OF_EXCESS / 8).max(Bytes(self.slow.usage.used.high_water));
+        while self.slow.used() + size > limit {
+            let rank = |(id, it): (ObjectId, &Object)| {
+                (it.size < size, it.size.abs_diff(size), Reverse(it.last_access), id)
+            };
+            let Some((.., id)) = self.unplanned_copies().map(rank).min() else { break };
+            self.drop_spare_copy(id)?;
+        }
+        Ok(())
+    }
+
+    pub fn drop_unplanned_copies(&mut self) -> Result<()> {
+        let ids: Vec<ObjectId> = self.unplanned_copies().map(|(id, _)| id).collect();
+        ids.into_iter().try_for_each(|id| self.drop_spare_copy(id).map(drop))
+    }
+
+    fn unplanned_copies(&self) -> impl Iterator<Item = (ObjectId, &Object)> {
+        let bound =
+            self.objects.bound.ids.iter().filter_map(|&id| Some((id, self.objects.get(id).ok()?)));
+        bound.filter(|&(id, object)| {
+            let is_spare = object.slow.is_some() && matches!(object.live(), Some((_, Tier::Fast)));
+            is_spare && !self.policy.counts_on_copy(id)
+        })
+    }
+}
