@@ -4,7 +4,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
 RELEASES ?= $(shell cat tools/releases.txt)
-ALLOCATOR_TESTS = $(addprefix tests/python/test_,allocator.py several_gpus.py sharing.py)
+ALLOCATOR_TESTS = $(addprefix tests/python/test_,allocator.py notebook.py several_gpus.py sharing.py verdicts.py)
 QUICK_TESTS = -m "quick and not gpu" $(shell grep -l mark.quick tests/python/test_*.py)
 
 .PHONY: install demo check test test-allocator test-releases lint test-numa test-gpu fuzz bench kernels shims wheel

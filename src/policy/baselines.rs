@@ -70,4 +70,8 @@ impl Policy for Lru {
     fn victim(&mut self, view: &View<'_>) -> Option<ObjectId> {
         view.movable().min_by_key(|object| object.last_access).map(|object| object.id)
     }
+
+    fn counts_on_copy(&self, _id: ObjectId) -> bool {
+        false
+    }
 }

@@ -91,9 +91,9 @@ def test_a_short_job_is_not_judged(machine, report_of):
 
 def test_nobody_is_told_to_raise_a_budget_that_is_the_whole_card(simulated, tmp_path):
     def job():
-        free, _ = torch.cuda.mem_get_info()
+        _, total = torch.cuda.mem_get_info()
         for _ in range(6):
-            torch.empty(free + 64 * MIB, dtype=torch.uint8, device="cuda")
+            torch.empty(total + 64 * MIB, dtype=torch.uint8, device="cuda")
             halomem.step()
         return dict(halomem.report())
 
