@@ -148,7 +148,7 @@ void reserved() {
     }
 }
 
-// With no reserve: each slab comes from the service, and the cold round maps every page.
+// With no reserve: the cold round gets each slab from the service, and maps every page.
 void on_demand() {
     for (const u64 size : SIZES) measure("on demand", MILLION, size, OpenHeap("8GiB", "0"));
 }

@@ -124,8 +124,8 @@ enum halomem_status halomem_touch(const struct halomem_heap *heap,
                                   uint64_t size,
                                   uint64_t accesses);
 
-// Waits for `stream`, and moves pages of large blocks between the GPU and the host as the policy
-// decides. Addresses stay. No other work may use the heap's large blocks meanwhile.
+// Waits for `stream` and all other work on the GPU, and moves pages of large blocks between the GPU
+// and the host as the policy decides. Addresses stay. `halomem_prepare` waits until it has ended.
 enum halomem_status halomem_rebalance(const struct halomem_heap *heap, void *stream);
 
 // Waits for `stream`, and gives the system every page that holds no block, the reserve too.

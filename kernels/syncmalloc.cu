@@ -9,7 +9,7 @@ extern "C" __global__ void free_block(halomem::Heap heap, const void* block) {
     halomem::free(heap, block);
 }
 
-// Both run as one block of any size.
+// These run as one block of any size.
 
 extern "C" __global__ void close_shards(halomem::Heap heap) {
     for (unsigned i = threadIdx.x; i < CLASSES * MOST_SHARDS; i += blockDim.x) {
@@ -17,9 +17,11 @@ extern "C" __global__ void close_shards(halomem::Heap heap) {
     }
 }
 
-extern "C" __global__ void return_stock(halomem::Heap heap) {
+extern "C" __global__ void return_reserve(halomem::Heap heap) {
     for (unsigned i = threadIdx.x; i < heap.kept; i += blockDim.x) {
-        const unsigned slab = take_stocked(heap);
+        const unsigned slab = take_reserved(heap);
         if (slab != NONE) send_to_host(heap, slab);
     }
 }
+
+extern "C" __global__ void recall_spares(halomem::Heap heap) { return_spares(heap); }

@@ -130,6 +130,21 @@ fn the_policy_decides_whether_hot_pages_move_and_addresses_stay() {
 }
 
 #[test]
+fn pages_move_only_once_every_stream_is_done_with_them() {
+    let m = machine("halo", 5, 16);
+    let side = m.runtime.create_stream().unwrap();
+    m.runtime.free(m.runtime.allocate(Bytes(512), side).unwrap().id).unwrap();
+    m.runtime.trim(Tier::Fast).unwrap();
+    let [cold, hot] = [MIB * 4, MIB * 2].map(|size| m.heap.allocate(size).unwrap());
+    m.sim.fill(cold, MIB * 4, 1, side, A_WHILE).unwrap();
+    m.sim.fill(hot, MIB * 2, 2, side, A_WHILE).unwrap();
+    m.heap.touch(hot, MIB * 2, 1000);
+    assert_eq!(m.heap.rebalance(MAIN).unwrap(), MIB * 4);
+    assert!(m.holds(cold, MIB * 4, 1) && m.holds(hot, MIB * 2, 2));
+    m.close();
+}
+
+#[test]
 fn pages_come_home_once_there_is_room() {
     let m = machine("halo", 5, 16);
     let object = m.runtime.allocate(MIB * 4, MAIN).unwrap();

@@ -38,8 +38,7 @@ HALOMEM_FN void* malloc(const Heap& heap, u64 size, Reason* why = nullptr) {
     }
 
     if (cls == NONE) {
-        const Reply reply =
-            ask(heap, TAKE_BLOCK, size < LARGEST_VALUE ? size : LARGEST_VALUE, true);
+        const Reply reply = take_block(heap, size);
         reason = reply.reason;
         if (reason == Reason::None) block = heap.base + reply.offset;
     }

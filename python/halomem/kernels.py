@@ -50,9 +50,9 @@ class Heap:
         self._heap.free(address, stream)
 
     def rebalance(self, stream: int = 0) -> int:
-        """Wait for `stream`, and move the hottest pages of large blocks to the device.
+        """Move the hottest pages of large blocks to the device, and return the bytes moved.
 
-        No other work may use those blocks meanwhile. Returns the bytes moved.
+        It first waits for `stream` and all other work on the device.
         """
         return self._heap.rebalance(stream)
 

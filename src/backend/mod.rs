@@ -108,6 +108,8 @@ pub(crate) enum Chore {
     Free(Addr),
     /// Sends the host every slab that holds no block.
     Sweep,
+    /// Likewise, but leaves the reserve, and the slabs that are being handed out.
+    RecallSpares,
 }
 
 /// The kernels of `kernels/syncmalloc.cu`.

@@ -72,10 +72,18 @@ impl Runtime {
         self.lock_for_borrower().ask(Need::Use, |policy, _| policy.promote(heat, displaced))
     }
 
+    pub(crate) fn fast_room(&self) -> Bytes {
+        self.lock_for_borrower().fast.assured_room()
+    }
+
     /// Whether the two tiers together may have `len` to lend.
     pub(crate) fn might_lend(&self, len: Bytes) -> Result<bool> {
         let mut state = self.lock_for_borrower();
         state.fast.recheck_capacity()?;
+        let has_others = state.lending.as_ref().is_some_and(|it| it.borrowers.len() > 1);
+        if has_others && state.fast.assured_room() < len {
+            state.recall();
+        }
         let rest = len.saturating_sub(state.fast.assured_room());
         Ok(rest == Bytes::ZERO || rest <= state.host_room())
     }
@@ -125,6 +133,15 @@ impl Runtime {
     pub(crate) fn wait_for_streams(&self) -> Result<()> {
         let streams = self.state.lock().streams_to_wait_for();
         streams.into_iter().try_for_each(|stream| self.backend.record(stream)?.synchronize())
+    }
+
+    /// Waits for `stream` and all other work on the device, which a graph's capture does not allow.
+    pub(crate) fn wait_for_all_work(&self, stream: Stream) -> Result<()> {
+        if self.state.lock().graphs.is_capturing() {
+            return Err(Error::Config("pages can't move while a graph is being captured".into()));
+        }
+        self.backend.record(stream)?.synchronize()?;
+        self.let_kernels_end(|_| true)
     }
 
     /// Attempts a call that needs memory. Beside a kernel heap, the remedy for a full host tier

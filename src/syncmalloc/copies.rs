@@ -13,12 +13,22 @@ use crate::{Addr, Bytes, Error, Result, Stream};
 impl KernelHeap {
     /// Copies from a block, in whichever tiers it lies, and waits for `stream`.
     pub fn read(&self, from: Addr, to: &mut [u8], stream: Stream) -> Result<()> {
+        let _staying = self.pages_stay.read();
+        self.read_pages(from, to, stream)
+    }
+
+    pub(super) fn read_pages(&self, from: Addr, to: &mut [u8], stream: Stream) -> Result<()> {
         let (pieces, backend) = (self.pieces(from, to.len())?, self.runtime.backend());
         pieces.into_iter().try_for_each(|(at, part)| backend.read(at, &mut to[part], stream))
     }
 
     /// Copies to a block, in whichever tiers it lies, and waits for `stream`.
     pub fn write(&self, to: Addr, from: &[u8], stream: Stream) -> Result<()> {
+        let _staying = self.pages_stay.read();
+        self.write_pages(to, from, stream)
+    }
+
+    pub(super) fn write_pages(&self, to: Addr, from: &[u8], stream: Stream) -> Result<()> {
         let (pieces, backend) = (self.pieces(to, from.len())?, self.runtime.backend());
         pieces.into_iter().try_for_each(|(at, part)| backend.write(&from[part], at, stream))
     }

@@ -9,12 +9,13 @@ use parking_lot::Mutex;
 use super::layout::SLAB;
 use super::ring::{Ask, Request, Ring, Unit};
 use super::space::Space;
+use super::spares::Recall;
 use super::{Failure, Reason};
 use crate::backend::Event;
 use crate::runtime::Borrower;
 use crate::service::Client;
 use crate::units::{Span, Spans};
-use crate::{Addr, Bytes, Result};
+use crate::{Addr, Bytes, Result, Tier};
 
 /// A kernel can't wake a thread. So after a request the service polls for a while, and then sleeps
 /// between looks, for a sixteenth of the time that it has been idle.
@@ -24,6 +25,12 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(4);
 /// Empty pages stay mapped for this long after the last request, unless somebody needs them.
 const LINGER: Duration = Duration::from_secs(1);
 const MOST_AHEAD: Bytes = Bytes::mib(256);
+/// A batch's last request for a slab may get so many more, if no other is waiting. They become spares.
+const MOST_MORE: Bytes = Bytes::mib(32);
+/// As in `ring.cuh` and `stock.cuh`.
+const ONLY_FAST: u64 = 1 << 51;
+const IS_IN_HOST: u64 = 1;
+const MORE_SHIFT: u32 = 1;
 /// How long a caller that holds the runtime's lock waits for the desk's.
 const SHORT_WAIT: Duration = Duration::from_millis(1);
 
@@ -33,6 +40,8 @@ pub(super) struct Desk {
     /// Blocks that the host has freed, each with the end of its last use.
     pub freed: Vec<(Span, Event)>,
     pub counts: Counts,
+    /// `None` where no kernel runs, so that the device can have no spares.
+    pub recall: Option<Recall>,
     driver_said: String,
     last_work: Instant,
     polls: bool,
@@ -47,9 +56,10 @@ pub(super) struct Counts {
 }
 
 impl Desk {
-    pub fn new(ring: Ring<AtomicU64>, space: Space) -> Self {
+    pub fn new(ring: Ring<AtomicU64>, space: Space, recall: Option<Recall>) -> Self {
         Self {
             ring,
+            recall,
             space,
             freed: Vec::new(),
             counts: Counts::default(),
@@ -93,24 +103,55 @@ impl Desk {
         true
     }
 
+    /// Takes back what has been freed, and answers nothing else.
+    fn serve_frees(&mut self) {
+        self.reap();
+        if !self.ring.has_stopped() {
+            self.ring.collect_frees().into_iter().for_each(|request| self.take_back(request));
+        }
+    }
+
+    pub fn may_have_spares(&self) -> bool {
+        let is_flagged = self.ring.has_spares().load(Ordering::Acquire) != 0;
+        self.recall.as_ref().is_some_and(|recall| is_flagged || recall.is_running())
+    }
+
+    /// Gets back the device's spare slabs, if it answers soon. A stopped ring could not bring them.
+    pub fn recall_spares(&mut self) {
+        if let Some(recall) = self.recall.as_mut().filter(|_| !self.ring.has_stopped()) {
+            // After a failure they stay where they are, and the next caller tries again.
+            _ = recall.start(self.ring.has_spares(), &*self.space.frames.backend);
+        }
+        while self.recall.as_ref().is_some_and(Recall::is_worth_waiting_for) {
+            self.serve_frees();
+            std::thread::yield_now();
+        }
+        self.serve_frees();
+    }
+
     fn take_back(&mut self, request: Request) {
         self.counts.cancelled += u64::from(matches!(request.ask, Ask::Cancel(_)));
         let outcome = match request.ask {
-            Ask::Give(unit, offset) | Ask::Cancel(Some((unit, offset))) => {
-                let start = self.base() + Bytes(offset);
-                let span = self.space.forget(unit, start);
-                span.map(|span| self.space.give(unit, span))
-                    .inspect_err(|&reason| self.ring.report_free(reason, start.0))
+            Ask::Cancel(Some((Unit::Slab, granted))) => {
+                let (first, more) = (granted - granted % SLAB.0, (granted % SLAB.0) >> MORE_SHIFT);
+                (0..=more).try_for_each(|index| self.free(Unit::Slab, first + index * SLAB.0))
             }
+            Ask::Give(unit, offset) | Ask::Cancel(Some((unit, offset))) => self.free(unit, offset),
             Ask::Cancel(None) => Ok(()),
             Ask::Take(..) | Ask::Unknown => Err(Reason::BadHandle),
         };
         self.ring.answer(request, outcome.map(|()| 0));
     }
 
+    fn free(&mut self, unit: Unit, offset: u64) -> Result<(), Reason> {
+        let start = self.base() + Bytes(offset);
+        let freed = self.space.forget(unit, start).map(|span| self.space.give(unit, span));
+        freed.inspect_err(|&reason| self.ring.report_free(reason, start.0))
+    }
+
     fn hand_out(&mut self, requests: Vec<Request>) {
         let sized = |request: Request| match request.ask {
-            Ask::Take(Unit::Block, len) => (Bytes(len), Unit::Block, request),
+            Ask::Take(Unit::Block, len) => (Bytes(len & !ONLY_FAST), Unit::Block, request),
             _ => (SLAB, Unit::Slab, request),
         };
         let mut requests: Vec<_> = requests.into_iter().map(sized).collect();
@@ -125,17 +166,25 @@ impl Desk {
         for (unit, len) in demand.into_iter().filter(|&(_, len)| len > page) {
             _ = self.space.prepare(unit, len, true);
         }
-        let mut refused = [None; 2];
-        for (len, unit, request) in requests {
-            // What is no smaller than a refused request would be refused too.
-            let outcome = refused[unit as usize].map_or_else(|| self.take(unit, len), Err);
-            refused[unit as usize] = outcome.err();
-            self.ring.answer(request, outcome.map(|start| (start - self.base()).0));
+        let last_slab = requests.iter().rposition(|request| request.1 == Unit::Slab);
+        // What is no smaller than a refused request of its kind would be refused too.
+        let mut refused = [[None; 2]; 2];
+        for (index, (len, unit, request)) in requests.into_iter().enumerate() {
+            let only_fast = matches!(request.ask, Ask::Take(_, value) if value & ONLY_FAST != 0);
+            let refusal = &mut refused[unit as usize][usize::from(only_fast)];
+            let outcome = refusal.map_or_else(|| self.take(unit, len, only_fast), Err);
+            *refusal = outcome.err();
+            let gets_more = last_slab == Some(index) && only_fast && self.ring.is_quiet();
+            let reply = outcome.map(|start| match unit {
+                Unit::Slab => (start - self.base()).0 | self.slab_flags(start, gets_more),
+                Unit::Block => (start - self.base()).0,
+            });
+            self.ring.answer(request, reply);
         }
         for (unit, len) in demand {
             let ahead = (self.space.region(unit).used() / 16).min(MOST_AHEAD);
             if len > Bytes::ZERO
-                && refused == [None; 2]
+                && refused == [[None; 2]; 2]
                 && self.space.region(unit).ready() < ahead / 2
             {
                 _ = self.space.prepare(unit, ahead, false);
@@ -143,8 +192,24 @@ impl Desk {
         }
     }
 
-    pub fn take(&mut self, unit: Unit, len: Bytes) -> Result<Addr, Reason> {
-        match self.space.take(unit, len) {
+    /// The low bits of the reply that grants a slab. With `gets_more`, the slabs after it that are mapped
+    /// already go along, up to an eighth of what the device has.
+    fn slab_flags(&mut self, slab: Addr, gets_more: bool) -> u64 {
+        let region = self.space.region(Unit::Slab);
+        if region.tier_at(slab) != Some(Tier::Fast) {
+            return IS_IN_HOST;
+        }
+        // Near the budget, slabs that are on their way could drive the next request to host pages.
+        if !gets_more || self.space.frames.runtime.fast_room() < region.used() {
+            return 0;
+        }
+        let most = (region.used() / 8).min(MOST_MORE).0 / SLAB.0;
+        let is_taken = |&index: &u64| self.space.take_fast_slab(slab + SLAB * index);
+        ((1..=most).take_while(is_taken).count() as u64) << MORE_SHIFT
+    }
+
+    pub fn take(&mut self, unit: Unit, len: Bytes, only_fast: bool) -> Result<Addr, Reason> {
+        match self.space.take(unit, len, only_fast) {
             Ok(start) => start.ok_or(Reason::Full),
             Err(error) => {
                 self.driver_said = error.to_string();
@@ -153,8 +218,11 @@ impl Desk {
         }
     }
 
-    /// Takes back the blocks that the host has freed and the device is done with.
+    /// Takes back the blocks that the host has freed and the device is done with, and the late frees.
     fn reap(&mut self) {
+        while let Some((unit, offset)) = self.ring.next_late() {
+            _ = self.free(unit, offset);
+        }
         let is_done = |(_, event): &mut (Span, Event)| event.is_done().unwrap_or(false);
         for (span, _) in self.freed.extract_if(.., is_done) {
             self.space.give(Unit::Block, span);
@@ -205,10 +273,7 @@ impl Client for Shared {
 impl Borrower for Shared {
     fn surrender(&self) -> Spans {
         let Some(mut desk) = self.desk.try_lock_for(SHORT_WAIT) else { return Spans::new() };
-        desk.reap();
-        if !desk.ring.has_stopped() {
-            desk.ring.collect_frees().into_iter().for_each(|request| desk.take_back(request));
-        }
+        desk.recall_spares();
         desk.space.surrender()
     }
 }

@@ -3,16 +3,20 @@
 //!
 //! The addresses hold the slabs and then the large blocks. The first slabs hold the tables.
 
+use std::time::Duration;
+
+use super::KernelHeapOptions;
 use crate::units::Span;
 use crate::{Addr, Bytes};
 
-const VERSION: u64 = 0x484d_0001;
+const VERSION: u64 = 0x484d_0002;
 pub(super) const SLAB: Bytes = Bytes::mib(1);
-const CLASSES: u64 = 44;
-const CONTROL: u64 = 256 << 10;
+const CLASSES: u64 = 52;
+const CONTROL: u64 = 320 << 10;
 const MOST_SHARDS: u64 = 8;
 /// Slab numbers have 20 bits, and some stand for failures.
 const MOST_SLABS: u64 = 1 << 19;
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 /// Keeps each table a whole number of cache lines long.
 const SLAB_MULTIPLE: u64 = 2048;
 /// A kernel counts one in this many of its reported accesses.
@@ -58,11 +62,11 @@ impl Layout {
         [all.prefix(SLAB * self.slabs), all.skip(SLAB * self.slabs)]
     }
 
-    /// The offsets of the stock's bitmap, the heats, the states, the lists, and their end.
+    /// The offsets of the stock's two bitmaps, the heats, the states, the lists, and their end.
     fn offsets(&self) -> [u64; 5] {
         let heats = (4 * self.large_pages).next_multiple_of(128);
         let mut end = 0;
-        [CONTROL, self.slabs / 8, heats, 4 * self.slabs, CLASSES * self.slabs / 8].map(|len| {
+        [CONTROL, self.slabs / 4, heats, 4 * self.slabs, CLASSES * self.slabs / 8].map(|len| {
             end += len;
             end
         })
@@ -82,6 +86,11 @@ impl Layout {
         (SLAB * self.reserve).max(self.metadata()).min(SLAB * self.slabs)
     }
 
+    /// The places in the queue of frees that found no box: one for each 256 KiB, or more.
+    pub fn late_places(&self) -> usize {
+        4 * self.slabs.next_power_of_two() as usize
+    }
+
     /// The tables of a new heap.
     pub fn first_tables(&self) -> Vec<u8> {
         let [stock, .., end] = self.offsets().map(|offset| offset as usize);
@@ -92,10 +101,22 @@ impl Layout {
         tables
     }
 
-    pub fn handle(&self, base: Addr, mail: Addr, timeout_ns: u64, checked: bool) -> Handle {
+    /// With `keeps_spares`, empty slabs stay on the device until the host asks for them.
+    pub fn handle(
+        &self,
+        base: Addr,
+        mail: Addr,
+        options: &KernelHeapOptions,
+        keeps_spares: bool,
+    ) -> Handle {
         let [stock, heats, states, lists, _] = self.offsets();
-        let flags =
-            u64::from(self.page.0.ilog2()) | (self.shards - 1) << 8 | u64::from(checked) << 16;
+        let flags = [
+            self.page.0.ilog2() as u8,
+            self.shards as u8 - 1,
+            options.checked.into(),
+            keeps_spares.into(),
+        ];
+        let flags = u32::from_le_bytes(flags).into();
         let pair = |low: u64, high: u64| low | high << 32;
         Handle([
             pair(VERSION, self.slabs),
@@ -103,7 +124,7 @@ impl Layout {
             pair(flags, stock),
             pair(heats, states),
             pair(lists, self.metadata().0),
-            timeout_ns,
+            options.timeout.min(LONGEST_TIMEOUT).as_nanos() as u64,
             base.0,
             mail.0,
         ])

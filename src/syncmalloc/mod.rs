@@ -10,13 +10,16 @@ mod rebalance;
 mod region;
 mod ring;
 mod space;
+mod spares;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use serde::Serialize;
 
 use crate::backend::{Chore, Chores};
@@ -29,8 +32,7 @@ pub use layout::Handle;
 use layout::{Layout, SLAB};
 use ring::{Ring, Unit};
 use space::Space;
-
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
+use spares::Recall;
 
 /// How a [`KernelHeap`] is opened.
 #[derive(Clone, Copy, Debug)]
@@ -86,11 +88,13 @@ pub struct KernelHeapStats {
 pub struct KernelHeap {
     runtime: SharedRuntime,
     shared: Arc<Shared>,
-    chores: Option<Box<dyn Chores>>,
+    chores: Option<Arc<dyn Chores>>,
     layout: Layout,
     handle: Handle,
     /// For our own copies. It never waits for a kernel.
     stream: Stream,
+    /// A rebalancing has it to itself. Copies, and whoever is about to launch a kernel, wait for that.
+    pages_stay: RwLock<()>,
 }
 
 impl KernelHeap {
@@ -99,21 +103,33 @@ impl KernelHeap {
         runtime: impl Deref<Target = Runtime> + Send + Sync + 'static,
         options: &KernelHeapOptions,
     ) -> Result<Self> {
+        let chores = runtime.backend().chores()?.map(Arc::from);
+        Self::open_with(Arc::new(runtime), options, chores)
+    }
+
+    fn open_with(
+        runtime: SharedRuntime,
+        options: &KernelHeapOptions,
+        chores: Option<Arc<dyn Chores>>,
+    ) -> Result<Self> {
         let (terms, backend) = (runtime.terms(), runtime.backend().clone());
         let layout = Layout::new(terms.page, terms.budget, terms.host_budget, options.reserve);
-        let (chores, stream) = (backend.chores()?, backend.create_stream()?);
-        let ring = Ring::new(backend.shared_words(ring::WORDS)?, ring::BOXES);
+        let stream = backend.create_stream()?;
+        let ring =
+            Ring::new(backend.shared_words(ring::WORDS + layout.late_places())?, ring::BOXES);
 
         let homes = terms.host_budget.round_up(layout.page).max(layout.page);
         let base = backend.reserve(layout.len() + homes, layout.page)?;
-        let timeout = options.timeout.min(LONGEST_TIMEOUT).as_nanos() as u64;
-        let handle = layout.handle(base, Addr(ring.address()), timeout, options.checked);
-        let (runtime, homes): (SharedRuntime, _) =
-            (Arc::new(runtime), Span::new(base + layout.len(), homes));
+        let handle = layout.handle(base, Addr(ring.address()), options, chores.is_some());
+        let homes = Span::new(base + layout.len(), homes);
         let frames = Frames::new(runtime.clone(), layout.page, terms.page, homes);
-        let desk = Mutex::new(Desk::new(ring, Space::new(frames, layout.regions(base))));
+        let mut space = Space::new(frames, layout.regions(base));
+        let recall = chores.clone().map(|chores| Recall::new(chores, handle, &*backend));
+        let recall = recall.transpose().inspect_err(|_| space.close())?;
+        let desk = Mutex::new(Desk::new(ring, space, recall));
         let shared = Arc::new(Shared { desk, expects_work: false.into() });
-        let heap = Self { runtime, shared, chores, layout, handle, stream };
+        let heap =
+            Self { runtime, shared, chores, layout, handle, stream, pages_stay: RwLock::default() };
         heap.start(options.reserve).map(|()| heap)
     }
 
@@ -135,6 +151,7 @@ impl KernelHeap {
     /// The handle for kernels. It never changes, but call this before each launch: it wakes the
     /// service, and lets the kernel have what the runtime's other users have freed.
     pub fn handle(&self) -> Result<Handle> {
+        drop(self.pages_stay.read());
         self.runtime.offer_freed()?;
         self.shared.expects_work.store(true, Ordering::Relaxed);
         self.runtime.service.wake();
@@ -150,7 +167,13 @@ impl KernelHeap {
         self.shared.expects_work.store(true, Ordering::Relaxed);
         let attempt = || {
             let mut desk = self.desk();
-            desk.take(unit, len).map_err(|reason| desk.failure(reason, len.0, false))
+            if desk.may_have_spares() {
+                match desk.take(unit, len, true) {
+                    Ok(start) => return Ok(start),
+                    Err(_) => desk.recall_spares(),
+                }
+            }
+            desk.take(unit, len, false).map_err(|reason| desk.failure(reason, len.0, false))
         };
         if self.desk().space.region(unit).would_grow(len) {
             self.runtime.offer_freed()?;
@@ -196,16 +219,24 @@ impl KernelHeap {
         }
     }
 
-    /// Waits for `stream`, and moves pages of large blocks between the tiers as the policy decides.
-    /// Returns the bytes moved. **No other work may use the heap's large blocks meanwhile.**
+    /// Moves pages of large blocks between the tiers as the policy decides, and returns the bytes moved.
+    ///
+    /// It first waits for `stream` and all other work on the device, and [`handle`](Self::handle) waits
+    /// until it has ended. It is refused while a graph is captured.
     pub fn rebalance(&self, stream: Stream) -> Result<Bytes> {
+        // A running kernel may be waiting for another, which is yet to get its handle.
+        self.runtime.wait_for_all_work(stream)?;
+        let _alone = self.pages_stay.write();
         self.runtime.offer_freed()?;
-        self.runtime.backend().record(stream)?.synchronize()?;
+        self.runtime.wait_for_all_work(stream)?;
         let table = self.layout.heats(self.desk().base());
         let mut counts = vec![0; table.len.usize()];
-        self.read(table.start, &mut counts, self.stream)?;
-        self.write(table.start, &vec![0; counts.len()], self.stream)?;
+        self.read_pages(table.start, &mut counts, self.stream)?;
+        self.write_pages(table.start, &vec![0; counts.len()], self.stream)?;
         let mut desk = self.desk();
+        if desk.space.frames.fast.0 < desk.space.frames.held.current {
+            desk.recall_spares();
+        }
         desk.space.add_heats(counts.as_chunks().0);
         let moved = desk.space.rebalance(self.stream)?;
         desk.counts.moved += moved;
@@ -280,6 +311,7 @@ impl Drop for KernelHeap {
         self.stop();
         let mut desk = self.shared.desk.lock();
         desk.freed.drain(..).for_each(|(_, last_use)| _ = last_use.synchronize());
+        desk.recall = None;
         desk.space.close();
     }
 }

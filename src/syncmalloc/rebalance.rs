@@ -1,7 +1,7 @@
 //! Moves the hottest pages of large blocks to the fast tier, and the coldest out, at the same address.
 //!
 //! Remapping is not atomic, and a kernel that touched a page meanwhile would kill the context. So
-//! this runs only when the caller says that none does.
+//! this runs only once the device is idle.
 
 use super::layout::SAMPLING;
 use super::region::Frame;

@@ -44,6 +44,15 @@ impl Region {
         self.holes.contains(span)
     }
 
+    pub fn is_ready(&self, span: Span) -> bool {
+        self.ready.contains(span)
+    }
+
+    /// `None` if nothing is behind the address.
+    pub fn tier_at(&self, addr: Addr) -> Option<Tier> {
+        self.pages.get(&Addr(Bytes(addr.0).round_down(self.page).0)).map(|page| page.frame.tier)
+    }
+
     pub fn used(&self) -> Bytes {
         self.span.len - self.holes.total()
     }

@@ -6,6 +6,9 @@
 //!
 //! The host answers boxes in any order, so a thread that gives up holds nobody back. Such a thread
 //! overwrites its request with a cancellation, and the host takes back whatever it granted.
+//!
+//! A free that finds no box in time goes into the *late queue*, whose places are written in turn by
+//! the device and cleared by the host.
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -18,12 +21,16 @@ mod model;
 pub(super) const BOXES: usize = 1024;
 /// After the requests and the replies come the pulse and, a cache line or two on, the failures.
 const FAILURES: usize = 16;
-pub(super) const WORDS: usize = 2 * BOXES + FAILURES + 16;
+const LATE_READ: usize = 1;
+const HAS_SPARES: usize = FAILURES + 8;
+const LATE: usize = FAILURES + 16;
+/// All but the late queue.
+pub(super) const WORDS: usize = 2 * BOXES + LATE;
 const STOPPED: u64 = u64::MAX;
 const VALUE: u64 = (1 << 52) - 1;
 const TAKE_SLAB: u64 = 1;
 const TAKE_BLOCK: u64 = 2;
-const GIVE_SLAB: u64 = 3;
+pub(super) const GIVE_SLAB: u64 = 3;
 const GIVE_BLOCK: u64 = 4;
 const CANCEL: u64 = 5;
 /// Set in a failure's word, the second if it is about a free.
@@ -85,11 +92,12 @@ pub(super) struct Ring<W> {
     /// For each box, the number of its latest request and what that was granted.
     latest: Vec<(u8, Option<(Unit, u64)>)>,
     pulse: u64,
+    late_read: u64,
 }
 
 impl<W: Word> Ring<W> {
     pub fn new(words: Box<dyn Deref<Target = [W]> + Send + Sync>, boxes: usize) -> Self {
-        Self { words, latest: vec![(0, None); boxes], pulse: 0 }
+        Self { words, latest: vec![(0, None); boxes], pulse: 0, late_read: 0 }
     }
 
     pub fn address(&self) -> u64 {
@@ -108,8 +116,33 @@ impl<W: Word> Ring<W> {
         batch
     }
 
+    /// Whether no request has come in since the last were collected.
+    pub fn is_quiet(&self) -> bool {
+        self.words
+            .iter()
+            .zip(&self.latest)
+            .all(|(word, latest)| (word.read() >> 56) as u8 == latest.0)
+    }
+
     pub fn collect_frees(&mut self) -> Vec<Request> {
         self.scan(|op| op == GIVE_SLAB || op == GIVE_BLOCK)
+    }
+
+    /// The next free in the late queue, with its offset.
+    pub fn next_late(&mut self) -> Option<(Unit, u64)> {
+        let after_boxes = &self.words[2 * self.latest.len()..];
+        let queue = &after_boxes[LATE..];
+        let place = &queue[self.late_read as usize % queue.len()];
+        let word = Some(place.read()).filter(|&word| word != 0)?;
+        place.write(0);
+        self.late_read += 1;
+        after_boxes[LATE_READ].write(self.late_read);
+        Some((if word >> 52 == GIVE_SLAB { Unit::Slab } else { Unit::Block }, word & VALUE))
+    }
+
+    /// The word that the device sets when it gets a spare slab and had none.
+    pub fn has_spares(&self) -> &W {
+        &self.words[2 * self.latest.len() + HAS_SPARES]
     }
 
     fn scan(&mut self, wanted: impl Fn(u64) -> bool) -> Vec<Request> {

@@ -29,14 +29,16 @@ impl Space {
     }
 
     /// `None` if the tiers have no room for it. Slabs are taken in multiples of their size.
-    pub fn take(&mut self, unit: Unit, len: Bytes) -> Result<Option<Addr>> {
+    /// With `only_fast`, what the policy wants in the fast tier gets no new pages in the host's.
+    pub fn take(&mut self, unit: Unit, len: Bytes, only_fast: bool) -> Result<Option<Addr>> {
         if len > self.region(unit).span.len {
             return Ok(None);
         }
         let len = len.max(Bytes(1)).round_up(ALIGNMENT);
         let Some(span) = self.region(unit).place(len) else { return Ok(None) };
         let missing = self.region(unit).missing(span);
-        if !missing.is_empty() && !self.back(unit, &missing, self.region(unit).around(span))? {
+        let keep = self.region(unit).around(span);
+        if !missing.is_empty() && !self.back(unit, &missing, keep, only_fast)? {
             return Ok(None);
         }
         self.regions[unit as usize].take(span);
@@ -44,6 +46,16 @@ impl Space {
             self.blocks.insert(span.start, len);
         }
         Ok(Some(span.start))
+    }
+
+    /// Takes the slab at `start`, if it is free and in a fast page.
+    pub fn take_fast_slab(&mut self, start: Addr) -> bool {
+        let (region, slab) = (&mut self.regions[Unit::Slab as usize], Span::new(start, SLAB));
+        let is_there = region.is_ready(slab) && region.tier_at(start) == Some(Tier::Fast);
+        if is_there {
+            region.take(slab);
+        }
+        is_there
     }
 
     /// Ends a slab's or a block's life. Its addresses are still taken.
@@ -94,7 +106,7 @@ impl Space {
     }
 
     /// Backs all of `pages` or none. It spares the empty pages in `keep`.
-    fn back(&mut self, unit: Unit, pages: &[Addr], keep: Span) -> Result<bool> {
+    fn back(&mut self, unit: Unit, pages: &[Addr], keep: Span, only_fast: bool) -> Result<bool> {
         let (count, len) = (pages.len(), self.frames.size * pages.len() as u64);
         self.release(count, keep, Some(Tier::Fast))?;
         if !self.frames.runtime.might_lend(len)? {
@@ -107,7 +119,8 @@ impl Space {
         let [first, second] =
             if wants_fast { [Tier::Fast, Tier::Slow] } else { [Tier::Slow, Tier::Fast] };
         let mut frames = self.frames.get(first, count)?;
-        let more = match self.frames.get(second, count - frames.len()) {
+        let rest = if only_fast && wants_fast { 0 } else { count - frames.len() };
+        let more = match self.frames.get(second, rest) {
             Ok(more) if frames.len() + more.len() == count => more,
             Ok(more) => return self.frames.put(frames.into_iter().chain(more)).map(|()| false),
             Err(error) => return self.frames.put(frames).and(Err(error)),

@@ -10,20 +10,27 @@ HALOMEM_FN void count(u64* counts, Count which) { atomicAdd(counts + which, 1ull
 // Mostly small, of every class and with odd sizes; one in `rare` is large.
 HALOMEM_FN u64 any_size(u64 seed, u64 rare) {
     const u64 x = hash(seed);
-    if (x % rare == 0) return 64 * KiB + 1 + (x >> 20) % (200 * KiB);
+    if (x % rare == 0) return 64 * KiB + 1 + (x >> 20) % (300 * KiB);
     return 4 + (x >> 20) % ((x >> 10) % 64 ? 16ull << x % 7 : 64 * KiB - 3);
+}
+
+// What the runtime's own kernels do on a GPU.
+void recall_spares([[maybe_unused]] const OpenHeap& heap) {
+#ifndef __CUDACC__
+    run(512, [h = heap.handle()](u64) { halomem::detail::return_spares(h); });
+#endif
 }
 
 void trim(const OpenHeap& heap) {
 #ifndef __CUDACC__
-    // What the runtime's own kernels do on a GPU.
     using namespace halomem::detail;
     const halomem::Heap h = heap.handle();
     run(CLASSES * MOST_SHARDS, [=](u64 i) { close_shard(h, i / MOST_SHARDS, i % MOST_SHARDS); });
     run(h.kept, [=](u64) {
-        if (const u32 slab = take_stocked(h); slab != NONE) send_to_host(h, slab);
+        if (const u32 slab = take_reserved(h); slab != NONE) send_to_host(h, slab);
     });
 #endif
+    recall_spares(heap);
     OK(halomem_trim(heap, nullptr));
 }
 
@@ -137,7 +144,7 @@ void laps() {
     for (int round = 0; round < 2; ++round) {
         EXPECT(fill(heap, blocks.data, places, 64 * KiB, Reason::None), ==, 0);
         std::vector<char*> sorted(places);
-        fetch(sorted.data(), blocks.data, places * sizeof(void*));
+        copy_bytes(sorted.data(), blocks.data, places * sizeof(void*));
         std::sort(sorted.begin(), sorted.end());
         for (u64 i = 1; i < places; ++i) EXPECT(sorted[i] - sorted[i - 1], >=, 64 * KiB);
         free_all(heap, blocks.data, places);
@@ -169,11 +176,65 @@ void full() {
     free_all(heap, blocks.data, places);
     EXPECT(fill(heap, blocks.data, places, 2048, Reason::None), ==, 0);
     free_all(heap, blocks.data, places);
+    recall_spares(heap);
     OK(halomem_malloc(heap, 24 * MiB, &large));
     run(1, [=, h = heap.handle()] __device__(u64) { halomem::free(h, large); });
     for (const u64 size : {33 * MiB, 1ull << 52, ~0ull})
         EXPECT(fill(heap, blocks.data, 3, size, Reason::Full), ==, 3);
     EXPECT(halomem_check(heap), ==, HALOMEM_FULL);
+    expect_empty(heap);
+}
+
+// Once the heap has grown, kernels no longer ask the host, until a large block needs the room.
+void spares() {
+    const OpenHeap heap("256MiB", "256MiB");
+    const u64 places = 50000;
+    const Array<void*> blocks(places);
+    for (const u64 size : {4 * KiB, 128 * KiB, 256 * KiB}) {
+        const u64 count = 150 * MiB / size;
+        u64 requests = 0;
+        for (int round = 0; round < 3; ++round) {
+            EXPECT(fill(heap, blocks.data, count, size, Reason::None), ==, 0);
+            free_all(heap, blocks.data, count);
+            if (round == 0) requests = heap.stats().requests;
+        }
+        EXPECT(heap.stats().requests - requests, <=, 2);
+    }
+    EXPECT(heap.stats().slab_bytes, >=, 200 * MiB);
+    EXPECT(heap.stats().host_bytes, ==, 0);
+    EXPECT(fill(heap, blocks.data, 100, 2 * MiB, Reason::None), ==, 0);
+    EXPECT(heap.stats().host_bytes, ==, 0);
+
+    // Slabs in the host's memory are not kept.
+    EXPECT(fill(heap, blocks.data + 100, 30000, 4 * KiB, Reason::None), ==, 0);
+    EXPECT(heap.stats().host_bytes, >, 60 * MiB);
+    free_all(heap, blocks.data + 100, 30000);
+    EXPECT(heap.stats().slab_bytes, <, 60 * MiB);
+    free_all(heap, blocks.data, 100);
+    expect_empty(heap);
+}
+
+// Frees that find every box taken reach the host all the same, for more than a lap of their queue.
+void late_frees() {
+    halomem_options options = {};
+    options.timeout_us = 1000;
+    const OpenHeap heap("64MiB", "0", options);
+    const u64 places = 3000;
+    const Array<void*> blocks(places);
+    const auto flip_boxes = [&] {
+        run(halomem::detail::BOXES, [h = heap.handle()] __device__(u64 box) {
+            halomem::detail::control(h).boxes[box] ^= halomem::detail::BUSY;
+        });
+    };
+    for (int round = 0; round < 4; ++round) {
+        std::vector<void*> made(places);
+        for (void*& block : made) OK(halomem_malloc(heap, 512, &block));
+        copy_bytes(blocks.data, made.data(), places * sizeof(void*));
+        flip_boxes();
+        free_all(heap, blocks.data, places);
+        flip_boxes();
+        EXPECT(heap.stats().block_bytes + heap.stats().requests, ==, 0);
+    }
     expect_empty(heap);
 }
 
@@ -419,6 +480,8 @@ int main(int argc, char** argv) {
         argc, argv,
         {
             {"full", full},
+            {"spares", spares},
+            {"late-frees", late_frees},
             {"two-heaps", two_heaps},
             {"host-frees", host_frees},
             {"wrong-frees", wrong_frees},

@@ -76,7 +76,7 @@ inline void* zeros(u64 bytes) {
 }
 
 inline void release(void* memory) { cudaFree(memory); }
-inline void fetch(void* to, const void* from, u64 bytes) {
+inline void copy_bytes(void* to, const void* from, u64 bytes) {
     CUDA(cudaMemcpy(to, from, bytes, cudaMemcpyDefault));
 }
 
@@ -128,7 +128,7 @@ struct Graph {
 inline void finish() {}
 inline void* zeros(u64 bytes) { return std::calloc(bytes, 1); }
 inline void release(void* memory) { std::free(memory); }
-inline void fetch(void* to, const void* from, u64 bytes) { std::memcpy(to, from, bytes); }
+inline void copy_bytes(void* to, const void* from, u64 bytes) { std::memcpy(to, from, bytes); }
 
 #endif
 
@@ -149,7 +149,7 @@ struct Array {
 
     T operator[](u64 index) const {
         T value;
-        fetch(&value, data + index, sizeof value);
+        copy_bytes(&value, data + index, sizeof value);
         return value;
     }
 };
@@ -169,6 +169,8 @@ struct OpenHeap {
     halomem::Heap handle() const {
         halomem::Heap handle;
         OK(halomem_prepare(heap, &handle));
+        // The runtime can launch no kernel on the CPU, so there the checks recall the spares.
+        if (!ON_GPU) handle.keeps_spares = 1;
         return handle;
     }
 

@@ -7,8 +7,8 @@ struct halomem_handle {
     halomem::u32 version;
     halomem::u32 slabs;        // The addresses from `base` on hold this many slabs,
     halomem::u32 large_pages;  // and then this many pages of large blocks.
-    halomem::u32 kept;         // An empty slab below this stays on the device.
-    unsigned char page_shift, shard_mask, checked, unused;
+    halomem::u32 kept;         // The slabs below this are the tables and the reserve.
+    unsigned char page_shift, shard_mask, checked, keeps_spares;
     halomem::u32 stock, heat, states, open, metadata;  // Offsets of the tables, and of their end.
     halomem::u64 timeout_ns;
     char* base;
@@ -33,11 +33,11 @@ enum class Reason : u32 {
 
 namespace detail {
 
-constexpr u32 VERSION = 0x484d0001;
+constexpr u32 VERSION = 0x484d0002;
 constexpr u32 NONE = ~0u;
 
 constexpr u32 SLAB_SHIFT = 20, SLAB = 1u << SLAB_SHIFT;
-constexpr u32 CLASSES = 44, LARGEST_SMALL = 64 * 1024;
+constexpr u32 CLASSES = 52, LARGEST_SMALL = 256 * 1024;
 constexpr u32 MOST_SHARDS = 8, OPENINGS = 64, BOXES = 1024;
 // Bitmaps are searched this many words at a time, and are a whole number of probes long.
 constexpr u32 PROBE = 8, PROBE_BITS = PROBE * 32;
@@ -53,16 +53,20 @@ struct alignas(128) Shard {
 
 // It lies at `base`, and starts as zeros but for `stocked`.
 struct Control {
-    alignas(128) u32 stocked;  // Empty slabs on the device.
-    alignas(128) u32 reach;    // No slab from here on has been used.
+    alignas(128) u32 stocked;  // Empty slabs of the reserve.
+    alignas(128) u32 spares;   // Other empty slabs, which the host may ask for.
+    alignas(128) u32 reach;    // The device has had no slab from here on.
+    u32 spares_end;            // A guess at where the spares end.
+    u32 returning;             // Threads that are sending a spare to the host.
     alignas(128) u32 next_box;
-    u64 stalled;  // One more than the host's pulse when a request last timed out.
-    u64 looked;   // The tick in which a thread last looked at that pulse.
-    u64 verdict;  // Such a tick, over the reason that it found.
+    u32 late_claims, late_tickets;  // For the queue of frees that found no box.
+    u64 stalled;                    // One more than the host's pulse when a request last timed out.
+    u64 looked;                     // The tick in which a thread last looked at that pulse.
+    u64 verdict;                    // Such a tick, over the reason that it found.
     alignas(128) u32 boxes[BOXES];
     Shard shards[CLASSES][MOST_SHARDS];
 };
-static_assert(sizeof(Control) <= 256 * 1024 && sizeof(Heap) == 64, "see layout.rs");
+static_assert(sizeof(Control) <= 320 * 1024 && sizeof(Heap) == 64, "see layout.rs");
 
 HALOMEM_FN Control& control(const Heap& heap) { return *reinterpret_cast<Control*>(heap.base); }
 
@@ -92,6 +96,9 @@ HALOMEM_FN char* slab_start(const Heap& heap, u32 slab) {
 HALOMEM_FN u32* hint_of(const Heap& heap, u32 slab) {
     return reinterpret_cast<u32*>(slab_start(heap, slab) + SLAB - 32);
 }
+
+// Whether the slab may stay on the device once it is empty. Clearing the hint leaves this alone.
+HALOMEM_FN u32* stays_of(const Heap& heap, u32 slab) { return hint_of(heap, slab) + 4; }
 
 HALOMEM_FN u32* bitmap_of(const Heap& heap, u32 slab, u32 slots) {
     return hint_of(heap, slab) - probes_for(slots) * PROBE;

@@ -9,7 +9,10 @@ enum Op : u32 { TAKE_SLAB = 1, TAKE_BLOCK, GIVE_SLAB, GIVE_BLOCK, CANCEL };
 
 // Where things are in `mail`, in words.
 constexpr u32 REQUESTS = 0, REPLIES = BOXES, PULSE = 2 * BOXES, FAILURES = PULSE + 16;
+constexpr u32 LATE_READ = PULSE + 1, HAS_SPARES = FAILURES + 8, LATE = FAILURES + 16;
 constexpr u64 STOPPED = ~0ull, LARGEST_VALUE = (1ull << 52) - 1;
+// In a request for a slab, or beside a block's size: refuse it sooner than use the host's memory.
+constexpr u64 ONLY_FAST = 1ull << 51;
 // A box's word on the device holds these, under the number of its last request.
 constexpr u32 BUSY = 1, UNANSWERED = 2;
 
@@ -17,6 +20,9 @@ struct Reply {
     Reason reason;
     u64 offset;
 };
+
+// A power of two, so that tickets may wrap.
+HALOMEM_FN u32 late_places(const Heap& heap) { return 8u << (31 - __clz(heap.slabs - 1)); }
 
 // Leaves a reason, and the size or the address that it is about, where the host can read it.
 HALOMEM_FN void report(const Heap& heap, Reason reason, u64 about, bool is_free) {
@@ -49,7 +55,7 @@ HALOMEM_FN u32 enter_box(const Heap& heap, u32 box) {
 
 // Once one request has timed out, the others give up too until the host's pulse moves. Otherwise
 // each call of a long kernel would wait its own timeout.
-HALOMEM_FN Reason service_trouble(const Heap& heap, bool timed_out, bool may_give_up) {
+HALOMEM_FN Reason service_trouble(const Heap& heap, bool timed_out) {
     // Reads of one word of the host's queue up, a microsecond or two each. So one thread looks in
     // each tick of 65 microseconds, and tells the others.
     Control& shared = control(heap);
@@ -63,7 +69,23 @@ HALOMEM_FN Reason service_trouble(const Heap& heap, bool timed_out, bool may_giv
         if (pulse == STOPPED) reason = Reason::Stopped;
         store(&shared.verdict, tick << 8 | u32(reason));
     }
-    return reason == Reason::Timeout && !timed_out && !may_give_up ? Reason::None : reason;
+    return reason;
+}
+
+// For a free that can't wait for a box. The queue has a place for each block that kernels can have
+// allocated at once, so only blocks that the host allocated, or wrong frees, can fill it.
+HALOMEM_FN bool queue_late(const Heap& heap, Op op, u64 value) {
+    Control& shared = control(heap);
+    const u32 places = late_places(heap), claim = atomicAdd(&shared.late_claims, 1u);
+    if (int(claim - u32(load_system(heap.mail + LATE_READ))) >= int(places)) {
+        atomicSub(&shared.late_claims, 1u);
+        return false;
+    }
+    fence_system();
+    const u32 place = atomicAdd(&shared.late_tickets, 1u) % places;
+    fence_system();
+    store_system(heap.mail + LATE + place, u64(op) << 52 | value);
+    return true;
 }
 
 // One loop takes a box and waits in it, so a lane that has a box never waits for one that has none.
@@ -90,9 +112,13 @@ HALOMEM_FN Reply ask(const Heap& heap, Op op, u64 value, bool wants_reply) {
         }
         const bool timed_out = !patience.lasts(heap.timeout_ns);
         if (!timed_out && polls % 8) continue;
-        const Reason reason = service_trouble(heap, timed_out, takes);
+        const Reason reason = service_trouble(heap, timed_out);
         if (reason == Reason::None) continue;
-        if (number == NONE) return {reason, 0};
+        if (number == NONE) {
+            const bool is_queued =
+                !takes && reason == Reason::Timeout && queue_late(heap, op, value);
+            return {is_queued ? Reason::None : reason, 0};
+        }
         if (takes) send(heap, box, number = (number + 1) % 256, CANCEL, 0);
         leave_box(heap, box, number, UNANSWERED);
         return {takes ? reason : Reason::None, 0};

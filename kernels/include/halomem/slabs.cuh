@@ -1,7 +1,7 @@
 // A slab's life: from the stock or the host, onto its class's list while it has freed slots, and
 // back once all its slots are free.
 #pragma once
-#include "ring.cuh"
+#include "stock.cuh"
 
 namespace halomem {
 namespace detail {
@@ -10,51 +10,14 @@ HALOMEM_FN Shard& shard_of(const Heap& heap, u32 cls, u32 step = 0) {
     return control(heap).shards[cls][(multiprocessor() + step) & heap.shard_mask];
 }
 
-HALOMEM_FN u32 take_stocked(const Heap& heap) {
-    u32* stocked = &control(heap).stocked;
-    if (int(load(stocked)) <= 0) return NONE;
-    const int count = atomicSub(stocked, 1u);
-    u32 slab = NONE;
-    if (count > 0) {
-        fence();
-        // While the stock is the run that it began as, each taker's first guess is its own.
-        u32* stock = table(heap, heap.stock);
-        const u32 guess = heap.kept - count;
-        slab = take_bit(stock, guess) ? guess : take_any_bit(heap, stock, heap.kept, noise());
-        fence();
-    }
-    if (slab == NONE) atomicAdd(stocked, 1u);
-    return slab;
-}
-
-HALOMEM_FN void send_to_host(const Heap& heap, u32 slab) {
-    const Reason reason = ask(heap, GIVE_SLAB, u64(slab) << SLAB_SHIFT, false).reason;
-    if (reason != Reason::None) report(heap, reason, u64(slab_start(heap, slab)), true);
-}
-
-HALOMEM_FN void retire(const Heap& heap, u32 slab) {
-    if (slab >= heap.kept) return send_to_host(heap, slab);
-    fence();
-    atomicOr(table(heap, heap.stock) + slab / 32, 1u << slab % 32);
-    fence();
-    atomicAdd(&control(heap).stocked, 1u);
-}
-
 // An empty slab, made ready for `cls` with all its slots counted as handed out.
 HALOMEM_FN Reason open_slab(const Heap& heap, u32 cls, u32& slab) {
-    if ((slab = take_stocked(heap)) == NONE) {
-        const Reply reply = ask(heap, TAKE_SLAB, 0, true);
-        if (reply.reason == Reason::None) {
-            slab = u32(reply.offset >> SLAB_SHIFT);
-        } else if ((slab = take_stocked(heap)) == NONE) {
-            return reply.reason;
-        }
-    }
+    const Reason reason = take_slab(heap, slab);
+    if (reason != Reason::None) return reason;
     u32* end = hint_of(heap, slab) + 4;
 #pragma unroll 1
     for (u32* at = bitmap_of(heap, slab, slots_in(cls)); at < end; at += 4) clear_four(at);
     atomicAdd(state_of(heap, slab), tag(cls));
-    atomicMax(&control(heap).reach, slab + 1);
     fence();
     return Reason::None;
 }

@@ -19,7 +19,8 @@ pub(super) struct ChoreKernels {
     module: CUmodule,
     free_block: CUfunction,
     close_shards: CUfunction,
-    return_stock: CUfunction,
+    return_reserve: CUfunction,
+    recall_spares: CUfunction,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -31,15 +32,17 @@ impl ChoreKernels {
     /// Loading may wait for the device, so it is done before any kernel can wait for the host.
     pub fn load(context: Arc<Context>) -> Result<Self> {
         let (_entered, mut module) = (context.enter()?, null_mut());
-        let [mut free_block, mut close_shards, mut return_stock] = [null_mut(); 3];
+        let [mut free_block, mut close_shards, mut return_reserve, mut recall_spares] =
+            [null_mut(); 4];
         // SAFETY: the texts end in NUL, and the other pointers are to locals.
         unsafe {
             cu!(cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
             cu!(cuModuleGetFunction(&mut free_block, module, c"free_block".as_ptr()))?;
             cu!(cuModuleGetFunction(&mut close_shards, module, c"close_shards".as_ptr()))?;
-            cu!(cuModuleGetFunction(&mut return_stock, module, c"return_stock".as_ptr()))?;
+            cu!(cuModuleGetFunction(&mut return_reserve, module, c"return_reserve".as_ptr()))?;
+            cu!(cuModuleGetFunction(&mut recall_spares, module, c"recall_spares".as_ptr()))?;
         }
-        Ok(Self { context, module, free_block, close_shards, return_stock })
+        Ok(Self { context, module, free_block, close_shards, return_reserve, recall_spares })
     }
 }
 
@@ -71,8 +74,10 @@ impl Chores for ChoreKernels {
             Chore::Free(block) => run(self.free_block, 1, block),
             Chore::Sweep => {
                 run(self.close_shards, SWEEPERS, Addr(0))?;
-                run(self.return_stock, SWEEPERS, Addr(0))
+                run(self.return_reserve, SWEEPERS, Addr(0))?;
+                run(self.recall_spares, SWEEPERS, Addr(0))
             }
+            Chore::RecallSpares => run(self.recall_spares, SWEEPERS, Addr(0)),
         }
     }
 

@@ -296,8 +296,8 @@ pub extern "C" fn halomem_touch(
     })
 }
 
-/// Waits for `stream`, and moves pages of large blocks between the GPU and the host as the policy
-/// decides. Addresses stay. No other work may use the heap's large blocks meanwhile.
+/// Waits for `stream` and all other work on the GPU, and moves pages of large blocks between the GPU
+/// and the host as the policy decides. Addresses stay. `halomem_prepare` waits until it has ended.
 #[unsafe(no_mangle)]
 pub extern "C" fn halomem_rebalance(
     heap: Option<&halomem_heap>,

@@ -15,6 +15,7 @@ const HEADERS: [&str; 8] = [
     include_str!("../../../kernels/include/halomem/layout.cuh"),
     include_str!("../../../kernels/include/halomem/tools.cuh"),
     include_str!("../../../kernels/include/halomem/ring.cuh"),
+    include_str!("../../../kernels/include/halomem/stock.cuh"),
     include_str!("../../../kernels/include/halomem/slabs.cuh"),
     include_str!("../../../kernels/include/halomem/fresh.cuh"),
     include_str!("../../../kernels/include/halomem/freed.cuh"),
