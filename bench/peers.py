@@ -25,6 +25,8 @@ class Trainer:
         for _ in range(self.job.accumulate):
             with self.around_forward(), torch.autocast("cuda", torch.bfloat16):
                 loss = self.job.loss(length)
+            if not self.job.trains:
+                return loss.item()
             loss.backward()
         if self.job.clips:
             torch.nn.utils.clip_grad_norm_(self.job.model.parameters(), 1.0)
@@ -38,7 +40,7 @@ def _trainable(job: Job) -> list[torch.nn.Parameter]:
 
 
 def plain(job: Job) -> Trainer:
-    return Trainer(job, job.optimizer(_trainable(job)))
+    return Trainer(job, job.optimizer(_trainable(job)) if job.trains else None)
 
 
 def hand_picked_checkpointing(job: Job, budget: int, length: int) -> Trainer:
@@ -106,12 +108,22 @@ def fsdp2(job: Job) -> Trainer:
     return plain(job)
 
 
+def groups(job: Job) -> Trainer:
+    """Diffusers' group offloading, a block at a time and with prefetching."""
+    from diffusers.hooks import apply_group_offloading
+
+    card = torch.device("cuda")
+    apply_group_offloading(job.model.cpu(), card, num_blocks_per_group=1, use_stream=True)
+    return plain(job)
+
+
 # The peers that take no budget.
 OFFLOADERS = {
     "save_on_cpu": save_on_cpu,
     "trl": trl,
     "torchao": torchao,
     "fsdp2": fsdp2,
+    "groups": groups,
     "liger": liger,
     "partitioner": partitioner,
 }

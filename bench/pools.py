@@ -41,8 +41,8 @@ def recorded(folder: Path, name: str, batch: int) -> Path:
     return trace
 
 
-def f1(score: dict[str, Any]) -> str:
-    return "-" if score["f1"] is None else f"{score['f1']:.4f}"
+def f1(score: dict[str, Any] | None) -> str:
+    return "-" if score is None or score["f1"] is None else f"{score['f1']:.4f}"
 
 
 def savings(trace: Path, first_block: str, model: Path | None) -> list[str]:
@@ -100,13 +100,21 @@ def main() -> None:
         for name, trace, learnt_model in cases:
             row(name, *savings(trace, first_block, learnt_model))
 
-    header("halomem's heap", "Trace", "Peak MiB", "Live / reserved", "Remaps", "In the last step")
+    sources = ("predicted", "ignored", "oracle")
+    ratios = (f"Live / reserved, {source}" for source in sources)
+    header("halomem's heap", "Trace", "Peak MiB", *ratios, "Remaps", "In the last step")
     for name, trace, _ in cases:
         outcome = replay(trace)
         live, steps = outcome["peak_live_bytes"], outcome["steps"]
         last = steps[-1]["remaps"] if len(steps) > 2 else "-"
-        ratio = f"{live / outcome['peak_reserved_bytes']:.3f}"
-        row(name, round(live / 2**20), ratio, outcome["remaps"], last)
+        peaks = (replay(trace, "--lifetimes", it)["peak_reserved_bytes"] for it in sources)
+        row(
+            name,
+            round(live / 2**20),
+            *(f"{live / peak:.3f}" for peak in peaks),
+            outcome["remaps"],
+            last,
+        )
 
 
 if __name__ == "__main__":

@@ -43,6 +43,7 @@ class Job:
     accumulate: int = 1
     optimizer: Callable[..., Any] = _FUSED_ADAMW
     clips: bool = False
+    trains: bool = True
 
 
 @dataclass
@@ -223,6 +224,33 @@ def _sft() -> Job:
     return Job(model.train(), list(model.model.layers), loss, accumulate=2, clips=True)
 
 
+def _flux(*, trains: bool = True) -> Job:
+    from diffusers import FluxTransformer2DModel
+    from peft import LoraConfig
+
+    # With cuDNN's attention, stock PyTorch 2.11 gives NaN here or crashes.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.set_default_dtype(torch.bfloat16)
+    with torch.device("cuda"):
+        model = FluxTransformer2DModel().requires_grad_(False)
+        places = torch.cartesian_prod(torch.zeros(1), *[torch.arange(64.0)] * 2)
+    torch.set_default_dtype(torch.float32)
+    if trains:
+        model.add_adapter(LoraConfig(r=16, target_modules=["to_q", "to_k", "to_v"]))
+        model.enable_gradient_checkpointing()
+
+    def loss(_length: int) -> Tensor:
+        def noise(*shape: int) -> Tensor:
+            return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+        latents, text, pooled = noise(1, 4096, 64), noise(1, 512, 4096), noise(1, 768)
+        velocity = model(latents, text, pooled, noise(1).abs(), places, places[:512] * 0).sample
+        return nn.functional.mse_loss(velocity.float(), latents.float())
+
+    blocks = [*model.transformer_blocks, *model.single_transformer_blocks]
+    return Job(model.train(trains), blocks, loss, trains=trains)
+
+
 def _resnet() -> Job:
     from torchvision.models import resnet152
 
@@ -270,6 +298,8 @@ WORKLOADS = {
     "big": Workload(_big, [76], []),
     "frozen": Workload(_frozen, [7], ["fsdp2"]),
     "qlora": Workload(lambda: _frozen(habits.nf4), ["50%"], []),
+    "flux": Workload(_flux, [14, 8], []),
+    "flux-forward": Workload(lambda: _flux(trains=False), [14, 8], ["groups"]),
     "sft": Workload(
         _sft, [44, 35, 26, 16], ["checkpoint", "liger"], [SEQUENCE] * 4, [SEQUENCE] * 12
     ),

@@ -10,7 +10,7 @@ use crate::torch::process;
 use crate::{Addr, Bytes, Error, KernelHeapOptions, Result, Size, Stream};
 
 /// The files of `halomem.cuh`, each after those that it includes.
-const HEADERS: [&str; 8] = [
+const HEADERS: [&str; 9] = [
     include_str!("../../../kernels/include/halomem/platform.cuh"),
     include_str!("../../../kernels/include/halomem/layout.cuh"),
     include_str!("../../../kernels/include/halomem/tools.cuh"),
