@@ -1,10 +1,10 @@
 """Carrying `halomem run` on into the Python processes that the job starts.
 
 Launchers start their ranks in many ways, and all of them pass the environment on. So the flags go
-in a variable, and a folder on `PYTHONPATH` has a `sitecustomize` that reads it.
+in a variable, and a folder on `PYTHONPATH` has a `sitecustomize` that reads it. Where a script
+has replaced `PYTHONPATH`, `halomem_run.pth` puts that folder back on the path.
 """
 
-import atexit
 import functools
 import json
 import os
@@ -45,8 +45,6 @@ def pass_on(*, from_launcher: bool) -> None:
     if not _is_on_path():
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, _python_path()]))
     after_import("torch.utils.data.dataloader", _leave_workers_out)
-    _ranks.on_joining(_warn_if_cut_off)
-    atexit.register(_at_exit)
 
 
 def adopt() -> None:
@@ -103,21 +101,3 @@ def _python_path() -> str:
 
 def _is_on_path() -> bool:
     return _STARTUP in _python_path().split(os.pathsep)
-
-
-def _at_exit() -> None:
-    if os.times().children_user:
-        _warn_if_cut_off()
-
-
-def _warn_if_cut_off() -> None:
-    if not _is_on_path():
-        _say_once(
-            "the script replaced PYTHONPATH, so any process that it started since then runs "
-            "without a budget; add to the variable instead"
-        )
-
-
-@functools.cache
-def _say_once(message: str) -> None:
-    tell(message)

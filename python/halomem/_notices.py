@@ -41,20 +41,17 @@ def start_over(*, has_budget: bool) -> None:
     _announced.clear()
 
 
-def flush(*, tells_settled: bool = True) -> bool:
-    """Log what is new. True if a device has just settled."""
-    has_settled = False
+def flush(*, tells_settled: bool = True) -> None:
+    """Log what is new."""
     for device in _native.open_devices():
         if device not in _announced and not _ranks.is_bystander():
             _announced.add(device)
             inform(_start_line(device))
         for is_warning, text in _native.take_notices(device):
-            has_settled |= not is_warning
             if is_warning:
                 _warn(_prefix(device) + text)
             elif tells_settled:
                 inform(_prefix(device) + text)
-    return has_settled
 
 
 def inform(text: str) -> None:

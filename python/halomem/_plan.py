@@ -1,15 +1,20 @@
 """`halomem plan`: stopping the job after a few steps, and printing what other budgets would do."""
 
+import gc
 import os
 import sys
+from typing import Any
 
 from halomem import _native, _ranks
 from halomem._messages import tell
 from halomem._report import live, text
 
 DEFAULT_STEPS = 6
+# So many passes with a backward may be the accumulated batches of one step.
+_PASSES_OF_A_STEP = 16
 
 _steps: int | None = None
+_has_optimizer = False
 
 
 def begin(steps: int) -> None:
@@ -22,17 +27,29 @@ def is_running() -> bool:
     return _steps is not None
 
 
-def look(*, has_settled: bool) -> None:
+def look() -> None:
     """Stop the job if enough of it has been seen. Its own exit handlers might save a model."""
     if _steps is None or _ranks.is_bystander():
         return
-    steps = max((_native.stats(it)["steps"] for it in _native.open_devices()), default=0)
-    if steps >= _steps or (has_settled and not steps):
+    if any(_has_seen_enough(_native.stats(it), _steps) for it in _native.open_devices()):
         is_answered = finish()
         live.finish()
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(0 if is_answered else 1)
+
+
+def _has_seen_enough(stats: dict[str, Any], steps: int) -> bool:
+    global _has_optimizer
+    if stats["steps"] or _has_optimizer or not stats["recent"]:
+        return bool(stats["steps"] >= steps)
+    if stats["recent"]["last"] < max(steps, _PASSES_OF_A_STEP if stats["passes"] else 0):
+        return False
+    from torch.optim import Optimizer
+
+    # A script that has one will train, whatever it does first.
+    _has_optimizer = any(issubclass(type(it), Optimizer) for it in gc.get_objects())
+    return not _has_optimizer
 
 
 def finish() -> bool:

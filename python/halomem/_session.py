@@ -74,7 +74,7 @@ def _start(backend: str, plan_steps: int | None) -> None:
     _ranks.on_joining(_follow_rank)
     _native.on_notice(never_compiled(_take_notices))
     _tell_of_uncovered(_torch.bytes_alive(backend))
-    _torch.install(backend)
+    _torch.install(backend, step)
     atexit.register(_finish)
 
 
@@ -103,7 +103,7 @@ def _resume(settings: Settings, backend: str) -> None:
     from halomem import _torch
 
     _tell_of_uncovered(settings.change_budget(backend))
-    _torch.attach(backend)
+    _torch.attach(backend, step)
 
 
 def _tell_of_uncovered(count: int) -> None:
@@ -142,7 +142,8 @@ def step() -> None:
 
 def _take_notices() -> None:
     if not _native.is_forked():
-        _plan.look(has_settled=_notices.flush(tells_settled=not _plan.is_running()))
+        _notices.flush(tells_settled=not _plan.is_running())
+        _plan.look()
 
 
 def _heading() -> str | None:

@@ -7,6 +7,9 @@ use serde::Serialize;
 use super::summary::printable;
 use crate::Bytes;
 
+/// A plan has settled by this round.
+pub(crate) const SETTLED: u64 = 5;
+
 /// The means of the later half of the job's rounds, ten at most. A round is a step or, in a job that
 /// marks none, a pass.
 #[derive(Clone, Debug, Serialize)]
@@ -38,6 +41,8 @@ pub struct Recent {
     pub bytes_across_link: Bytes,
     /// The most that any of them would have held with no budget.
     pub bytes_needed: Bytes,
+    /// The number of the latest round that worked in host memory. It is past `last` for work since then.
+    pub last_in_host: Option<u64>,
     /// Why the job goes on working in host memory, if it does.
     pub crossing: Option<Crossing>,
 }
@@ -83,23 +88,23 @@ impl Reason {
         let or_raise = if job.can_grow { ", or raise --budget" } else { "" };
         let is_crowded = fixed > capacity / 4 && largest_operator < capacity;
         let keep_addresses = format!(
-            "Keep such addresses of fewer tensors (an extension can register its functions with \
-             torch.library){or_raise}."
+            "Delete those that are not needed, make the others after halomem has started, and take \
+             the addresses of fewer (an extension can register its functions with torch.library)\
+             {or_raise}."
         );
-        let fixing = "by data_ptr(), DLPack, NumPy, an extension or a CUDA graph";
+        let fixing = "were taken by data_ptr(), DLPack, NumPy, an extension or a CUDA graph, or halomem \
+            was not watching when they were made";
         match self {
             Self::Rule => (
                 "A rule with tier = \"host\" keeps them there.".into(),
                 "Remove the rule, and the policy brings them in when they are needed.".into(),
             ),
-            Self::Fixed => (
-                format!("Their addresses were taken {fixing}, so they can't come back."),
-                keep_addresses,
-            ),
+            Self::Fixed => {
+                (format!("They can't come back: their addresses {fixing}."), keep_addresses)
+            }
             Self::NoRoom if is_crowded => (
                 format!(
-                    "{fixed} of the budget of {capacity} can't move, since those tensors' addresses \
-                     were taken {fixing}, or they are older than the budget."
+                    "{fixed} of the budget of {capacity} can't move: those tensors' addresses {fixing}."
                 ),
                 keep_addresses,
             ),
@@ -123,11 +128,12 @@ impl Reason {
 
 impl Display for Crossing {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        let subject = if self.tensors.is_empty() { "The tensors" } else { "They" };
         if !self.tensors.is_empty() {
             write!(f, "The tensors come from {}. ", printable(&self.tensors.join("; ")))?;
         }
         if let Some(line) = &self.line {
-            write!(f, "They are used most at {}. ", printable(line))?;
+            write!(f, "{subject} are used most at {}. ", printable(line))?;
         }
         write!(f, "{} {}", self.cause, self.cure)
     }
@@ -165,6 +171,19 @@ impl Recent {
     pub(crate) fn warning(&self) -> Option<String> {
         let (round, bytes, crossing) = (self.round, self.in_host(), self.crossing.as_ref()?);
         Some(format!("each {round} works on {bytes} in host memory, which is slow. {crossing}"))
+    }
+
+    /// When the job last worked in host memory, as the end of a sentence.
+    pub(crate) fn when_in_host(&self) -> String {
+        match (self.last_in_host, self.round) {
+            (Some(number), round) if number > self.last => {
+                format!("most recently after the last {round}")
+            }
+            (Some(number), round) if number >= self.first.min(SETTLED) => {
+                format!("most recently in {round} {number}")
+            }
+            _ => "only while it started".into(),
+        }
     }
 
     fn in_host(&self) -> Bytes {

@@ -45,9 +45,8 @@ impl Display for Stats {
         match self.recent.as_ref().and_then(Recent::warning) {
             Some(warning) => writeln!(f, "  spilled  {} in all; {warning}", self.bytes_spilled)?,
             None if self.bytes_spilled > Bytes::ZERO => {
-                let is_over =
-                    self.recent.as_ref().is_some_and(|it| it.bytes_spilled == Bytes::ZERO);
-                let when = if is_over { "only early in the job" } else { "which is slow" };
+                let when =
+                    self.recent.as_ref().map_or("which is slow".into(), Recent::when_in_host);
                 writeln!(f, "  spilled  {} used in host memory, {when}", self.bytes_spilled)?;
             }
             None => {}
@@ -65,7 +64,9 @@ impl Display for Stats {
 fn tier(f: &mut Formatter<'_>, tier: &TierStats) -> Result {
     let (used, reserved) = (Bytes(tier.used.high_water), Bytes(tier.reserved.high_water));
     write!(f, "  {:<8} peak {used} in use, {reserved} reserved, of {}", tier.name, tier.budget)?;
-    if tier.capacity < tier.budget {
+    if reserved > tier.budget {
+        write!(f, " (the budget was lowered)")?;
+    } else if tier.capacity < tier.budget {
         write!(f, " ({} could be had)", tier.capacity)?;
     }
     writeln!(f)

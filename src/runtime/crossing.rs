@@ -23,7 +23,7 @@ const TENSORS_NAMED: usize = 3;
 pub(super) struct Alarms {
     /// Whether an object that can be used may be in the slow tier, or a trace is being recorded.
     may_cross: AtomicBool,
-    /// Whether one was used in the latest round, or a trace is being recorded.
+    /// Whether one was used in a recent round, or a trace is being recorded.
     wants_lines: AtomicBool,
 }
 
@@ -146,7 +146,14 @@ impl State {
     pub(super) fn take_crossings(&mut self) -> Crossings {
         let Alarms { may_cross, wants_lines } = &*self.alarms;
         let crossed = !self.crossings.bytes.is_empty();
-        wants_lines.store(crossed || self.watch.is_recording(), Ordering::Relaxed);
+        // Between two steps, all that lasts and could move is bound.
+        if self.switching.is_attended && self.counts.steps > 0 {
+            let busy = self.switching.busy.iter().filter_map(|&id| self.objects.get(id).ok());
+            let busy = busy.filter(|it| it.fast.is_some()).map(|it| it.size).sum();
+            self.crossings.fixed = self.crossings.fixed.max(self.unmovable().saturating_sub(busy));
+        }
+        let has_crossed = crossed || self.rounds.recent_crossings().any(|it| !it.bytes.is_empty());
+        wants_lines.store(has_crossed || self.watch.is_recording(), Ordering::Relaxed);
         if !crossed && !self.watch.is_recording() && may_cross.load(Ordering::Relaxed) {
             let is_stuck = |it: &Object| is_in_slow(it) && !it.is_idle();
             may_cross.store(self.objects.iter().any(is_stuck), Ordering::Relaxed);

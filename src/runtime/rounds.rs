@@ -7,11 +7,10 @@ use std::time::Instant;
 
 use super::crossing::Crossings;
 use super::{Counts, Runtime, State};
+use crate::report::recent::SETTLED;
 use crate::{Bytes, Recent};
 
 const KEPT: usize = 10;
-/// A plan has settled by this round.
-const SETTLED: u64 = 5;
 /// A pass with a backward may be one batch of a first step, so more of those are waited for.
 const SETTLED_WITHOUT_STEPS: u64 = 16;
 /// The policy may still be learning to avoid a spill until this round, but slow rounds can't wait.
@@ -39,6 +38,12 @@ struct Figures {
     across_link: Bytes,
 }
 
+impl Figures {
+    fn in_host(&self) -> Bytes {
+        self.across_link.max(self.spilled)
+    }
+}
+
 struct Round {
     figures: Figures,
     needed: Bytes,
@@ -55,6 +60,7 @@ pub(super) struct Rounds {
     number: u64,
     count: u64,
     latest: VecDeque<Round>,
+    last_in_host: Option<u64>,
     has_told: bool,
     has_warned: bool,
     notices: Vec<Notice>,
@@ -65,8 +71,19 @@ pub(super) struct Rounds {
 impl Default for Rounds {
     fn default() -> Self {
         let (before, number, count, latest, has_told, has_warned, notices) = Default::default();
-        let (opened, listener) = (Instant::now(), None);
-        Self { opened, before, number, count, latest, has_told, has_warned, notices, listener }
+        let (opened, last_in_host, listener) = (Instant::now(), None, None);
+        Self {
+            opened,
+            before,
+            number,
+            count,
+            latest,
+            last_in_host,
+            has_told,
+            has_warned,
+            notices,
+            listener,
+        }
     }
 }
 
@@ -122,6 +139,9 @@ impl State {
         rounds.latest.push_back(Round { figures: totals - before, needed, crossings, first_pass });
         rounds.number = if *steps > 0 { *steps } else { rounds.number + 1 };
         rounds.count += 1;
+        if (totals - before).in_host() > Bytes::ZERO {
+            rounds.last_in_host = Some(rounds.number);
+        }
         self.afterwards(|state| state.mind_the_host(state.rounds.count));
         self.look_for_news();
     }
@@ -133,9 +153,7 @@ impl State {
 
     /// Whether work in host memory goes on, and is no accident of one round.
     fn keeps_crossing(&self) -> bool {
-        let crosses = |round: &&Round| {
-            round.figures.across_link.max(round.figures.spilled) > self.fast.capacity() / TRIFLE
-        };
+        let crosses = |round: &&Round| round.figures.in_host() > self.fast.capacity() / TRIFLE;
         let recent = self.rounds.recent();
         recent.clone().filter(crosses).count() >= recent.count().clamp(1, 2)
     }
@@ -145,6 +163,10 @@ impl State {
         else {
             return;
         };
+        // `halomem plan` counts the rounds.
+        if self.pass.is_survey {
+            listener();
+        }
         let is_slow = || self.rounds.recent().any(|round| round.figures.seconds > SLOW_SECONDS);
         let tells = !has_told && self.has_settled();
         let warns =
@@ -172,6 +194,7 @@ impl State {
             spilled,
             across_link,
         } = sum;
+        let has_since = (self.totals() - self.rounds.before.0).in_host() > Bytes::ZERO;
         Some(Recent {
             round: if self.counts.steps > 0 { "step" } else { "pass" },
             first: self.rounds.number + 1 - count,
@@ -186,6 +209,7 @@ impl State {
             bytes_spilled: spilled / count,
             bytes_across_link: across_link / count,
             bytes_needed,
+            last_in_host: has_since.then_some(self.rounds.number + 1).or(self.rounds.last_in_host),
             crossing: self.keeps_crossing().then(|| self.explain()),
         })
     }

@@ -6,7 +6,7 @@ use super::ledger::{Ledger, Reach, Rest};
 use super::process::{self, Device};
 use super::shim;
 use super::table::Phase;
-use crate::{Bytes, Error, ObjectId, Result, Size, Tier};
+use crate::{Bytes, Error, Result, Size, Tier};
 
 /// Gives each device this budget, or all that is free, and watches new storages. The result is the
 /// most that a device holds of storages that can't move.
@@ -58,16 +58,17 @@ impl Device {
     }
 
     fn fix_all(&'static self) -> Result<()> {
-        let mut ids: Vec<ObjectId> = {
+        // Another thread may save one meanwhile, and only a reference keeps it from being parked.
+        let mut storages: Vec<_> = {
             let ledger = self.ledger.lock();
             let reachable = ledger.claims.iter().filter(|(_, claim)| claim.addr.is_some());
             reachable
                 .filter(|(_, it)| it.may_move && (it.is_bound || it.holds == 0))
-                .map(|it| *it.0)
+                .filter_map(|(&id, it)| Some((id, it.storage.retain()?)))
                 .collect()
         };
-        ids.sort();
-        ids.into_iter().try_for_each(|id| self.fix(id, true))?;
+        storages.sort_by_key(|it| it.0);
+        storages.into_iter().try_for_each(|(id, _storage)| self.fix(id, true))?;
         self.ledger.lock().rest.limit = Bytes(u64::MAX);
         self.runtime.trim(Tier::Slow)
     }

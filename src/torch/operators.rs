@@ -221,7 +221,8 @@ impl Device {
             Some((device, id)) => (device.index == self.index).then_some(id),
             None => ledger.at_address.get(&Addr(operand.context)).map(|entry| entry.0),
         };
-        let is_fixed = |id| ledger.claims.get(&id).is_some_and(|claim| claim.is_fixed);
+        let is_large = |id| self.runtime.size_of(id) >= self.min_object;
+        let is_fixed = |id| ledger.claims.get(&id).map_or_else(|| is_large(id), |it| it.is_fixed);
         let mut objects: SmallVec<[_; 8]> =
             operands.iter().filter_map(object).map(|id| (id, is_fixed(id))).collect();
         objects.sort();

@@ -144,3 +144,19 @@ def test_the_report_shows_inline(machine, tmp_path):
     )
     assert page.startswith("<!doctype html>") and "Did it fit?" in page and "<svg" in page
     assert shown["text/plain"].startswith("halomem report: 3 steps")
+
+
+def test_another_thread_may_disable_in_the_middle_of_a_step(machine):
+    def job():
+        model, results = machine.mlp(6), []
+        for layer in range(60):
+            if_enabled(halomem.enable, machine.budget)
+            thread = threading.Thread(target=if_enabled, args=[halomem.disable])
+            hook = model[layer % 6].register_forward_hook(lambda *_, it=thread: it.start())
+            model(machine.batch()).square().mean().backward()
+            thread.join()
+            hook.remove()
+            results.append(model[0][0].weight.grad.clone())
+        return results
+
+    machine.like_stock(job, moves=False)

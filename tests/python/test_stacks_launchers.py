@@ -216,14 +216,18 @@ def test_a_child_that_has_pytorch_and_no_halomem_says_so(tmp_path):
     assert job.stdout == "ran\n" and "other/bin/python runs without a budget" in job.stderr
 
 
-def test_a_script_that_replaces_pythonpath_is_told(tmp_path):
-    source = """
-    import os, subprocess, sys
-    os.environ["PYTHONPATH"] = "src"
-    subprocess.run([sys.executable, "-c", "sum(range(10**7))"])
-    """
-    job = finished(halomem_run(tmp_path, source))
-    assert job.returncode == 0 and job.stderr.count("the script replaced PYTHONPATH") == 1
+def test_a_shell_script_may_replace_pythonpath_and_use_pytorch_before_it_trains(tmp_path):
+    (tmp_path / "train.sh").write_text(
+        f"""export PYTHONPATH=.
+        {sys.executable} -c 'import torch; torch.ones(1)'
+        {sys.executable} -c 'import torch, halomem; torch.ones(1); halomem.step()'
+        """
+    )
+    flags = ["--backend", "cpu", "--budget", "8MiB", "--report", "job.json"]
+    job = finished([*PYTHON, "-m", "halomem", "run", *flags, "train.sh"], cwd=tmp_path)
+    assert job.returncode == 0, job.stderr
+    stats = json.loads((tmp_path / "job.json").read_text())["stats"]
+    assert (stats["steps"], stats["fast"]["budget"]) == (1, 8 << 20)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,51 @@ def test_a_spill_while_loading_is_no_reason_for_a_change(machine, report_of):
     assert report["answer"]["changes"][0] == "Nothing has to change."
 
 
+@pytest.mark.parametrize(("steps_after", "when"), [(0, "after the last step"), (14, "in step 9")])
+def test_a_late_spill_is_not_put_down_to_loading(machine, report_of, steps_after, when):
+    def job():
+        model = machine.mlp(2)
+        loop(model, machine.batch)
+        torch.ones(2 * machine.budget, dtype=torch.uint8, device=machine.device).sum()
+        loop(model, machine.batch, steps_after)
+
+    assert f"in host memory, most recently {when}." in said(report_of(job))
+
+
+def test_tensors_from_before_a_pause_are_named_as_the_cause(heavy, report_of):
+    def job():
+        heavy.batch()
+        halomem.disable()
+        model = heavy.model(48)
+        halomem.enable(heavy.budget)
+        loop(model, heavy.batch)
+
+    assert "halomem was not watching" in said(report_of(job, heavy.budget))
+
+
+def test_a_loaded_checkpoint_moves_like_any_tensor(heavy, report_of, tmp_path):
+    def job():
+        model = heavy.model()
+        torch.save(model.state_dict(), tmp_path / "saved.pt")
+        model.load_state_dict(torch.load(tmp_path / "saved.pt"), assign=True)
+        loop(model, heavy.batch)
+
+    assert report_of(job, heavy.budget)["answer"]["verdict"] == "moved"
+
+
+def test_optimizers_that_step_together_make_one_step(machine, report_of):
+    def job():
+        model = machine.mlp(3)
+        optimizers = [torch.optim.SGD(part.parameters(), 0.1) for part in model]
+        for _ in range(10):
+            model(machine.batch()).mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+
+    # Only the first time round shows that they belong together.
+    assert report_of(job)["stats"]["steps"] == 3 + 9
+
+
 def test_tensors_that_are_stuck_in_host_memory_count_at_each_use(heavy, report_of):
     def job():
         model = heavy.model(48)
@@ -178,7 +223,8 @@ def test_a_plan_stops_the_job_and_its_budgets_hold(tmp_path):
     assert report["stats"]["steps"] == 6 and curve["is_whole"] and curve["link_is_measured"]
     # The backward of tanh has three tensors of 512 by 768.
     floor = curve["floor"]
-    assert (floor["bytes"], floor["line"]) == (3 * 512 * 768 * 4, "train.py:11 (backward)")
+    assert floor["bytes"] - floor["fixed_bytes"] == 3 * 512 * 768 * 4
+    assert floor["fixed_bytes"] < MIB / 4 and floor["line"] == "train.py:11 (backward)"
     least = [it for it in curve["points"] if not it["spills"]][-1]
     assert floor["bytes"] < least["budget_bytes"] < need / 2
 
@@ -191,6 +237,20 @@ def test_a_plan_stops_the_job_and_its_budgets_hold(tmp_path):
     assert stats_at(floor["bytes"] * 7 // 8)["recent"]["crossing"]
     assert not (tight := stats_at(least["budget_bytes"]))["recent"]["crossing"]
     assert tight["bytes_needed"] == pytest.approx(need, rel=0.05)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_plan_waits_for_training_if_there_is_an_optimizer(tmp_path, trains):
+    evaluating = f"""
+    optimizer = optimizer if {trains} else None
+    with torch.no_grad():
+        for _ in range(30):
+            model(torch.randn(128, 256))
+    for step in"""
+    *_, script = halomem_run(tmp_path, PLANNED.replace("\n    for step in", evaluating))
+    result = finished([sys.executable, "-m", "halomem", "plan", "--backend", "cpu", script])
+    assert result.returncode == 0 and "Unaided" in result.stdout, result.stderr
+    assert ("No optimizer stepped in these 6 passes" in result.stdout) != trains
 
 
 def test_a_job_with_no_step_gets_no_plan(tmp_path):

@@ -89,8 +89,7 @@ class _Job:
         if not (in_host(self.totals) or any(self.totals[key] for key in _WORK)):
             return "fit", f"{job} fit in {limit}, and nothing had to move.{peak}"
         if spilled := in_host(self.totals):
-            when = "now and then" if recent and in_host(recent) else "only while it started"
-            peak += f" It worked on {size(spilled)} in host memory, {when}."
+            peak += f" It worked on {size(spilled)} in host memory{_when_in_host(recent)}."
         return "moved", f"{job} fit in {limit}, by moving, rebuilding or tiling tensors.{peak}"
 
     def cost(self) -> str:
@@ -144,7 +143,7 @@ class _Job:
             crossing["tensors"]
         )
         if line := crossing.get("line"):
-            where += f" They are used most at {line}."
+            where += f" {'They' if where else 'The tensors'} are used most at {line}."
         cure = crossing.get("cure", f"Use a smaller batch{self.or_raise}.")
         return [it.strip() for it in (f"{crossing.get('cause', '')} {cure}", where) if it]
 
@@ -167,6 +166,16 @@ def _rounds(recent: Data) -> str:
     name, first, last = recent["round"], recent["first"], recent["last"]
     plural = "passes" if name == "pass" else "steps"
     return f"{plural} {first:,} to {last:,}" if first < last else f"{name} {last:,}"
+
+
+def _when_in_host(recent: Data | None) -> str:
+    if not recent or (number := recent["last_in_host"]) is None:
+        return ""
+    if number > recent["last"]:
+        return f", most recently after the last {recent['round']}"
+    if number < min(recent["first"], figures.SETTLED_STEPS):
+        return ", only while it started"
+    return f", most recently in {recent['round']} {number}"
 
 
 def _share(recent: Data, key: str) -> float:

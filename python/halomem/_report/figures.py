@@ -15,7 +15,7 @@ _CAUSES = {
     "bytes_across_link": ("used_in_host",),
 }
 _LATEST_STEPS = 10
-_SETTLED_STEPS = 5
+SETTLED_STEPS = 5
 # Less work in host memory than this share of the budget is not worth a word.
 _TRIFLE = 1 / 256
 
@@ -52,12 +52,17 @@ def recent(trace: Data | None, stats: Data | None) -> Data | None:
     crossed = sum(in_host(step) > _TRIFLE * trace["run"]["budget"] for step in each)
     sites = sorted(trace["sites"], key=in_host, reverse=True)[:3]
     tensors = [site["name"] for site in sites if site["name"] and in_host(site)]
+    in_each = {step["number"]: in_host(totals(step, None)) for step in trace["steps"]}
+    is_all_listed = len(in_each) == trace["step_count"]
+    if is_all_listed and in_host(totals(trace, None)) > sum(in_each.values()):
+        in_each[steps[-1]["number"] + 1] = 1
     return {
+        "last_in_host": max(filter(in_each.get, in_each), default=None),
         **{key: int(fmean(step[key] for step in each)) for key in _CAUSES},
         "round": "step",
         "first": steps[0]["number"],
         "last": steps[-1]["number"],
-        "is_settled": trace["step_count"] >= _SETTLED_STEPS,
+        "is_settled": trace["step_count"] >= SETTLED_STEPS,
         "seconds": fmean(step["time"] for step in steps),
         "stall_seconds": fmean(step["stall_seconds"] for step in steps),
         "rebuild_seconds": None,

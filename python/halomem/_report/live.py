@@ -126,7 +126,10 @@ def _write_all(output: Path) -> bool:
     for device in devices:
         path = files.tagged(output, f"gpu{device}") if devices[1:] else output
         try:
-            report(device, path)
+            stats = report(device, path)["stats"]
+            if run_began and not stats["steps"] and not stats["recent"]:
+                # A later process of this run may be the one that trains, and should get the name.
+                os.utime(path, (run_began - 1, run_began - 1))
             _notices.say(f"the report is in {path}")
         except HalomemError as error:
             is_written = False

@@ -40,9 +40,17 @@ def render_plan(report: Data) -> str:
     bars = ["" if it["spills"] else "#" * round(it["speed"] * _BAR) for it in points]
     rows = [[*row, bar] for row, bar in zip(table.rows, bars, strict=True)]
     chart = tables.Table(table.title, {**table.columns, "": None}, rows, table.note)
-    need = size(report["stats"]["recent"]["bytes_needed"])
+    recent = report["stats"]["recent"]
+    sentences = [f"Unaided, the job needs {size(recent['bytes_needed'])}."]
+    if not recent["is_settled"]:
+        sentences.append("It ended before it had settled, so this plan is rough.")
+    if recent["round"] != "step":
+        sentences.append(
+            f"No optimizer stepped in these {recent['last']} passes. If the script trains only "
+            "later, raise --steps."
+        )
     lines = _wrap(f"halomem plan, from {report['job']}", "")
-    for sentence in [f"Unaided, the job needs {need}.", *answer.budgets(report["trace"])]:
+    for sentence in [*sentences, *answer.budgets(report["trace"])]:
         lines += _wrap(sentence, "")
     return _joined([*lines, "", *_table(chart, len(rows))])
 

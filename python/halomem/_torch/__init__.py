@@ -3,24 +3,24 @@
 import atexit
 import gc
 import os
+from collections.abc import Callable
 
-from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
-from torch.utils.hooks import RemovableHandle
-
-import halomem
 import torch
 from halomem import _native, _shim
 from halomem._native import HalomemError, Settings
-from halomem._torch import compat, hook_stack, labels, modules, patches, rules, self_test, sites
-from halomem._torch.eager import never_compiled
+from halomem._torch import (
+    compat,
+    hook_stack,
+    labels,
+    modules,
+    optimizers,
+    patches,
+    rules,
+    self_test,
+    sites,
+)
 
 _LEAST_WORTH_TELLING = 1 << 16
-
-_handles: list[RemovableHandle] = []
 
 
 def choose_backend(asked: str) -> str:
@@ -58,23 +58,22 @@ def bytes_alive(backend: str) -> int:
     return sum(size for size in sizes.values() if size >= _LEAST_WORTH_TELLING)
 
 
-def install(backend: str) -> None:
+def install(backend: str, end_step: Callable[[], None]) -> None:
     _native.install_allocator()
     _native.name_sites_with(sites)
     hook_stack.install()
     _native.on_first_period(labels.label_all_models)
-    attach(backend)
+    attach(backend, end_step)
     if backend == "cpu":
         os.register_at_fork(before=_native.settle_all)
     atexit.register(rules.warn_of_unused)
 
 
-def attach(backend: str) -> None:
+def attach(backend: str, end_step: Callable[[], None]) -> None:
     """All that `detach` takes away again. The allocator stays, since it has served tensors."""
     hook_stack.follow_rest()
     patches.install(backend)
-    _handles.append(register_optimizer_step_pre_hook(_before_optimizer_step))
-    _handles.append(register_optimizer_step_post_hook(_after_optimizer_step))
+    optimizers.follow(end_step)
 
 
 def detach() -> None:
@@ -82,29 +81,10 @@ def detach() -> None:
     patches.undo()
     modules.stop_following()
     rules.load([])
-    while _handles:
-        _handles.pop().remove()
+    optimizers.stop_following()
 
 
 def configure(settings: Settings) -> None:
     rules.load(settings.rules)
     if rules.exist():
         modules.follow()
-
-
-@never_compiled
-def _before_optimizer_step(optimizer: Optimizer, *_: object) -> None:
-    if not torch.compiler.is_compiling() and labels.are_wanted():
-        labels.before_step(optimizer)
-
-
-@never_compiled
-def _after_optimizer_step(optimizer: Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling():
-        return
-    if labels.are_wanted():
-        labels.after_step(optimizer)
-    # An optimizer that steps each parameter during backward does not end the step.
-    if torch._C._current_graph_task_id() == -1:
-        rules.warn_of_unused()
-        halomem.step()

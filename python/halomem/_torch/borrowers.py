@@ -4,6 +4,7 @@ Any other code that takes an address fixes that storage for the rest of its life
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,19 @@ def inspector(function: _Function) -> _Function:
         return _native.call_reader(functools.partial(function, *args, **kwargs), (), {})
 
     return inspecting
+
+
+def reader_for_loading(function: _Function) -> _Function:
+    """For a getter of the address, which `torch.load` calls only to see whether there is one."""
+    reading = reader(function)
+
+    @functools.wraps(function)
+    @passed_through
+    def getting(storage: Any) -> Any:
+        is_loading = sys._getframe(1).f_globals.get("__name__") == "torch.serialization"
+        return (reading if is_loading else function)(storage)
+
+    return getting
 
 
 def writer(function: _Function) -> _Function:

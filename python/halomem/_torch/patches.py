@@ -36,6 +36,7 @@ _TABLE: dict[_Wrap, str] = {
     borrowers.reader: """
         torch.storage _StorageBase.clone _StorageBase.to _StorageBase.cuda
         torch.serialization _save _legacy_save
+        torch _C.PyTorchFileReader.get_storage_from_record
         torch.distributed.checkpoint.state_dict_saver _save_state_dict
         torch.distributed.fsdp._fully_shard._fsdp_param FSDPParam.reset_sharded_param
         safetensors.torch save save_file save_model storage_ptr _find_shared_tensors
@@ -47,6 +48,7 @@ _TABLE: dict[_Wrap, str] = {
         accelerate.utils.other clean_state_dict_for_safetensors
         accelerate.accelerator Accelerator.save_model
     """,
+    borrowers.reader_for_loading: "torch.storage TypedStorage._data_ptr",
     borrowers.sharer: "torch.storage UntypedStorage._share_cuda_",
     borrowers.settler: """
         torch.cuda.graphs CUDAGraph.capture_begin

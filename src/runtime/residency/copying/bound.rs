@@ -180,7 +180,7 @@ impl State {
         room.saturating_sub(self.objects.movable.bytes)
     }
 
-    fn unmovable(&self) -> Bytes {
+    pub fn unmovable(&self) -> Bytes {
         self.fast.used() - self.objects.movable.bytes - self.objects.switchable.bytes
     }
 
