@@ -26,6 +26,7 @@ lint: $(VENV)/.ready
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
+	$(VENV)/bin/python tools/check_imports.py
 
 # For daily work.
 check: $(VENV)/.ready

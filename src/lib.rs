@@ -38,14 +38,18 @@ mod error;
 mod ffi;
 mod heap;
 mod hotness;
+mod ids;
 pub mod lifetime;
 mod migrate;
 mod object;
 mod order;
 pub mod policy;
+mod replay;
+#[cfg(feature = "python")]
 mod report;
 mod runtime;
 mod service;
+mod stats;
 mod syncmalloc;
 mod text;
 mod timing;
@@ -54,17 +58,15 @@ mod torch;
 pub mod trace;
 mod units;
 
-pub use backend::Stream;
-pub use backend::numa::Node;
 pub use backend::sim::{Sim, SimSpec};
+pub use backend::sysfs::Node;
 pub use backend::topology::{Gpu, Host, SamplerStatus, Topology};
 pub use config::{BackendKind, Config, Size};
-pub use error::{Error, Result};
-pub use hotness::SiteId;
-pub use object::{Kind, ObjectId};
-pub use report::{
+pub use error::{Error, Failure, Reason, Result};
+pub use ids::{Kind, ObjectId, SiteId, Stream};
+pub use runtime::{Allocation, GraphPool, Owner, Runtime};
+pub use stats::{
     Crossing, Forecast, Gauge, Latency, NodeStats, NumaStats, Recent, SiteStats, Stats, TierStats,
 };
-pub use runtime::{Allocation, GraphPool, Owner, Runtime};
-pub use syncmalloc::{Failure, Handle, KernelHeap, KernelHeapOptions, KernelHeapStats, Reason};
+pub use syncmalloc::{Handle, KernelHeap, KernelHeapOptions, KernelHeapStats};
 pub use units::{Addr, Bytes, Tier};

@@ -1,57 +1,19 @@
 //! The object table.
 
 use std::collections::BTreeSet;
-use std::fmt;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::backend::Fingerprint;
-use crate::config::unknown;
 use crate::heap::{Block, Place};
 use crate::hotness::Heat;
 use crate::lifetime::Birth;
 use crate::order::{Fence, Mark};
 use crate::units::Span;
-use crate::{Bytes, Error, Result, SiteId, Stream, Tier};
+use crate::{Bytes, Error, Kind, ObjectId, Result, SiteId, Stream, Tier};
 
 const MOST_SPARE: usize = 1024;
-
-/// One allocation, wherever its bytes are. Ids are never reused, and rise with age.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ObjectId(pub(crate) u64);
-
-impl fmt::Display for ObjectId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "object {}", self.0)
-    }
-}
-
-/// What an object is to the job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Kind {
-    /// Anything that is not [bound](crate::Runtime::bind).
-    Activation,
-    /// A model's weights.
-    Parameter,
-    /// A parameter's gradient.
-    Gradient,
-    /// An optimizer's state.
-    State,
-    /// Any other bound object.
-    Other,
-}
-
-impl Kind {
-    pub(crate) fn named(name: &str) -> Result<Self, String> {
-        let names = ["activation", "parameter", "gradient", "state"];
-        let kinds = [Self::Activation, Self::Parameter, Self::Gradient, Self::State];
-        let index = names.iter().position(|&known| known == name);
-        index.map(|index| kinds[index]).ok_or_else(|| unknown("kind", name, &names))
-    }
-}
 
 /// An object in use has exactly one block, unless it is bound. A parked one may have both, with
 /// the same content.

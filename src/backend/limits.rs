@@ -1,11 +1,10 @@
 //! How much host memory this process may take, by the machine's, its cpuset's and its cgroups'
 //! accounts.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::numa::sysfs::cpuset_memory;
+use super::sysfs::{cpuset_memory, field, read, root};
 use crate::Bytes;
 
 /// Host memory that can be taken now, and the limit that decides it.
@@ -50,11 +49,6 @@ pub(crate) fn host_room() -> Room {
     let room = room_under(&root());
     // Ranks run in step, so they all find the same memory free and then all take it.
     Room { free: room.free / LOCAL_RANKS.load(Ordering::Relaxed), ..room }
-}
-
-/// Tests point this at a folder with a `proc` and a `sys` of their own.
-pub(super) fn root() -> PathBuf {
-    std::env::var_os("HALOMEM_FSROOT").map_or_else(|| "/".into(), PathBuf::from)
 }
 
 fn room_under(root: &Path) -> Room {
@@ -107,19 +101,10 @@ impl Controller {
     }
 }
 
-pub(super) fn read(path: &Path) -> String {
-    fs::read_to_string(path).unwrap_or_default()
-}
-
-pub(super) fn field(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| {
-        let mut words = line.split_whitespace();
-        (words.next()? == name).then(|| words.next()?.parse().ok())?
-    })
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     fn room(files: &[(&str, &str)]) -> Room {

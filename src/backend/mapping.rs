@@ -59,9 +59,35 @@ pub(super) fn advise(span: Span, advice: i32) {
     unsafe { libc::madvise(pointer(span.start), span.len.usize(), advice) };
 }
 
+/// Has the range's future pages put on the nearest of `nodes` that has room, or else anywhere.
+/// Binding them would have the kernel kill the job when those nodes are full.
+pub(super) fn prefer(span: Span, nodes: &[u32]) -> io::Result<()> {
+    const MPOL_PREFERRED_MANY: i32 = 5;
+    let mbind = |mode: i32, nodes: &[u32]| {
+        let mut mask = vec![0u64; nodes.iter().max().map_or(0, |&node| node as usize / 64) + 1];
+        nodes.iter().for_each(|&node| mask[node as usize / 64] |= 1 << (node % 64));
+        // The kernel reads one bit fewer than it is told.
+        let (start, len, bits) = (pointer(span.start), span.len.usize(), mask.len() * 64 + 1);
+        // SAFETY: the mask holds the bits announced.
+        checked(unsafe { libc::syscall(libc::SYS_mbind, start, len, mode, mask.as_ptr(), bits, 0) })
+    };
+    match nodes {
+        [] | [_] => mbind(libc::MPOL_PREFERRED, nodes),
+        // Kernels before 5.15 can prefer only one.
+        [first, ..] => {
+            mbind(MPOL_PREFERRED_MANY, nodes).or_else(|_| mbind(libc::MPOL_PREFERRED, &[*first]))
+        }
+    }
+}
+
+/// The result of a system call that fails with a negative one.
+pub(super) fn checked(result: i64) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
 /// Asks for an untouched range to be placed on a NUMA node. A refusal costs only speed.
 pub(super) fn prefer_node(span: Span, node: u32) {
-    _ = super::numa::pages::prefer(span, &[node]);
+    _ = prefer(span, &[node]);
 }
 
 /// Writes a zero to each page of a range whose content doesn't matter.

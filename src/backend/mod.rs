@@ -1,18 +1,18 @@
 //! The only code that calls CUDA or the kernel.
 
-pub(crate) mod annex;
 mod capture;
 #[cfg(test)]
 mod conformance;
 mod cpu;
 mod cuda;
+pub(crate) mod extra_tier;
 pub(crate) mod limits;
 mod mapping;
 pub(crate) mod numa;
 pub(crate) mod peering;
 mod platform;
 pub(crate) mod sim;
-pub(crate) mod stack;
+pub(crate) mod sysfs;
 pub(crate) mod topology;
 
 use std::ops::Deref;
@@ -20,10 +20,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use crate::config::numa::Numa;
 use crate::units::Span;
-use crate::{Addr, BackendKind, Bytes, Error, Result, Tier};
-use annex::Annex;
+use crate::{Addr, BackendKind, Bytes, Error, Result, Stream, Tier};
 pub(crate) use capture::Captures;
+use extra_tier::ExtraTier;
 use limits::Room;
 pub(crate) use peering::Peering;
 #[cfg(feature = "python")]
@@ -31,40 +32,20 @@ pub(crate) use {
     cuda::driver::check_capability, cuda::library::check_driver, platform::check_platform,
 };
 
-/// A queue of work that runs in order. On the CPU, the default stream is the calling thread.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Stream(pub(crate) u64);
+/// The CPU backend: on this machine's nodes if they can be tiered, or else on two arenas.
+pub(crate) fn open_cpu(settings: &Numa) -> Result<Arc<dyn Backend>> {
+    Ok(Arc::new(match numa::open(settings)? {
+        Ok(chain) => cpu::Cpu::on(chain),
+        Err(why) => cpu::Cpu::without_nodes(&why),
+    }))
+}
 
-/// A handle is an address, which leaves the bits from here on free to name another GPU.
-const GPU_SHIFT: u32 = 56;
-
-impl Stream {
-    /// CUDA's legacy default stream.
-    pub const DEFAULT: Self = Self(0);
-
-    /// Wraps a `CUstream`.
-    ///
-    /// # Safety
-    /// It must belong to the primary context of the runtime's device, and outlive the runtime.
-    pub unsafe fn from_raw(handle: u64) -> Self {
-        Self(handle)
-    }
-
-    /// The `CUstream`, for launching kernels.
-    pub fn raw(self) -> u64 {
-        self.0 & ((1 << GPU_SHIFT) - 1)
-    }
-
-    /// This handle as a stream of another GPU than the runtime's, for
-    /// [`Runtime::record_stream`](crate::Runtime::record_stream).
-    pub fn on_gpu(self, ordinal: u32) -> Self {
-        Self(self.raw() | u64::from(ordinal + 1) << GPU_SHIFT)
-    }
-
-    /// The ordinal that [`on_gpu`](Self::on_gpu) gave it.
-    pub(crate) fn other_gpu(self) -> Option<u32> {
-        ((self.0 >> GPU_SHIFT) as u32).checked_sub(1)
-    }
+/// The most that the fast tier could have, and what it is, for people. It checks the settings too.
+#[cfg(feature = "python")]
+pub(crate) fn cpu_fast_memory(settings: &Numa) -> Result<(Bytes, String)> {
+    let backend = open_cpu(settings)?;
+    let name = if backend.chain().is_some() { "the hbm tier's nodes" } else { "this machine" };
+    Ok((backend.spec().fast_total, name.into()))
 }
 
 /// A point in a stream.
@@ -104,7 +85,7 @@ pub(crate) type SharedWords = Box<dyn Deref<Target = [AtomicU64]> + Send + Sync>
 
 /// Work on a kernel heap's slabs that only the device can do.
 #[derive(Clone, Copy)]
-pub(crate) enum Chore {
+pub(crate) enum SlabKernel {
     Free(Addr),
     /// Sends the host every slab that holds no block.
     Sweep,
@@ -113,8 +94,8 @@ pub(crate) enum Chore {
 }
 
 /// The kernels of `kernels/syncmalloc.cu`.
-pub(crate) trait Chores: Send + Sync {
-    fn launch(&self, chore: Chore, handle: [u64; 8], stream: Stream) -> Result<()>;
+pub(crate) trait SlabKernels: Send + Sync {
+    fn launch(&self, which: SlabKernel, handle: [u64; 8], stream: Stream) -> Result<()>;
     /// Waits for all work on the device, whoever queued it.
     fn wait_for_device(&self) -> Result<()>;
 }
@@ -210,13 +191,13 @@ pub(crate) trait Backend: Send + Sync {
         Ok(Box::new((0..count).map(|_| AtomicU64::new(0)).collect::<Vec<_>>()))
     }
     /// `None` if the backend runs no kernels.
-    fn chores(&self) -> Result<Option<Box<dyn Chores>>> {
+    fn slab_kernels(&self) -> Result<Option<Box<dyn SlabKernels>>> {
         Ok(None)
     }
 
     /// Managed memory, for which `cap` of the fast memory is kept free from now on. `None` if the
     /// backend has no such thing.
-    fn unified(&self, _cap: Bytes) -> Result<Option<Box<dyn Annex>>> {
+    fn unified(&self, _cap: Bytes) -> Result<Option<Box<dyn ExtraTier>>> {
         Ok(None)
     }
     /// The ordinals of the other GPUs, or `None` if this is no GPU.
@@ -224,7 +205,7 @@ pub(crate) trait Backend: Send + Sync {
         Ok(None)
     }
     /// The memory of one of the [`peers`](Self::peers).
-    fn peer(&self, ordinal: u32) -> Result<Box<dyn Annex>> {
+    fn peer(&self, ordinal: u32) -> Result<Box<dyn ExtraTier>> {
         Err(Error::NoGpu(format!("there is no GPU {ordinal}")))
     }
 

@@ -6,7 +6,8 @@ use serde::Serialize;
 
 use super::cuda::driver::{Device, device_count};
 use super::limits::host_room;
-use super::numa::{self, Node, format_list, samplers};
+use super::numa::{self, format_list, samplers};
+use super::sysfs::Node;
 use crate::config::numa::SamplerKind;
 use crate::{Bytes, Result};
 

@@ -43,3 +43,12 @@ impl Rule {
         })
     }
 }
+
+impl Kind {
+    pub(crate) fn named(name: &str) -> Result<Self, String> {
+        let names = ["activation", "parameter", "gradient", "state"];
+        let kinds = [Self::Activation, Self::Parameter, Self::Gradient, Self::State];
+        let index = names.iter().position(|&known| known == name);
+        index.map(|index| kinds[index]).ok_or_else(|| super::unknown("kind", name, &names))
+    }
+}

@@ -23,7 +23,7 @@ pub(crate) use tiers::{OtherTiers, SlowTiers};
 use smallvec::smallvec;
 
 use crate::order::Fence;
-use crate::report::Gauge;
+use crate::stats::Gauge;
 use crate::units::{Span, Spans};
 use crate::{Addr, Bytes, Stream};
 

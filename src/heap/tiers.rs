@@ -7,11 +7,11 @@ use rustc_hash::FxHashMap;
 
 use super::pools::Pools;
 use super::{ALIGNMENT, Block, PinnedHeap, Release, Source, Usage};
-use crate::backend::annex::{Advice, Annex};
+use crate::backend::extra_tier::{Advice, ExtraTier};
 use crate::config::others::{Others, Peers};
 use crate::order::Order;
-use crate::report::TierStats;
 use crate::service::Service;
+use crate::stats::TierStats;
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, Result, Stream};
 
@@ -19,7 +19,7 @@ use crate::{Addr, Bytes, Error, Result, Stream};
 const LARGEST_STEP: Bytes = Bytes::mib(256);
 
 struct OtherTier {
-    memory: Arc<dyn Annex>,
+    memory: Arc<dyn ExtraTier>,
     service: Arc<Service>,
     is_managed: bool,
     budget: Bytes,
@@ -36,7 +36,7 @@ fn usable(segment: Span) -> Span {
 
 impl OtherTier {
     fn new(
-        memory: Box<dyn Annex>,
+        memory: Box<dyn ExtraTier>,
         is_managed: bool,
         budget: Bytes,
         service: &Arc<Service>,

@@ -7,16 +7,12 @@ mod sampled;
 
 use rustc_hash::FxHashMap;
 
-use crate::Bytes;
-use crate::report::SiteStats;
+use crate::stats::SiteStats;
+use crate::{Bytes, SiteId};
 pub use sampled::Score;
 
 /// What a pass's observations weigh one pass later.
 const DECAY: f64 = 0.75;
-
-/// Where objects come from, such as a line of a model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SiteId(pub(crate) u32);
 
 /// An object's accesses, with those of earlier passes fading.
 #[derive(Default)]

@@ -9,6 +9,8 @@ mod model;
 mod origin;
 mod predictor;
 mod score;
+#[allow(unsafe_code)]
+mod stack;
 mod training;
 
 pub use model::Model;

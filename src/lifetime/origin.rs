@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::features::size_class;
+use super::stack;
 use crate::Bytes;
-use crate::backend::stack;
 use crate::trace::stacks::{FrameId, StackId, Stacks};
 
 /// For a model, all stacks are taken until the second step ends, or until there were this many.

@@ -15,7 +15,7 @@ use smallvec::smallvec;
 use crate::backend::Backend;
 use crate::heap::Block;
 use crate::order::{Mark, Order};
-use crate::report::Latency;
+use crate::stats::Latency;
 use crate::units::{Span, Spans};
 use crate::{Addr, Bytes, Result, Stream, Tier};
 use monitor::Monitor;

@@ -10,7 +10,7 @@ use hdrhistogram::Histogram;
 use parking_lot::Mutex;
 
 use crate::backend::{self, Event};
-use crate::report::Latency;
+use crate::stats::Latency;
 use crate::{Bytes, Result};
 
 /// A speed is taken over at least this much copying, beside which the polling of events is brief.

@@ -45,7 +45,7 @@ impl View<'_> {
     /// The objects that can move between levels.
     pub fn residents(&self) -> impl Iterator<Item = Resident> {
         self.levels.into_iter().flat_map(|levels| {
-            levels.extents.iter().filter_map(|extent| {
+            levels.extents.iter().filter_map(move |extent| {
                 Some(Resident {
                     id: extent.owner?,
                     size: extent.span.len,

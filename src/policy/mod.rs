@@ -6,18 +6,18 @@
 mod baselines;
 mod chain;
 pub(crate) mod halo;
-mod numa;
 pub(crate) mod recompute;
 mod registry;
 mod view;
 
 pub use chain::Resident;
 pub use registry::Registry;
+pub(crate) use view::Placed;
 pub use view::{Need, Object, View};
 
 pub use crate::config::Params;
 pub use crate::hotness::Score;
-use crate::report::curve::Point;
+use crate::stats::curve::Point;
 use crate::{Bytes, Forecast, ObjectId, Tier};
 
 /// Decides placement and movement. With every default it fills the fast tier, then spills.

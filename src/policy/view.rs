@@ -1,6 +1,6 @@
 //! What a policy may see of the runtime.
 
-use crate::heap::PagedHeap;
+use crate::heap::{Extents, PagedHeap};
 use crate::hotness::Sites;
 use crate::object::Objects;
 use crate::timing::Timer;
@@ -110,7 +110,7 @@ pub struct View<'a> {
     pub(crate) timer: &'a Timer,
     pub(crate) need: Need,
     pub(crate) at_switch_point: bool,
-    pub(crate) levels: Option<&'a crate::runtime::Levels>,
+    pub(crate) levels: Option<Placed<'a>>,
 }
 
 impl View<'_> {
@@ -169,4 +169,14 @@ impl View<'_> {
         let parked = (self.need != Need::Room).then_some(&self.objects.movable.ids);
         parked.into_iter().chain(self.at_switch_point.then_some(&self.objects.switchable.ids))
     }
+}
+
+/// The objects that lie on a chain of NUMA nodes.
+#[derive(Clone, Copy)]
+pub(crate) struct Placed<'a> {
+    pub extents: &'a Extents,
+    /// The smallest object that gets an extent.
+    pub least: Bytes,
+    /// The clock by which an extent rests after a move.
+    pub round: u64,
 }

@@ -1,179 +1,201 @@
-//! What the runtime has done, as plain data.
+//! What a trace says about a job's memory, as the plain data that `halomem report` draws.
+//!
+//! Its size has a bound, however long the trace is.
 
-#[cfg(feature = "python")]
-pub(crate) mod analysis;
-pub(crate) mod curve;
-mod numa;
-pub(crate) mod recent;
-mod summary;
+mod lifetimes;
+pub(crate) mod perfetto;
+mod places;
+mod sites;
+mod window;
+
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 
 use crate::Bytes;
-pub use numa::{NodeStats, NumaStats};
-pub use recent::{Crossing, Recent};
+use crate::stats::curve::Curve;
+use crate::trace::{Action, Refusal, Trace};
+use lifetimes::Lifetimes;
+use places::{Cause, Class, Places};
+use sites::{Site, Sites};
+use window::{Painter, Window};
 
-/// A snapshot of a runtime's figures. It displays as a short summary.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Stats {
-    /// `cuda`, `cpu` or `sim`.
-    pub backend: &'static str,
-    /// The hardware, for people.
-    pub hardware: String,
-    /// The policy's name.
-    pub policy: String,
-    /// Whether the card has room for a larger budget.
-    pub budget_can_grow: bool,
-    /// The budgeted tier.
-    pub fast: TierStats,
-    /// The host tier.
-    pub slow: TierStats,
-    /// The nodes, on a CPU with several kinds of memory.
-    pub numa: Option<NumaStats>,
-    /// Calls of [`Runtime::step`](crate::Runtime::step).
-    pub steps: u64,
-    /// The passes that had a backward.
-    pub passes: u64,
-    /// The `unified` tier and other GPUs, where they are configured.
-    pub others: Vec<TierStats>,
-    /// Bytes copied, in both directions.
-    pub bytes_moved: Bytes,
-    /// Bytes copied to the slow tier.
-    pub bytes_written_back: Bytes,
-    /// Bytes copied to the fast tier.
-    pub bytes_fetched: Bytes,
-    /// Of `bytes_moved`, those that moved only when they or their room were needed.
-    pub bytes_on_demand: Bytes,
-    /// Bytes served from the slow tier because no room could be made in the fast one.
-    pub bytes_spilled: Bytes,
-    /// Bytes that PyTorch's operators read or made in the slow tier, counted at each use.
-    pub bytes_across_link: Bytes,
-    /// The most that the job would have held with no budget.
-    pub bytes_needed: Bytes,
-    /// Bytes that were dropped and computed again.
-    pub bytes_recomputed: Bytes,
-    /// Bytes of results that were computed in tiles, and never existed whole.
-    pub bytes_tiled: Bytes,
-    /// New mappings made to join scattered pages.
-    pub remaps: u64,
-    /// Requests refused because no tier had room.
-    pub out_of_memory: u64,
-    /// The job's waits for copies.
-    pub stalls: Latency,
-    /// The copies to the slow tier.
-    pub write_backs: Latency,
-    /// The copies to the fast tier.
-    pub fetches: Latency,
-    /// What the plans of the latest step were expected to take, if all its work had been timed.
-    pub forecast: Option<Forecast>,
-    /// The latest steps, once there have been two.
-    pub recent: Option<Recent>,
-    /// The sites of saved objects, hottest first.
-    pub sites: Vec<SiteStats>,
+const MOST_STEPS: usize = 1000;
+
+#[derive(Serialize)]
+pub(crate) struct Analysis<'a> {
+    format: &'static str,
+    run: Option<Run<'a>>,
+    notes: &'a [String],
+    objects: usize,
+    events: usize,
+    /// Without them, a time is a number of events and not of seconds.
+    has_times: bool,
+    has_accesses: bool,
+    has_lifetimes: bool,
+    /// For a snapshot: the GPU, the peak of each GPU, and the request that failed on this one.
+    device: Option<u32>,
+    peaks: &'a [(u32, Bytes)],
+    refusal: Option<&'a Refusal>,
+    has_bound_state: bool,
+    peak_live_bytes: Bytes,
+    peak_by_kind: BTreeMap<Class, u64>,
+    moves: Moves,
+    step_count: usize,
+    /// The latest ones.
+    steps: Vec<Step>,
+    window: Window,
+    sites: Vec<Site>,
+    sites_left_out: usize,
+    lifetimes: Lifetimes,
+    simulated: Option<&'a Curve>,
 }
 
-/// A predicted time, in seconds.
-#[derive(Clone, Copy, Debug, Default, Serialize, derive_more::Add)]
-#[non_exhaustive]
-pub struct Forecast {
-    /// The sum of the others.
-    pub seconds: f64,
-    /// The job's own work, which is what it would take with no budget.
-    pub compute: f64,
-    /// Computing dropped objects again.
-    pub rebuilding: f64,
-    /// What the copies cost the job.
-    pub copying: f64,
-    /// The device's waits for the host to queue work.
-    pub queueing: f64,
+#[derive(Serialize)]
+struct Run<'a> {
+    hardware: &'a str,
+    fast_name: &'a str,
+    policy: &'a str,
+    budget: Bytes,
 }
 
-impl Forecast {
-    pub(crate) fn new(compute: f64, rebuilding: f64, copying: f64, queueing: f64) -> Self {
-        let seconds = compute + rebuilding + copying + queueing;
-        Self { seconds, compute, rebuilding, copying, queueing }
+type Moves = BTreeMap<Cause, Flow>;
+
+#[derive(Default, Serialize)]
+struct Flow {
+    count: u64,
+    bytes: u128,
+}
+
+impl Flow {
+    fn add(&mut self, size: Bytes) {
+        self.count += 1;
+        self.bytes += u128::from(size.0);
     }
 }
 
-/// One tier's figures.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct TierStats {
-    /// `device`, `hbm` or `host`.
-    pub name: &'static str,
-    /// The most that it may take.
-    pub budget: Bytes,
-    /// The budget, less what other processes hold of it.
-    pub capacity: Bytes,
-    /// The number of blocks.
-    pub blocks: Gauge,
-    /// The bytes in blocks.
-    pub used: Gauge,
-    /// The bytes mapped or pinned.
-    pub reserved: Gauge,
+#[derive(Serialize)]
+struct Step {
+    /// From 1.
+    number: usize,
+    time: f64,
+    stalls: u64,
+    stall_seconds: f64,
+    moves: Moves,
 }
 
-/// A quantity that rises and falls.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct Gauge {
-    /// Its value now.
-    pub current: u64,
-    /// Its highest value ever.
-    pub high_water: u64,
-    /// Its highest value since the peaks were reset.
-    pub peak: u64,
-    /// All that was added since the totals were reset.
-    pub added: u64,
-    /// All that was removed since the totals were reset.
-    pub removed: u64,
+/// When the events happened, and which of them matter.
+struct Timeline<'a> {
+    trace: &'a Trace,
+    has_times: bool,
+    /// The events that end steps.
+    step_ends: Vec<usize>,
+    /// The first event after which the most is alive.
+    peak: usize,
 }
 
-impl Gauge {
-    pub(crate) fn add(&mut self, amount: u64) {
-        self.current += amount;
-        self.added += amount;
-        self.peak = self.peak.max(self.current);
-        self.high_water = self.high_water.max(self.current);
+impl<'a> Timeline<'a> {
+    fn of(trace: &'a Trace) -> Self {
+        let (mut step_ends, mut live, mut peak) = (Vec::new(), Bytes::ZERO, None);
+        for (index, event) in trace.events.iter().enumerate() {
+            match (event.action, event.object.map(|object| trace.objects[object as usize].size)) {
+                (Action::Step, _) => step_ends.push(index),
+                (Action::Allocate(_), Some(size)) => live += size,
+                (Action::Free, Some(size)) => live -= size,
+                _ => {}
+            }
+            peak = peak.or((live == trace.peak).then_some(index));
+        }
+        let has_times =
+            trace.events.first().map(|it| it.nanos) < trace.events.last().map(|it| it.nanos);
+        Self { trace, has_times, step_ends, peak: peak.unwrap_or(0) }
     }
 
-    pub(crate) fn remove(&mut self, amount: u64) {
-        self.current -= amount;
-        self.removed += amount;
+    /// Of an event, or of the last one if there are fewer.
+    fn time(&self, event: usize) -> f64 {
+        let event = event.min(self.trace.events.len().saturating_sub(1));
+        if self.has_times { self.trace.events[event].nanos as f64 / 1e9 } else { event as f64 }
+    }
+
+    /// The event that a step begins at, which is the one that ended the step before.
+    fn start(&self, step: usize) -> usize {
+        step.checked_sub(1).map_or(0, |before| self.step_ends[before])
+    }
+
+    fn step(&self, index: usize, moves: Moves) -> Step {
+        let totals = |step: Option<usize>| step.and_then(|step| self.trace.totals.get(step));
+        let before = totals(index.checked_sub(1)).copied().unwrap_or_default();
+        let after = totals(Some(index)).copied().unwrap_or(before);
+        Step {
+            number: index + 1,
+            time: self.time(self.step_ends[index]) - self.time(self.start(index)),
+            stalls: after.stalls.saturating_sub(before.stalls),
+            stall_seconds: after.stalled.saturating_sub(before.stalled).as_secs_f64(),
+            moves,
+        }
     }
 }
 
-/// How long something took, in seconds. What is still in flight is not counted yet.
-#[derive(Clone, Copy, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Latency {
-    /// How often it happened.
-    pub count: u64,
-    /// The total.
-    pub seconds: f64,
-    /// The median.
-    pub p50: f64,
-    /// The 99th percentile.
-    pub p99: f64,
-    /// The longest.
-    pub max: f64,
-}
+impl<'a> Analysis<'a> {
+    pub fn of(trace: &'a Trace) -> Self {
+        let (timeline, permanence) = (Timeline::of(trace), trace.permanence());
+        let mut places = Places::new(trace, &permanence);
+        let mut sites = Sites::new(&timeline, &places.classes, &permanence);
+        let mut painter = Painter::new(&timeline);
+        let (mut moves, mut of_step, mut peak_by_kind) = <(Moves, Moves, _)>::default();
+        let (mut steps, mut step_count) = (Vec::new(), 0);
+        for (index, event) in trace.events.iter().enumerate() {
+            painter.advance(index, &places);
+            let moved = places.apply(index);
+            painter.paint(index, &places);
+            sites.count(event, moved);
+            if let Some(moved) = moved {
+                moves.entry(moved.cause).or_default().add(moved.size);
+                of_step.entry(moved.cause).or_default().add(moved.size);
+            }
+            if index == timeline.peak {
+                peak_by_kind = places.by_class();
+            }
+            if event.action == Action::Step {
+                let step = timeline.step(step_count, std::mem::take(&mut of_step));
+                step_count += 1;
+                steps.extend((step_count + MOST_STEPS > timeline.step_ends.len()).then_some(step));
+            }
+        }
 
-/// How one site's saved objects are used. A pass is one forward and its backward.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct SiteStats {
-    /// The name given to [`Runtime::site`](crate::Runtime::site).
-    pub name: String,
-    /// Saves and fetches.
-    pub accesses: u64,
-    /// The bytes saved in the latest pass.
-    pub bytes_per_pass: Bytes,
-    /// The bytes copied, in both directions.
-    pub bytes_moved: Bytes,
-    /// The mean wait for a fetch, in passes; `None` if there never was one.
-    pub idle: Option<f64>,
-    /// The mean lifetime, in passes; `None` if nothing has died yet.
-    pub lifetime: Option<f64>,
+        let has = |wanted: fn(Action) -> bool| trace.events.iter().any(|it| wanted(it.action));
+        let has_accesses = has(|action| matches!(action, Action::Save(_) | Action::Use { .. }));
+        let has_bound_state = has(|action| matches!(action, Action::Bind(..) | Action::Enlist));
+        let window = painter.finish(&places.classes, &sites);
+        let (sites, sites_left_out) = sites.largest();
+        Self {
+            format: trace.format,
+            run: trace.run.as_ref().map(|run| Run {
+                hardware: &run.hardware,
+                fast_name: &run.fast_name,
+                policy: &run.policy,
+                budget: run.budget,
+            }),
+            notes: &trace.notes,
+            objects: trace.objects.len(),
+            events: trace.events.len(),
+            has_times: timeline.has_times,
+            has_accesses,
+            has_lifetimes: trace.has_lifetimes(),
+            device: trace.device,
+            peaks: &trace.peaks,
+            refusal: trace.refusal.as_ref(),
+            has_bound_state,
+            peak_live_bytes: trace.peak,
+            peak_by_kind,
+            moves,
+            step_count,
+            steps,
+            window,
+            sites,
+            sites_left_out,
+            lifetimes: Lifetimes::of(&timeline, &permanence),
+            simulated: trace.curve.as_ref(),
+        }
+    }
 }

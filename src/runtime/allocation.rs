@@ -31,7 +31,7 @@ impl State {
             false => self.residency.place(self, size, &mut self.at(stream, owner)),
         };
         self.fast.serves_permanent = false;
-        let placed = placed.inspect_err(|_| self.watch.freed(None, birth))?;
+        let placed = placed.inspect_err(|_| self.observers.freed(None, birth))?;
         Ok(self.admit(placed, requested, stream, origin, birth))
     }
 
@@ -71,7 +71,7 @@ impl State {
         if role == Role::Job {
             let event = Event::Allocated(policy::Object::plain(id, object, tier));
             self.counts.add_live(size);
-            self.watch.allocated(allocation, requested, stream, origin, birth);
+            self.observers.allocated(allocation, requested, stream, origin, birth);
             self.afterwards(|state| state.notify(event, stream));
         }
         allocation
@@ -121,7 +121,7 @@ impl State {
         self.fast.changes.tell(|| Change::Freed(id));
         self.keep_for_pools(id)?;
         let mut object = self.objects.remove(id)?;
-        self.watch.freed((object.role != Role::Scratch).then_some(id), object.birth);
+        self.observers.freed((object.role != Role::Scratch).then_some(id), object.birth);
         if object.role != Role::Scratch {
             self.counts.live = self.counts.live.saturating_sub(object.size);
         }

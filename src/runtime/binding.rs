@@ -15,7 +15,7 @@ impl State {
     }
 
     pub(super) fn enlist(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
-        self.watch.note(Action::Enlist, Some(id), Some(at.stream));
+        self.observers.note(Action::Enlist, Some(id), Some(at.stream));
         self.switching.is_attended = true;
         self.note_stream(at.stream);
         self.add_binding(id)?;

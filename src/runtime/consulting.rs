@@ -3,7 +3,7 @@
 use parking_lot::MutexGuard;
 
 use super::State;
-use crate::policy::{self, Event, Need, Policy, Request, Task, View};
+use crate::policy::{self, Event, Need, Placed, Policy, Request, Task, View};
 use crate::{Bytes, ObjectId, Result, Stream, Tier};
 
 /// Runs the policy's task, if it has one, while other threads can use the runtime.
@@ -52,7 +52,11 @@ impl State {
             timer: &self.timer,
             need,
             at_switch_point: at_switch_point || self.levels.is_some(),
-            levels: self.levels.as_ref(),
+            levels: self.levels.as_ref().map(|it| Placed {
+                extents: &it.extents,
+                least: it.least,
+                round: it.round,
+            }),
         };
         question(&mut *self.policy, &view)
     }

@@ -11,8 +11,8 @@ use smallvec::SmallVec;
 
 use super::{Runtime, State};
 use crate::object::Object;
-use crate::report::curve::Floor;
-use crate::report::recent::{Circumstances, Reason};
+use crate::stats::curve::Floor;
+use crate::stats::recent::{Circumstances, Reason};
 use crate::trace::Action;
 use crate::{Bytes, Crossing, ObjectId, SiteId, Tier};
 
@@ -139,7 +139,7 @@ impl State {
         let line = self.crossings.latest.line;
         *self.crossings.bytes.entry((reason, site, line)).or_default() += size;
         self.counts.across_link += size;
-        self.watch.note(Action::UseInHost, Some(id), None);
+        self.observers.note(Action::UseInHost, Some(id), None);
     }
 
     /// As a round ends.
@@ -153,8 +153,8 @@ impl State {
             self.crossings.fixed = self.crossings.fixed.max(self.unmovable().saturating_sub(busy));
         }
         let has_crossed = crossed || self.rounds.recent_crossings().any(|it| !it.bytes.is_empty());
-        wants_lines.store(has_crossed || self.watch.is_recording(), Ordering::Relaxed);
-        if !crossed && !self.watch.is_recording() && may_cross.load(Ordering::Relaxed) {
+        wants_lines.store(has_crossed || self.observers.is_recording(), Ordering::Relaxed);
+        if !crossed && !self.observers.is_recording() && may_cross.load(Ordering::Relaxed) {
             let is_stuck = |it: &Object| is_in_slow(it) && !it.is_idle();
             may_cross.store(self.objects.iter().any(is_stuck), Ordering::Relaxed);
         }

@@ -2,7 +2,7 @@
 
 use super::{Runtime, State};
 use crate::heap::Usage;
-use crate::report::{Gauge, Stats, TierStats};
+use crate::stats::{Gauge, Stats, TierStats};
 
 impl Runtime {
     /// The figures so far.

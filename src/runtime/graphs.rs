@@ -8,7 +8,7 @@ use std::any::Any;
 use rustc_hash::FxHashMap;
 
 use super::owner::At;
-use super::private_pools::Pool;
+use super::private_pools::{Pool, misuse};
 use super::{GraphPool, Owner, Runtime, State};
 use crate::{Error, ObjectId, Result, Stream};
 
@@ -75,7 +75,7 @@ impl Runtime {
         }
         for (key, pool) in pools.iter_mut() {
             if capturing.contains(key) || pool.heap.is_captured() {
-                (pool.newest_held, pool.may_be_running) = (state.watch.newest, true);
+                (pool.newest_held, pool.may_be_running) = (state.observers.newest, true);
             }
             pool.heap.end_capture();
         }
@@ -163,8 +163,4 @@ impl State {
         let mut elsewhere = self.streams.iter().filter(|stream| stream.other_gpu().is_some());
         elsewhere.try_for_each(|&stream| self.order.drain(stream))
     }
-}
-
-pub(super) fn misuse(problem: &str) -> Error {
-    Error::Config(format!("CUDA graphs: {problem}"))
 }

@@ -69,7 +69,7 @@ impl State {
         if role == Role::Borrowed {
             return Ok(());
         }
-        self.watch.note(Action::Park, Some(id), None);
+        self.observers.note(Action::Park, Some(id), None);
         if pin == Some(Tier::Slow) && self.residency.copies() && self.postponed.is_none() {
             self.afterwards(|state| state.evict(id, home).map(drop));
         }

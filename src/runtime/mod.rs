@@ -10,6 +10,7 @@ mod giving_back;
 mod graphs;
 mod lending;
 mod lifecycle;
+mod observers;
 mod operators;
 mod owner;
 mod peers;
@@ -20,7 +21,6 @@ mod residency;
 mod rounds;
 mod sizing;
 mod survey;
-mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -50,14 +50,14 @@ pub use owner::Owner;
 pub(crate) use private_pools::PoolOption;
 use recompute::Rebuilding;
 pub(crate) use residency::Levels;
-use residency::{Copying, InPlace, Keeper, Residency, Switching};
+use residency::{Copying, InPlace, NumaThreads, Residency, Switching};
 #[cfg(feature = "python")]
 pub(crate) use rounds::Notice;
 use rounds::Rounds;
 
+use observers::Observers;
 #[cfg(feature = "python")]
 pub(crate) use sizing::check_budget;
-use watch::Watch;
 
 /// Where an object is. It stays there until it is parked or freed.
 #[derive(Clone, Copy, Debug)]
@@ -87,7 +87,7 @@ pub struct Runtime {
     alarms: Arc<Alarms>,
     pub(crate) verifies: bool,
     pub(crate) origins: Origins,
-    keeper: Option<Keeper>,
+    numa_threads: Option<NumaThreads>,
     state: Arc<Mutex<State>>,
 }
 
@@ -107,7 +107,7 @@ struct State {
     streams: Vec<Stream>,
     /// Bytes allocated so far.
     clock: u64,
-    pass: Pass,
+    pass: PassState,
     counts: Counts,
     rounds: Rounds,
     crossings: Crossings,
@@ -120,7 +120,7 @@ struct State {
     timer: Timer,
     forecasts: Forecasts,
     graphs: Graphs,
-    watch: Watch,
+    observers: Observers,
     lending: Option<lending::Lending>,
     /// A failure that no call has reported yet.
     postponed: Option<Box<Error>>,
@@ -128,7 +128,7 @@ struct State {
 
 /// What a policy plans for: a forward and its backward or, once objects are bound, a step.
 #[derive(Default)]
-struct Pass {
+struct PassState {
     is_open: bool,
     /// Whether it has fetched anything that it saved.
     has_fetched: bool,
@@ -178,7 +178,7 @@ impl Runtime {
     pub fn open(config: &Config, registry: &Registry, device: u32) -> Result<Self> {
         let mut backend = backend::open(config.backend, device)?;
         if backend.spec().kind == "cpu" {
-            backend = backend::numa::open(&config.numa)?;
+            backend = backend::open_cpu(&config.numa)?;
         }
         Self::new(config, registry, backend)
     }
@@ -197,14 +197,14 @@ impl Runtime {
         let others = OtherTiers::open(&config.others, &service)?;
         let policy = registry.build(config)?;
         let sizes = sizing::Sizes::choose(config, &*backend)?;
-        let (watch, origins) = Watch::new(config, backend.spec(), sizes.budget)?;
+        let (observers, origins) = Observers::new(config, backend.spec(), sizes.budget)?;
         let mut fast =
             PagedHeap::new(service.clone(), sizes.largest_budget, sizes.page, &config.pool)?;
         if sizes.budget < sizes.largest_budget {
             fast.set_budget(sizes.budget)?;
         }
         let levels = Levels::new(config, &*backend, &sizes)?;
-        let alarms = Arc::new(Alarms::new(watch.is_recording(), levels.is_none()));
+        let alarms = Arc::new(Alarms::new(observers.is_recording(), levels.is_none()));
         let state = State {
             backend: backend.clone(),
             order: Order::new(backend.clone()),
@@ -218,7 +218,7 @@ impl Runtime {
             moves: Vec::new(),
             streams: Vec::new(),
             clock: 0,
-            pass: Pass::default(),
+            pass: PassState::default(),
             counts: Counts::default(),
             rounds: Rounds::default(),
             crossings: Crossings::default(),
@@ -228,15 +228,15 @@ impl Runtime {
             timer: Timer::new(backend.clone()),
             forecasts: Forecasts::default(),
             graphs: Graphs::default(),
-            watch,
+            observers,
             lending: None,
             postponed: None,
             residency: if levels.is_some() { &InPlace } else { &Copying },
             levels,
         };
         let state = Arc::new(Mutex::new(state));
-        let keeper = Keeper::start(config, &state)?;
-        Ok(Self { backend, service, alarms, verifies: config.verify, origins, keeper, state })
+        let numa_threads = NumaThreads::start(config, &state)?;
+        Ok(Self { backend, service, alarms, verifies: config.verify, origins, numa_threads, state })
     }
 
     /// Has `observer` told of every change to the fast tier. It comes before any allocation.
@@ -387,9 +387,9 @@ impl Runtime {
     /// Waits for the copies in flight and stops the workers that time them, so that the figures
     /// are complete and the process can exit. It ends the trace. The runtime still works afterwards.
     pub fn finish(&self) {
-        self.keeper.iter().for_each(Keeper::finish);
+        self.numa_threads.iter().for_each(NumaThreads::finish);
         self.state.lock().engine.stop();
-        let wants_curve = self.state.lock().watch.is_kept();
+        let wants_curve = self.state.lock().observers.is_kept();
         let curve = wants_curve.then(|| self.curve()).flatten();
         self.state.lock().end_trace(curve);
     }

@@ -74,7 +74,7 @@ impl Runtime {
         let mut state = self.state.lock();
         let is_idle = state.pass.saved == 0;
         if is_idle {
-            state.watch.note(Action::EndIdlePass, None, None);
+            state.observers.note(Action::EndIdlePass, None, None);
             let is_round = state.pass.is_open;
             state.end_pass();
             state.end_round_unless_stepped(is_round);
@@ -170,9 +170,10 @@ impl Runtime {
 
     /// The job's peak, if it has always been far from its budget and nobody needs to hear of its uses.
     pub(crate) fn calm_peak(&self) -> Option<Bytes> {
-        let State { fast, slow, objects, residency, watch, pass, .. } = &*self.state.lock();
+        let State { fast, slow, objects, residency, observers, pass, .. } = &*self.state.lock();
         let peak = Bytes(fast.usage.used.high_water);
-        let is_plain = objects.bound.ids.is_empty() && residency.copies() && !watch.is_recording();
+        let is_plain =
+            objects.bound.ids.is_empty() && residency.copies() && !observers.is_recording();
         let was_short = pass.has_tiles || slow.usage.used.high_water > 0;
         (is_plain && !was_short && peak * 2 <= fast.capacity()).then_some(peak)
     }

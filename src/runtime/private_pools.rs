@@ -4,7 +4,6 @@
 //! never move. It gives its memory back once it has no user, as its objects are freed.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
-use super::graphs::misuse;
 use super::owner::At;
 use super::{Allocation, GraphPool, Runtime, State};
 use crate::heap::{ALIGNMENT, Backing, Block, Cause, Change, PrivateHeap, Release, Wait};
@@ -270,4 +269,8 @@ impl State {
             self.free_blocks(fast, slow, release);
         }
     }
+}
+
+pub(super) fn misuse(problem: &str) -> Error {
+    Error::Config(format!("CUDA graphs: {problem}"))
 }

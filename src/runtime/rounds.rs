@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use super::crossing::Crossings;
 use super::{Counts, Runtime, State};
-use crate::report::recent::SETTLED;
+use crate::stats::recent::SETTLED;
 use crate::{Bytes, Recent};
 
 const KEPT: usize = 10;

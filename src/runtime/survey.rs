@@ -7,7 +7,7 @@
 use super::Runtime;
 use crate::heap::Release;
 use crate::policy::Need;
-use crate::report::curve::Curve;
+use crate::stats::curve::Curve;
 use crate::{Bytes, Result};
 
 /// A survey cuts work into pieces that suit a budget of one part in this many of the job's need.

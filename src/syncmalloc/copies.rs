@@ -35,7 +35,7 @@ impl KernelHeap {
 
     /// Each page's share of a range: its address, and its place in the range.
     fn pieces(&self, start: Addr, len: usize) -> Result<Vec<(Addr, Range<usize>)>> {
-        let (span, desk) = (Span::new(start, Bytes(len as u64)), self.desk());
+        let (span, server) = (Span::new(start, Bytes(len as u64)), self.server());
         let holds = |region: &&Region| {
             region.contains(start)
                 && span.len <= region.span.end() - start
@@ -44,7 +44,7 @@ impl KernelHeap {
                     .pages(self.layout.page)
                     .all(|at| region.pages.contains_key(&at))
         };
-        let Some(region) = desk.space.regions.iter().find(holds) else {
+        let Some(region) = server.space.regions.iter().find(holds) else {
             let problem = format!("the {} at {:#x} are not in this heap", span.len, start.0);
             return Err(Error::Config(problem));
         };

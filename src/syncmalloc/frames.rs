@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::region::Frame;
 use crate::backend::Backend;
 use crate::heap::FreeList;
-use crate::report::Gauge;
+use crate::stats::Gauge;
 use crate::units::{Span, Spans};
 use crate::{Addr, Bytes, Result, Runtime, Tier};
 

@@ -2,13 +2,12 @@
 //! device's, and `docs/kernels.md` describes both.
 
 mod copies;
-mod desk;
-mod failure;
 mod frames;
 mod layout;
 mod rebalance;
 mod region;
 mod ring;
+mod server;
 mod space;
 mod spares;
 #[cfg(test)]
@@ -22,15 +21,14 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use serde::Serialize;
 
-use crate::backend::{Chore, Chores};
+use crate::backend::{SlabKernel, SlabKernels};
 use crate::units::Span;
-use crate::{Addr, Bytes, Error, Result, Runtime, Stream};
-use desk::{Desk, Shared};
-pub use failure::{Failure, Reason};
+use crate::{Addr, Bytes, Error, Failure, Reason, Result, Runtime, Stream};
 use frames::{Frames, SharedRuntime};
 pub use layout::Handle;
 use layout::{Layout, SLAB};
 use ring::{Ring, Unit};
+use server::{RequestServer, Shared};
 use space::Space;
 use spares::Recall;
 
@@ -88,7 +86,7 @@ pub struct KernelHeapStats {
 pub struct KernelHeap {
     runtime: SharedRuntime,
     shared: Arc<Shared>,
-    chores: Option<Arc<dyn Chores>>,
+    slab_kernels: Option<Arc<dyn SlabKernels>>,
     layout: Layout,
     handle: Handle,
     /// For our own copies. It never waits for a kernel.
@@ -103,14 +101,14 @@ impl KernelHeap {
         runtime: impl Deref<Target = Runtime> + Send + Sync + 'static,
         options: &KernelHeapOptions,
     ) -> Result<Self> {
-        let chores = runtime.backend().chores()?.map(Arc::from);
-        Self::open_with(Arc::new(runtime), options, chores)
+        let slab_kernels = runtime.backend().slab_kernels()?.map(Arc::from);
+        Self::open_with(Arc::new(runtime), options, slab_kernels)
     }
 
     fn open_with(
         runtime: SharedRuntime,
         options: &KernelHeapOptions,
-        chores: Option<Arc<dyn Chores>>,
+        slab_kernels: Option<Arc<dyn SlabKernels>>,
     ) -> Result<Self> {
         let (terms, backend) = (runtime.terms(), runtime.backend().clone());
         let layout = Layout::new(terms.page, terms.budget, terms.host_budget, options.reserve);
@@ -120,23 +118,31 @@ impl KernelHeap {
 
         let homes = terms.host_budget.round_up(layout.page).max(layout.page);
         let base = backend.reserve(layout.len() + homes, layout.page)?;
-        let handle = layout.handle(base, Addr(ring.address()), options, chores.is_some());
+        let handle = layout.handle(base, Addr(ring.address()), options, slab_kernels.is_some());
         let homes = Span::new(base + layout.len(), homes);
         let frames = Frames::new(runtime.clone(), layout.page, terms.page, homes);
         let mut space = Space::new(frames, layout.regions(base));
-        let recall = chores.clone().map(|chores| Recall::new(chores, handle, &*backend));
+        let recall =
+            slab_kernels.clone().map(|slab_kernels| Recall::new(slab_kernels, handle, &*backend));
         let recall = recall.transpose().inspect_err(|_| space.close())?;
-        let desk = Mutex::new(Desk::new(ring, space, recall));
-        let shared = Arc::new(Shared { desk, expects_work: false.into() });
-        let heap =
-            Self { runtime, shared, chores, layout, handle, stream, pages_stay: RwLock::default() };
+        let server = Mutex::new(RequestServer::new(ring, space, recall));
+        let shared = Arc::new(Shared { server, expects_work: false.into() });
+        let heap = Self {
+            runtime,
+            shared,
+            slab_kernels,
+            layout,
+            handle,
+            stream,
+            pages_stay: RwLock::default(),
+        };
         heap.start(options.reserve).map(|()| heap)
     }
 
     fn start(&self, reserve: Bytes) -> Result<()> {
         self.runtime.add_borrower(Arc::downgrade(&self.shared) as _)?;
         if reserve > self.layout.kept() {
-            return Err(self.desk().failure(Reason::Full, reserve.0, false).into());
+            return Err(self.server().failure(Reason::Full, reserve.0, false).into());
         }
         let base = self.take(Unit::Slab, self.layout.kept())?;
         self.write(base, &self.layout.first_tables(), self.stream)?;
@@ -166,22 +172,23 @@ impl KernelHeap {
     fn take(&self, unit: Unit, len: Bytes) -> Result<Addr> {
         self.shared.expects_work.store(true, Ordering::Relaxed);
         let attempt = || {
-            let mut desk = self.desk();
-            if desk.may_have_spares() {
-                match desk.take(unit, len, true) {
+            let mut server = self.server();
+            if server.may_have_spares() {
+                match server.take(unit, len, true) {
                     Ok(start) => return Ok(start),
-                    Err(_) => desk.recall_spares(),
+                    Err(_) => server.recall_spares(),
                 }
             }
-            desk.take(unit, len, false).map_err(|reason| desk.failure(reason, len.0, false))
+            server.take(unit, len, false).map_err(|reason| server.failure(reason, len.0, false))
         };
-        if self.desk().space.region(unit).would_grow(len) {
+        if self.server().space.region(unit).would_grow(len) {
             self.runtime.offer_freed()?;
         }
         match attempt() {
             // Unlike a kernel, the host can wait for frees that are still in flight.
             Err(Failure { reason: Reason::Full, .. }) => {
-                let freed: Vec<_> = self.desk().freed.iter().map(|freed| freed.1.clone()).collect();
+                let freed: Vec<_> =
+                    self.server().freed.iter().map(|freed| freed.1.clone()).collect();
                 freed.iter().try_for_each(|event| event.synchronize())?;
                 self.runtime.wait_for_streams()?;
                 Ok(attempt()?)
@@ -193,26 +200,26 @@ impl KernelHeap {
     /// Frees a block, whoever allocated it, after the work now queued on `stream`. A small block
     /// from a kernel is freed by a kernel, so a mistake there shows in [`failures`](Self::failures).
     pub fn free(&self, block: Addr, stream: Stream) -> Result<()> {
-        if let Some(chores) = &self.chores
-            && self.desk().space.region(Unit::Slab).contains(block)
+        if let Some(slab_kernels) = &self.slab_kernels
+            && self.server().space.region(Unit::Slab).contains(block)
         {
-            return chores.launch(Chore::Free(block), self.handle.0, stream);
+            return slab_kernels.launch(SlabKernel::Free(block), self.handle.0, stream);
         }
-        let (last_use, mut desk) = (self.runtime.backend().record(stream)?, self.desk());
-        let is_pending = desk.freed.iter().any(|freed| freed.0.start == block);
+        let (last_use, mut server) = (self.runtime.backend().record(stream)?, self.server());
+        let is_pending = server.freed.iter().any(|freed| freed.0.start == block);
         let span = if is_pending {
             Err(Reason::DoubleFree)
         } else {
-            desk.space.forget(Unit::Block, block)
+            server.space.forget(Unit::Block, block)
         };
-        let span = span.map_err(|reason| desk.failure(reason, block.0, true))?;
-        desk.freed.push((span, last_use));
+        let span = span.map_err(|reason| server.failure(reason, block.0, true))?;
+        server.freed.push((span, last_use));
         Ok(())
     }
 
     /// Reports `accesses` to `len` bytes of large blocks, as `halomem::touch` does in a kernel.
     pub fn touch(&self, start: Addr, len: Bytes, accesses: u64) {
-        let space = &mut self.desk().space;
+        let space = &mut self.server().space;
         let region = space.region(Unit::Block);
         if region.contains(start) && len > Bytes::ZERO {
             space.touch(Span::new(start, len.min(region.span.end() - start)), accesses);
@@ -229,27 +236,27 @@ impl KernelHeap {
         let _alone = self.pages_stay.write();
         self.runtime.offer_freed()?;
         self.runtime.wait_for_all_work(stream)?;
-        let table = self.layout.heats(self.desk().base());
+        let table = self.layout.heats(self.server().base());
         let mut counts = vec![0; table.len.usize()];
         self.read_pages(table.start, &mut counts, self.stream)?;
         self.write_pages(table.start, &vec![0; counts.len()], self.stream)?;
-        let mut desk = self.desk();
-        if desk.space.frames.fast.0 < desk.space.frames.held.current {
-            desk.recall_spares();
+        let mut server = self.server();
+        if server.space.frames.fast.0 < server.space.frames.held.current {
+            server.recall_spares();
         }
-        desk.space.add_heats(counts.as_chunks().0);
-        let moved = desk.space.rebalance(self.stream)?;
-        desk.counts.moved += moved;
+        server.space.add_heats(counts.as_chunks().0);
+        let moved = server.space.rebalance(self.stream)?;
+        server.counts.moved += moved;
         Ok(moved)
     }
 
     /// Waits for `stream`, and gives the runtime every page that holds no block, the reserve too.
     pub fn trim(&self, stream: Stream) -> Result<()> {
-        if let Some(chores) = &self.chores {
-            chores.launch(Chore::Sweep, self.handle()?.0, stream)?;
+        if let Some(slab_kernels) = &self.slab_kernels {
+            slab_kernels.launch(SlabKernel::Sweep, self.handle()?.0, stream)?;
         }
         self.runtime.backend().record(stream)?.synchronize()?;
-        self.desk().space.release_all()
+        self.server().space.release_all()
     }
 
     /// The latest failure of each kind in kernels, since the last call.
@@ -264,14 +271,14 @@ impl KernelHeap {
     }
 
     fn take_failure(&self, reason: Reason) -> Option<Failure> {
-        let desk = self.desk();
-        let (about, was_free) = desk.ring.take_failure(reason)?;
-        Some(desk.failure(reason, about, was_free))
+        let server = self.server();
+        let (about, was_free) = server.ring.take_failure(reason)?;
+        Some(server.failure(reason, about, was_free))
     }
 
     /// The figures so far.
     pub fn stats(&self) -> KernelHeapStats {
-        let Desk { space, counts, .. } = &*self.desk();
+        let RequestServer { space, counts, .. } = &*self.server();
         let (held, tables) = (space.frames.held, self.layout.metadata());
         KernelHeapStats {
             device_bytes: space.frames.fast,
@@ -291,27 +298,27 @@ impl KernelHeap {
     /// Ends the service to kernels. Blocks stay valid, and a kernel that needs the host gets null at once.
     pub fn stop(&self) {
         self.runtime.service.remove(&*self.shared);
-        self.shared.desk.lock().ring.stop();
+        self.shared.server.lock().ring.stop();
     }
 
-    /// The desk, once it has dealt with all that kernels have sent.
-    fn desk(&self) -> MutexGuard<'_, Desk> {
-        let mut desk = self.shared.desk.lock();
-        desk.serve();
-        desk
+    /// The server, once it has dealt with all that kernels have sent.
+    fn server(&self) -> MutexGuard<'_, RequestServer> {
+        let mut server = self.shared.server.lock();
+        server.serve();
+        server
     }
 }
 
 impl Drop for KernelHeap {
     fn drop(&mut self) {
         // Kernels that are still queued get their answers, and end.
-        if let Some(chores) = &self.chores {
-            _ = chores.wait_for_device();
+        if let Some(slab_kernels) = &self.slab_kernels {
+            _ = slab_kernels.wait_for_device();
         }
         self.stop();
-        let mut desk = self.shared.desk.lock();
-        desk.freed.drain(..).for_each(|(_, last_use)| _ = last_use.synchronize());
-        desk.recall = None;
-        desk.space.close();
+        let mut server = self.shared.server.lock();
+        server.freed.drain(..).for_each(|(_, last_use)| _ = last_use.synchronize());
+        server.recall = None;
+        server.space.close();
     }
 }

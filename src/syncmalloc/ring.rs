@@ -13,7 +13,7 @@
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::Reason;
+use crate::Reason;
 
 #[cfg(test)]
 mod model;

@@ -2,14 +2,13 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Reason;
 use super::frames::Frames;
 use super::layout::SLAB;
 use super::region::{Frame, Region};
 use super::ring::Unit;
 use crate::heap::ALIGNMENT;
 use crate::units::{Span, Spans};
-use crate::{Addr, Bytes, Result, Tier};
+use crate::{Addr, Bytes, Reason, Result, Tier};
 
 pub(super) struct Space {
     pub frames: Frames,

@@ -8,13 +8,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use super::Handle;
-use crate::backend::{Backend, Chore, Chores, Event};
+use crate::backend::{Backend, Event, SlabKernel, SlabKernels};
 use crate::{Result, Stream};
 
 const PATIENCE: Duration = Duration::from_millis(100);
 
 pub(super) struct Recall {
-    chores: Arc<dyn Chores>,
+    slab_kernels: Arc<dyn SlabKernels>,
     handle: Handle,
     stream: Stream,
     /// The end of the kernel that was launched last, and the time after which nobody waits for it.
@@ -22,8 +22,12 @@ pub(super) struct Recall {
 }
 
 impl Recall {
-    pub fn new(chores: Arc<dyn Chores>, handle: Handle, backend: &dyn Backend) -> Result<Self> {
-        Ok(Self { chores, handle, stream: backend.create_stream()?, running: None })
+    pub fn new(
+        slab_kernels: Arc<dyn SlabKernels>,
+        handle: Handle,
+        backend: &dyn Backend,
+    ) -> Result<Self> {
+        Ok(Self { slab_kernels, handle, stream: backend.create_stream()?, running: None })
     }
 
     /// Launches the kernel, unless the device has no spares or an earlier launch has yet to end.
@@ -32,7 +36,8 @@ impl Recall {
         if self.running.is_some() || has_spares.swap(0, Ordering::AcqRel) == 0 {
             return Ok(());
         }
-        let launched = self.chores.launch(Chore::RecallSpares, self.handle.0, self.stream);
+        let launched =
+            self.slab_kernels.launch(SlabKernel::RecallSpares, self.handle.0, self.stream);
         launched.inspect_err(|_| has_spares.store(1, Ordering::Release))?;
         self.running = Some((backend.record(self.stream)?, Instant::now() + PATIENCE));
         Ok(())

@@ -15,9 +15,9 @@ struct Device {
     recalls: AtomicU64,
 }
 
-impl Chores for Device {
-    fn launch(&self, chore: Chore, handle: [u64; 8], _stream: Stream) -> Result<()> {
-        assert!(matches!(chore, Chore::RecallSpares));
+impl SlabKernels for Device {
+    fn launch(&self, which: SlabKernel, handle: [u64; 8], _stream: Stream) -> Result<()> {
+        assert!(matches!(which, SlabKernel::RecallSpares));
         self.recalls.fetch_add(1, Ordering::Relaxed);
         for offset in self.spares.lock().drain(..) {
             let index = self.boxes_used.fetch_add(1, Ordering::Relaxed) as usize;
@@ -42,13 +42,13 @@ fn full_of_spares() -> (Arc<Runtime>, KernelHeap, Arc<Device>) {
     let (device, options) = (Arc::new(Device::default()), KernelHeapOptions::default());
     let heap =
         KernelHeap::open_with(Arc::new(runtime.clone()), &options, Some(device.clone())).unwrap();
-    let mut desk = heap.desk();
+    let mut server = heap.server();
     for _ in 0..15 {
-        let slab = desk.take(Unit::Slab, SLAB, true).unwrap();
-        device.spares.lock().push((slab - desk.base()).0);
+        let slab = server.take(Unit::Slab, SLAB, true).unwrap();
+        device.spares.lock().push((slab - server.base()).0);
     }
-    desk.ring.has_spares().store(1, Ordering::Release);
-    drop(desk);
+    server.ring.has_spares().store(1, Ordering::Release);
+    drop(server);
     (runtime, heap, device)
 }
 

@@ -6,10 +6,10 @@ use std::hash::{BuildHasher, Hash};
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
-use super::ledger::{Ledger, Reach};
 use super::period::Moment;
 use super::process::{self, Device};
 use super::shim;
+use super::storage_table::{Reach, StorageTable};
 use super::table::Phase;
 use crate::{Bytes, Kind, ObjectId, Result, Stream, Tier};
 
@@ -35,59 +35,59 @@ impl Device {
     /// it as entering.
     pub(super) fn before_operator(
         &self,
-        ledger: &mut Ledger,
+        storages: &mut StorageTable,
         operator: u64,
         large: &[(ObjectId, bool)],
         stream: Stream,
     ) -> Result<()> {
-        if ledger.reach == Reach::Nothing {
-            ledger.tick += 1;
+        if storages.reach == Reach::Nothing {
+            storages.tick += 1;
             return Ok(());
         }
-        let (phase, claims) = (shim::current_phase(), &ledger.claims);
+        let (phase, claims) = (shim::current_phase(), &storages.claims);
         let is_free = |id| claims.get(id).is_some_and(|it| it.is_bound && it.users == it.entering);
         if !is_of_the_job() && phase != Phase::Backward && !large.iter().any(|it| is_free(&it.0)) {
             return Ok(());
         }
         join_the_job();
-        ledger.tick += 1;
-        self.bind_the_old(ledger, ledger.tick, phase, stream)?;
+        storages.tick += 1;
+        self.bind_the_old(storages, storages.tick, phase, stream)?;
         let (mut uses, mut bytes) = (SmallVec::<[_; 8]>::new(), Bytes::ZERO);
         for &(id, writes) in large {
-            let Some(claim) = ledger.claims.get(&id).filter(|it| it.is_bound) else { continue };
+            let Some(claim) = storages.claims.get(&id).filter(|it| it.is_bound) else { continue };
             uses.push((id, writes));
             bytes += claim.size;
             if writes && phase == Phase::Backward {
-                ledger.period.note_gradient(id, claim.size);
+                storages.period.note_gradient(id, claim.size);
             }
         }
         let Some(oldest) = uses.iter().map(|&(id, _)| id).min() else {
-            ledger.operators = FxBuildHasher.hash_one((ledger.operators, operator));
-            return match std::mem::take(&mut ledger.has_uses_to_end) {
-                true => self.runtime.end_uses(stream, &mut ledger.owner()),
+            storages.operators = FxBuildHasher.hash_one((storages.operators, operator));
+            return match std::mem::take(&mut storages.has_uses_to_end) {
+                true => self.runtime.end_uses(stream, &mut storages.owner()),
                 false => Ok(()),
             };
         };
-        self.follow_the_period(ledger, (operator, oldest), phase, &uses, bytes);
-        self.switch(ledger, &uses, stream).map(|()| ledger.operators = operator)
+        self.follow_the_period(storages, (operator, oldest), phase, &uses, bytes);
+        self.switch(storages, &uses, stream).map(|()| storages.operators = operator)
     }
 
     pub(super) fn switch(
         &self,
-        ledger: &mut Ledger,
+        storages: &mut StorageTable,
         uses: &[(ObjectId, bool)],
         stream: Stream,
     ) -> Result<()> {
-        self.park_unreachable(ledger, false)?;
-        ledger.has_uses_to_end = false;
-        let operators = std::mem::take(&mut ledger.operators);
-        self.runtime.switch_after(operators, uses, stream, &mut ledger.owner())
+        self.park_unreachable(storages, false)?;
+        storages.has_uses_to_end = false;
+        let operators = std::mem::take(&mut storages.operators);
+        self.runtime.switch_after(operators, uses, stream, &mut storages.owner())
     }
 
     /// Ends the pass if another begins with this moment.
     pub(super) fn follow_the_period(
         &self,
-        ledger: &mut Ledger,
+        storages: &mut StorageTable,
         what: impl Hash,
         phase: Phase,
         uses: &[(ObjectId, bool)],
@@ -95,69 +95,75 @@ impl Device {
     ) {
         let moment =
             Moment { token: FxBuildHasher.hash_one((what, phase as u8)), phase, uses, bytes };
-        if ledger.period.starts_over(&moment, self.runtime.scale())
+        if storages.period.starts_over(&moment, self.runtime.scale())
             && self.runtime.end_pass_if_idle()
         {
-            ledger.period.end_pass(false);
+            storages.period.end_pass(false);
             process::ON_PERIOD.lock().take().inspect(|callback| callback());
         }
-        ledger.period.note(&moment);
+        storages.period.note(&moment);
     }
 
     /// Binds what is old by `tick`.
     pub(super) fn bind_the_old(
         &self,
-        ledger: &mut Ledger,
+        storages: &mut StorageTable,
         tick: u64,
         phase: Phase,
         stream: Stream,
     ) -> Result<()> {
-        while let Some(&(id, _)) = ledger.young.front().filter(|(_, old_at)| *old_at <= tick) {
-            ledger.young.pop_front();
-            if ledger.claims.get(&id).is_some_and(|claim| claim.holds > 0) {
-                self.park_unreachable(ledger, ledger.reach == Reach::All)?;
+        while let Some(&(id, _)) = storages.young.front().filter(|(_, old_at)| *old_at <= tick) {
+            storages.young.pop_front();
+            if storages.claims.get(&id).is_some_and(|claim| claim.holds > 0) {
+                self.park_unreachable(storages, storages.reach == Reach::All)?;
             }
-            let claim = ledger.claims.get(&id).filter(|it| ledger.is_within(ledger.reach, it));
+            let claim =
+                storages.claims.get(&id).filter(|it| storages.is_within(storages.reach, it));
             let Some(size) = claim.map(|claim| claim.size) else { continue };
             if phase == Phase::Backward {
-                ledger.period.note_gradient(id, size);
+                storages.period.note_gradient(id, size);
             }
-            self.enlist(ledger, id, stream)?;
+            self.enlist(storages, id, stream)?;
         }
         Ok(())
     }
 
-    pub(super) fn enlist(&self, ledger: &mut Ledger, id: ObjectId, stream: Stream) -> Result<()> {
-        ledger.mark_bound(&[id]);
-        self.runtime.enlist(id, stream, &mut ledger.owner())
+    pub(super) fn enlist(
+        &self,
+        storages: &mut StorageTable,
+        id: ObjectId,
+        stream: Stream,
+    ) -> Result<()> {
+        storages.mark_bound(&[id]);
+        self.runtime.enlist(id, stream, &mut storages.owner())
     }
 
     /// Binds a reachable object, with a kind and a site for reports, and maybe a tier to stay in.
     pub fn label(&self, id: ObjectId, kind: Kind, site: &str, tier: Option<Tier>) -> Result<()> {
-        let (stream, ledger) = (shim::current_stream(self.index)?, &mut *self.ledger.lock());
+        let (stream, storages) = (shim::current_stream(self.index)?, &mut *self.storages.lock());
         let site = self.runtime.site(site);
-        let Some(claim) = ledger.claims.get_mut(&id).filter(|it| it.may_move) else {
+        let Some(claim) = storages.claims.get_mut(&id).filter(|it| it.may_move) else {
             return Ok(());
         };
         if claim.label.replace(site) == Some(site) && tier.is_none() {
             return Ok(());
         }
         if !claim.is_bound {
-            ledger.widen(Reach::Unsaved);
-            self.enlist(ledger, id, stream)?;
+            storages.widen(Reach::Unsaved);
+            self.enlist(storages, id, stream)?;
         }
-        ledger.has_uses_to_end = true;
+        storages.has_uses_to_end = true;
         self.runtime.bind(id, kind, site)?;
         tier.map_or(Ok(()), |tier| self.runtime.pin(id, tier))
     }
 
     /// Whether storages that the script can reach move too.
     pub fn is_binding(&self) -> bool {
-        self.ledger.lock().reach > Reach::Nothing
+        self.storages.lock().reach > Reach::Nothing
     }
 
     pub fn is_bound(&self, id: ObjectId) -> bool {
-        self.ledger.lock().claims.get(&id).is_some_and(|claim| claim.is_bound)
+        self.storages.lock().claims.get(&id).is_some_and(|claim| claim.is_bound)
     }
 
     /// The bytes of the pieces for work on lists that makes `new` bytes, unless it should run whole.

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::MutexGuard;
 
 use super::claims::decode;
-use super::ledger::{Ledger, Reach};
 use super::lines::{self, Line};
 use super::process::{self, Device};
+use super::storage_table::{Reach, StorageTable};
 use super::table::Request;
 use super::{pools, shim};
 use crate::{Addr, Allocation, Bytes, ObjectId, Result, Stream, Tier};
@@ -22,13 +22,13 @@ pub(super) fn so_far() -> u64 {
 /// Frees the object that a deleter's context names. False if it is not ours.
 pub(crate) fn free(context: u64) -> Result<bool> {
     if let Some((device, id)) = decode(context) {
-        return device.free(device.ledger.lock(), id).map(|()| true);
+        return device.free(device.storages.lock(), id).map(|()| true);
     }
     for device in process::open_devices() {
-        let mut ledger = device.ledger.lock();
-        match ledger.at_address.remove(&Addr(context)) {
+        let mut storages = device.storages.lock();
+        match storages.at_address.remove(&Addr(context)) {
             Some((id, Some(_never_claimed))) => return device.runtime.free(id).map(|()| true),
-            Some((id, None)) => return device.free(ledger, id).map(|()| true),
+            Some((id, None)) => return device.free(storages, id).map(|()| true),
             None => {}
         }
     }
@@ -48,44 +48,46 @@ impl Device {
         let wants_line = self.runtime.wants_lines();
         let line =
             wants_line.then(|| operator.flatten().or_else(|| lines::current(false))).flatten();
-        let mut ledger = self.ledger.lock();
+        let mut storages = self.storages.lock();
         if size >= self.min_object {
-            let is_short = ledger.reachable.has_lingering() && self.runtime.room() < size * 2;
-            self.park_unreachable(&mut ledger, is_short)?;
+            let is_short = storages.reachable.has_lingering() && self.runtime.room() < size * 2;
+            self.park_unreachable(&mut storages, is_short)?;
         }
         let object = match request.pool.key() {
-            None => self.runtime.allocate_from(origin, size, stream, Some(&mut ledger.owner()))?,
-            Some(pool) => MutexGuard::unlocked(&mut ledger, || {
+            None => {
+                self.runtime.allocate_from(origin, size, stream, Some(&mut storages.owner()))?
+            }
+            Some(pool) => MutexGuard::unlocked(&mut storages, || {
                 pools::allocate(&self.runtime, pool, origin, request)
             })?,
         };
         let number = BLOCKS.fetch_add(1, Ordering::Relaxed);
-        ledger.at_address.insert(object.addr, (object.id, (!object.is_pooled).then_some(number)));
+        storages.at_address.insert(object.addr, (object.id, (!object.is_pooled).then_some(number)));
         line.map_or(Ok(()), |line| self.runtime.describe(object.id, None, line))?;
         if self.runtime.may_cross() {
             self.runtime.note_result(object.id, operator.is_some());
         }
         if object.tier == Tier::Slow {
-            ledger.widen(Reach::Unsaved);
+            storages.widen(Reach::Unsaved);
         }
         if size >= self.min_object
             && !process::is_watching()
-            && self.runtime.fast_used() > ledger.rest.limit
+            && self.runtime.fast_used() > storages.rest.limit
         {
-            ledger.rest = Default::default();
+            storages.rest = Default::default();
             process::wake();
         }
         Ok(object)
     }
 
-    fn free(&self, mut ledger: MutexGuard<'_, Ledger>, id: ObjectId) -> Result<()> {
+    fn free(&self, mut storages: MutexGuard<'_, StorageTable>, id: ObjectId) -> Result<()> {
         let mut ended = Vec::new();
         // A resize frees it with its holds.
-        let outcome = self.withdraw(&mut ledger, id, &mut ended);
-        let claim = ledger.remove_claim(id);
+        let outcome = self.withdraw(&mut storages, id, &mut ended);
+        let claim = storages.remove_claim(id);
         let outcome = self.runtime.free(id).and(outcome);
         // The last reference to a storage may take the GIL.
-        drop((ledger, claim, ended));
+        drop((storages, claim, ended));
         outcome
     }
 
@@ -95,24 +97,24 @@ impl Device {
         let stream = shim::current_stream(self.index)?;
         self.take_back(id, stream)?;
         self.before_write(id, stream)?;
-        let ledger = &mut *self.ledger.lock();
-        let Some(claim) = ledger.claims.get(&id) else { return Ok(()) };
+        let storages = &mut *self.storages.lock();
+        let Some(claim) = storages.claims.get(&id) else { return Ok(()) };
         let (size, is_spilled) =
             (claim.size, || self.runtime.whereabouts(id).map(|it| it.0 == Tier::Slow));
         if must && claim.may_move && is_spilled()? {
             if !claim.is_bound {
-                self.enlist(ledger, id, stream)?;
+                self.enlist(storages, id, stream)?;
             }
             self.runtime.pin(id, Tier::Fast)?;
         }
-        if ledger.claims.get(&id).is_some_and(|claim| claim.is_bound) {
-            if must || ledger.fixed_bytes + size <= self.runtime.capacity() / 2 {
-                self.runtime.borrow_bound(&[id], stream, &mut ledger.owner_for(id))?;
+        if storages.claims.get(&id).is_some_and(|claim| claim.is_bound) {
+            if must || storages.fixed_bytes + size <= self.runtime.capacity() / 2 {
+                self.runtime.borrow_bound(&[id], stream, &mut storages.owner_for(id))?;
             }
             self.runtime.unbind(id, stream)?;
-            ledger.period.forget(id);
+            storages.period.forget(id);
         }
-        ledger.unclaim(id);
+        storages.unclaim(id);
         Ok(())
     }
 }

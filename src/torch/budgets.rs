@@ -2,9 +2,9 @@
 
 use std::sync::atomic::Ordering;
 
-use super::ledger::{Ledger, Reach, Rest};
 use super::process::{self, Device};
 use super::shim;
+use super::storage_table::{Reach, Rest, StorageTable};
 use super::table::Phase;
 use crate::{Bytes, Error, Result, Size, Tier};
 
@@ -32,7 +32,7 @@ pub(crate) fn lift() -> Result<()> {
     change(None)?;
     process::open_devices().try_for_each(Device::fix_all)?;
     process::IS_OFF.store(true, Ordering::Relaxed);
-    process::rest(Ledger::give_up_claims);
+    process::rest(StorageTable::give_up_claims);
     Ok(())
 }
 
@@ -41,35 +41,35 @@ impl Device {
         let total = self.runtime.backend().spec().fast_total;
         let share = Size::Percent(process::fraction(self.index) * 100.0).of(total);
         self.runtime.change_budget(budget, share)?;
-        let (stream, ledger) = (shim::current_stream(self.index)?, &mut *self.ledger.lock());
-        ledger.rest = Rest::default();
+        let (stream, storages) = (shim::current_stream(self.index)?, &mut *self.storages.lock());
+        storages.rest = Rest::default();
         if self.runtime.fast_used() > self.runtime.capacity() {
-            ledger.widen(Reach::Unsaved);
-            self.bind_the_old(ledger, u64::MAX, Phase::Other, stream)?;
+            storages.widen(Reach::Unsaved);
+            self.bind_the_old(storages, u64::MAX, Phase::Other, stream)?;
         }
-        self.runtime.repay_beside(stream, &mut ledger.owner())
+        self.runtime.repay_beside(stream, &mut storages.owner())
     }
 
     fn unmovable(&self) -> Bytes {
-        let ledger = self.ledger.lock();
-        let can_move = |id| ledger.claims.get(id).is_some_and(|claim| claim.may_move);
-        let others = ledger.at_address.values().filter(|(id, _)| !can_move(id));
+        let storages = self.storages.lock();
+        let can_move = |id| storages.claims.get(id).is_some_and(|claim| claim.may_move);
+        let others = storages.at_address.values().filter(|(id, _)| !can_move(id));
         others.map(|&(id, _)| self.runtime.size_of(id)).filter(|&it| it >= self.min_object).sum()
     }
 
     fn fix_all(&'static self) -> Result<()> {
         // Another thread may save one meanwhile, and only a reference keeps it from being parked.
-        let mut storages: Vec<_> = {
-            let ledger = self.ledger.lock();
-            let reachable = ledger.claims.iter().filter(|(_, claim)| claim.addr.is_some());
+        let mut retained: Vec<_> = {
+            let storages = self.storages.lock();
+            let reachable = storages.claims.iter().filter(|(_, claim)| claim.addr.is_some());
             reachable
                 .filter(|(_, it)| it.may_move && (it.is_bound || it.holds == 0))
                 .filter_map(|(&id, it)| Some((id, it.storage.retain()?)))
                 .collect()
         };
-        storages.sort_by_key(|it| it.0);
-        storages.into_iter().try_for_each(|(id, _storage)| self.fix(id, true))?;
-        self.ledger.lock().rest.limit = Bytes(u64::MAX);
+        retained.sort_by_key(|it| it.0);
+        retained.into_iter().try_for_each(|(id, _storage)| self.fix(id, true))?;
+        self.storages.lock().rest.limit = Bytes(u64::MAX);
         self.runtime.trim(Tier::Slow)
     }
 }

@@ -1,9 +1,9 @@
 //! Claiming storages, finding their claims, and parking and fetching those that are saved.
 
-use super::ledger::Ledger;
 use super::process::{self, Device, MOST_DEVICES};
 use super::shim;
 use super::storage::Storage;
+use super::storage_table::StorageTable;
 use super::table::{Phase, Saver};
 use crate::{Addr, Allocation, Bytes, ObjectId, Owner, Result, Runtime, Stream};
 
@@ -50,7 +50,7 @@ pub(crate) fn object_at(addr: Addr) -> Option<(&'static Device, ObjectId)> {
 
 /// Claims a storage and arms it, if its block is none of the `older` first ones. Gives its size too.
 /// With `ages`, it may be bound once it is old.
-pub(super) fn watch(
+pub(super) fn claim_if_new(
     storage: Storage,
     older: u64,
     ages: bool,
@@ -66,14 +66,14 @@ pub(super) fn watch(
     {
         return None;
     }
-    let ledger = &mut *device.ledger.lock();
+    let storages = &mut *device.storages.lock();
     // Under the lock, so that no claim is made after a rest has given them all up.
     if !process::is_watching() {
         return None;
     }
-    let id = device.claim(ledger, storage, (Addr(view.data), size), older)?;
+    let id = device.claim(storages, storage, (Addr(view.data), size), older)?;
     if ages && size >= device.min_object {
-        ledger.let_age(id);
+        storages.let_age(id);
     }
     Some((device, id, size))
 }
@@ -81,50 +81,54 @@ pub(super) fn watch(
 /// Keeps the block at this address from ever being claimed.
 pub(super) fn never_claim(addr: Addr) {
     for device in process::open_devices() {
-        device.ledger.lock().at_address.entry(addr).and_modify(|entry| entry.1 = None);
+        device.storages.lock().at_address.entry(addr).and_modify(|entry| entry.1 = None);
     }
 }
 
 impl Device {
     pub(super) fn claim(
         &self,
-        ledger: &mut Ledger,
+        storages: &mut StorageTable,
         storage: Storage,
         at: (Addr, Bytes),
         older: u64,
     ) -> Option<ObjectId> {
-        let &mut (id, ref mut number) = ledger.at_address.get_mut(&at.0)?;
+        let &mut (id, ref mut number) = storages.at_address.get_mut(&at.0)?;
         number.take_if(|number| *number >= older)?;
         let storage = storage.claim(context(self.index, id));
         storage.set_barrier(true);
-        ledger.add_claim(id, storage, at, at.1 >= self.min_object);
+        storages.add_claim(id, storage, at, at.1 >= self.min_object);
         Some(id)
     }
 
     pub fn object_at(&self, addr: Addr) -> Option<ObjectId> {
-        self.ledger.lock().at_address.get(&addr).map(|entry| entry.0)
+        self.storages.lock().at_address.get(&addr).map(|entry| entry.0)
     }
 
     /// Makes a held storage usable on `stream`. The caller has a tensor on it that is no hold.
     pub(super) fn fetch(&self, id: ObjectId, stream: Stream, how: Fetch) -> Result<()> {
-        let ledger = &mut *self.ledger.lock();
-        self.park_unreachable(ledger, false)?;
-        let Some(claim) = ledger.claims.get(&id).filter(|it| !it.is_bound) else { return Ok(()) };
+        let storages = &mut *self.storages.lock();
+        self.park_unreachable(storages, false)?;
+        let Some(claim) = storages.claims.get(&id).filter(|it| !it.is_bound) else { return Ok(()) };
         let was_parked = claim.addr.is_none();
-        let object = how(&self.runtime, id, stream, Some(&mut ledger.owner()))?;
+        let object = how(&self.runtime, id, stream, Some(&mut storages.owner()))?;
         if was_parked {
-            ledger.repoint(id, Some(object.addr));
-            ledger.watch(id, false);
+            storages.repoint(id, Some(object.addr));
+            storages.update_reachable(id, false);
         }
         Ok(())
     }
 
     /// Parks the saved storages that the script has let go of, or those that a quick look finds.
-    pub(super) fn park_unreachable(&self, ledger: &mut Ledger, is_thorough: bool) -> Result<()> {
+    pub(super) fn park_unreachable(
+        &self,
+        storages: &mut StorageTable,
+        is_thorough: bool,
+    ) -> Result<()> {
         let let_go =
-            ledger.reachable.take(is_thorough, |&(it, holds)| it.is_only_reached_by(holds));
+            storages.reachable.take(is_thorough, |&(it, holds)| it.is_only_reached_by(holds));
         let park = |id| {
-            ledger.repoint(id, None);
+            storages.repoint(id, None);
             self.runtime.park(id)
         };
         // None may be left out of `reachable` and not be parked, whatever fails.

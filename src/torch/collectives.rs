@@ -69,7 +69,7 @@ fn takes_addresses_at_once(device: &Device) -> bool {
 /// Takes over these uses, and ends them with `work`.
 pub(super) fn add(work: Work, uses: Vec<(&'static Device, ObjectId)>, is_async: bool) {
     for &(device, id) in uses.iter().filter(|it| takes_addresses_at_once(it.0)) {
-        device.ledger.lock().set_served(id, true);
+        device.storages.lock().set_served(id, true);
     }
     let waiter = (!is_async).then(|| thread::current().id());
     put_back(InFlight { work, uses, waiter, began: Instant::now(), steps: 0 });
@@ -111,11 +111,11 @@ fn look_at_one(steps: u32) -> Result<bool> {
         if !is_served && extensions::are_loaded() {
             device.fix(id, false)?;
         }
-        let ledger = &mut *device.ledger.lock();
+        let storages = &mut *device.storages.lock();
         if is_served {
-            ledger.set_served(id, false);
+            storages.set_served(id, false);
         }
-        ledger.end_use(id, true);
+        storages.end_use(id, true);
     }
     Ok(true)
 }

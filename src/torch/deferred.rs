@@ -120,7 +120,7 @@ pub(crate) fn is_wanted(wise: &RowWise, goes_on: bool) -> bool {
         let phase = shim::current_phase();
         // A whole loss has three such matrices at its peak.
         let to_come = if kind == RowKind::Map && phase != Phase::Backward { 3 } else { 2 };
-        let widths = &device.ledger.lock().widths;
+        let widths = &device.storages.lock().widths;
         // A loss that was tiled once stays so, since passes that are alike can share a plan.
         widths.may_start(width, kind, phase)
             && (widths.is_of_a_loss(width) || device.runtime.is_short_of(size * to_come))
@@ -156,7 +156,7 @@ fn take_over(
         (is_softmax || nodes().any(|it| it.has_softmax), nodes().count() > 0);
     let is_last = matches!(wise.kind, RowKind::Reduce | RowKind::LogSumExp | RowKind::Total);
     if is_last && has_softmax {
-        device.ledger.lock().widths.note_loss(wise.width);
+        device.storages.lock().widths.note_loss(wise.width);
     }
     let work = match (wise.kind, call) {
         (RowKind::Spread, _) => Work::Spread(wise.spread_rows, wise.spread),
@@ -216,7 +216,7 @@ fn compute_whole(id: ObjectId) -> Result<u64> {
     let Some((node, output)) = with_all(|all| all.storages.get_mut(&id).and_then(take)) else {
         return Ok(storage.storage().view().context);
     };
-    device.ledger.lock().widths.note_settled(width, node.has_softmax);
+    device.storages.lock().widths.note_settled(width, node.has_softmax);
     let chain = Chain::of(&node);
     let spare = || chain.spare_leaf(&node).filter(|_| Arc::strong_count(&node) == 2);
     let reused = || Some(Output { storage: device.give_up_leaf(spare()?)?, rows: 0 });
@@ -285,7 +285,7 @@ impl Device {
 
     fn output_for(&self, node: &Node) -> Result<Output> {
         let storage = Retained::new(self.index, Bytes(node.rows * node.row_size), Content::Any)?;
-        claims::watch(storage.storage(), 0, binding::is_of_the_job());
+        claims::claim_if_new(storage.storage(), 0, binding::is_of_the_job());
         Ok(Output { storage, rows: 0 })
     }
 

@@ -4,11 +4,11 @@
 //! So it may have a tensor that is parked, on *loan*. A loan is a hold with no reference, so it ends
 //! with the storage at the latest.
 
-use super::ledger::{Ledger, Loan};
 use super::process::Device;
+use super::storage_table::{Loan, StorageTable};
 use crate::{ObjectId, Result, SiteId, Stream};
 
-impl Ledger {
+impl StorageTable {
     /// False if it can't be parked.
     fn lend(&mut self, id: ObjectId, loan: Loan) -> bool {
         let Some(claim) = self.claims.get_mut(&id).filter(|it| it.may_move && !it.is_bound) else {
@@ -24,41 +24,41 @@ impl Ledger {
 impl Device {
     /// Saves a buffer that the graph goes on using.
     pub(super) fn save_for_graph(&self, id: ObjectId, site: SiteId, stream: Stream) -> Result<()> {
-        let mut ledger = self.ledger.lock();
-        let is_new = ledger.claims.get(&id).is_some_and(|it| it.loan.is_none() && it.users == 0);
-        if is_new && ledger.lend(id, Loan::InUse) {
-            self.announce(ledger, id, site, stream)
+        let mut storages = self.storages.lock();
+        let is_new = storages.claims.get(&id).is_some_and(|it| it.loan.is_none() && it.users == 0);
+        if is_new && storages.lend(id, Loan::InUse) {
+            self.announce(storages, id, site, stream)
         } else {
             Ok(())
         }
     }
 
     pub(super) fn park_for_graph(&self, id: ObjectId) -> Result<()> {
-        let ledger = &mut *self.ledger.lock();
-        let claim = ledger.claims.get_mut(&id).filter(|it| it.can_be_bound() && it.users == 0);
+        let storages = &mut *self.storages.lock();
+        let claim = storages.claims.get_mut(&id).filter(|it| it.can_be_bound() && it.users == 0);
         let Some(loan @ Loan::InUse) = claim.and_then(|it| it.loan.as_mut()) else { return Ok(()) };
         *loan = Loan::Idle;
-        ledger.reachable.remove(id);
-        ledger.repoint(id, None);
+        storages.reachable.remove(id);
+        storages.repoint(id, None);
         self.runtime.park(id)
     }
 
     /// In place of an unpack. The storage is fetched when the graph comes to it.
     pub fn lend_to_backward(&self, id: ObjectId) -> bool {
-        !self.is_capturing() && self.ledger.lock().lend(id, Loan::Idle)
+        !self.is_capturing() && self.storages.lock().lend(id, Loan::Idle)
     }
 
     /// Fetches a storage that is about to be used, if it may be parked.
     pub(super) fn take_back(&'static self, id: ObjectId, stream: Stream) -> Result<()> {
-        if !self.ledger.lock().is_away(id) {
+        if !self.storages.lock().is_away(id) {
             return Ok(());
         }
         self.unpack(id, stream).and_then(|()| self.end_loan(id))
     }
 
     pub(super) fn end_loan(&self, id: ObjectId) -> Result<()> {
-        let mut ledger = self.ledger.lock();
-        let loan = ledger.claims.get_mut(&id).and_then(|claim| claim.loan.take());
-        loan.map_or(Ok(()), |_| self.release_in(ledger, id))
+        let mut storages = self.storages.lock();
+        let loan = storages.claims.get_mut(&id).and_then(|claim| claim.loan.take());
+        loan.map_or(Ok(()), |_| self.release_in(storages, id))
     }
 }

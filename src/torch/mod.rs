@@ -1,8 +1,8 @@
 //! The Rust side of the shim, the C++ library in `shim/` that is all that touches PyTorch's C++.
 //!
-//! From the bottom up: `table` and `shim` are the calls across. `ledger` is what is known of one
+//! From the bottom up: `table` and `shim` are the calls across. `storages` is what is known of one
 //! device's storages, and `process` has the devices. `claims`, `binding`, `recording`,
-//! `rebuilding`, `saving`, `loans`, `compiled` and `blocks` change a ledger as the job goes on, and
+//! `rebuilding`, `saving`, `loans`, `compiled` and `blocks` change a storage table as the job goes on, and
 //! `operators` drives them.
 //! `deferred` puts row-wise operators off, and runs their `tiles` as one operator.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
@@ -16,7 +16,6 @@ pub(crate) mod compiled;
 pub(crate) mod deferred;
 pub(crate) mod extensions;
 mod leaves;
-pub(crate) mod ledger;
 pub(crate) mod lineage;
 pub(crate) mod lines;
 mod loans;
@@ -35,6 +34,7 @@ pub(crate) mod sharing;
 pub(crate) mod shim;
 pub(crate) mod steps;
 pub(crate) mod storage;
+pub(crate) mod storage_table;
 pub(crate) mod table;
 pub(crate) mod tiles;
 pub(crate) mod triton;

@@ -1,4 +1,4 @@
-//! The stream of operators, and the barrier: what each does to the ledger.
+//! The stream of operators, and the barrier: what each does to the storage table.
 //!
 //! An address that is taken inside an operator is *borrowed* until that ends. Any other may be kept,
 //! so its object is *fixed*: it never moves again, and nothing is rebuilt from it.
@@ -137,7 +137,7 @@ pub(crate) fn end(results: &[Option<Storage>], recorded: Option<Recorded>) -> Op
     let mut running = with_running(Vec::pop).flatten()?;
     let first_block = running.first_block;
     let born = |result: &Option<Storage>| {
-        claims::watch((*result)?, first_block?, binding::is_of_the_job())
+        claims::claim_if_new((*result)?, first_block?, binding::is_of_the_job())
     };
     let born: SmallVec<[_; 2]> = results.iter().map(born).collect();
     if let Some((inputs, recorded)) = running.inputs.take().zip(recorded) {
@@ -169,16 +169,16 @@ pub(crate) fn outlast(operands: &[Operand], work: Option<Work>, is_async: bool) 
     let uses = with_running(|all| all.last_mut().map(|it| std::mem::take(&mut it.uses)));
     let mut lasting = Vec::new();
     for (device, id, _) in uses.flatten().unwrap_or_default() {
-        let ledger = device.ledger.lock();
+        let storages = device.storages.lock();
         // The work keeps its tensors alive, and a temporary would outlive its last use by far.
-        let is_worth_it = |it: &_| !is_async || ledger.is_old(it);
-        let lasts = ledger.claims.get(&id).is_some_and(|it| it.may_move && is_worth_it(it));
-        drop(ledger);
+        let is_worth_it = |it: &_| !is_async || storages.is_old(it);
+        let lasts = storages.claims.get(&id).is_some_and(|it| it.may_move && is_worth_it(it));
+        drop(storages);
         if lasts && work.is_some() {
             lasting.push((device, id));
         } else {
             device.fix(id, false)?;
-            device.ledger.lock().end_use(id, true);
+            device.storages.lock().end_use(id, true);
         }
     }
     if let Some(work) = work.filter(|_| !lasting.is_empty()) {
@@ -216,18 +216,18 @@ pub(crate) fn expose_unless_borrowed(context: u64) -> Result<()> {
 impl Device {
     /// Tells the runtime what an operator works on, once that is as near as it can be brought.
     fn note_operands(&self, operands: &[Operand], line: Option<Line>) {
-        let ledger = self.ledger.lock();
+        let storages = self.storages.lock();
         let object = |operand: &Operand| match claims::decode(operand.context) {
             Some((device, id)) => (device.index == self.index).then_some(id),
-            None => ledger.at_address.get(&Addr(operand.context)).map(|entry| entry.0),
+            None => storages.at_address.get(&Addr(operand.context)).map(|entry| entry.0),
         };
         let is_large = |id| self.runtime.size_of(id) >= self.min_object;
-        let is_fixed = |id| ledger.claims.get(&id).map_or_else(|| is_large(id), |it| it.is_fixed);
+        let is_fixed = |id| storages.claims.get(&id).map_or_else(|| is_large(id), |it| it.is_fixed);
         let mut objects: SmallVec<[_; 8]> =
             operands.iter().filter_map(object).map(|id| (id, is_fixed(id))).collect();
         objects.sort();
         objects.dedup();
-        self.runtime.note_operands(&objects, line, ledger.fixed_bytes);
+        self.runtime.note_operands(&objects, line, storages.fixed_bytes);
     }
 }
 
@@ -250,17 +250,17 @@ impl Running {
             return wanted.iter().try_for_each(|&(_, id, _)| device.fix(id, false));
         }
         let stream = shim::current_stream(device.index)?;
-        let mut ledger = device.ledger.lock();
-        if ledger.latest_stream.replace(stream) != Some(stream) {
+        let mut storages = device.storages.lock();
+        if storages.latest_stream.replace(stream) != Some(stream) {
             device.runtime.meet_stream(stream)?;
         }
-        if wanted.iter().any(|it| ledger.is_away(it.1)) {
+        if wanted.iter().any(|it| storages.is_away(it.1)) {
             let fetch = || wanted.iter().try_for_each(|it| device.take_back(it.1, stream));
-            MutexGuard::unlocked(&mut ledger, fetch)?;
+            MutexGuard::unlocked(&mut storages, fetch)?;
         }
         let mut large = SmallVec::<[(ObjectId, bool); 8]>::new();
         for &(_, id, access) in wanted {
-            let Some(claim) = ledger.claims.get_mut(&id) else { continue };
+            let Some(claim) = storages.claims.get_mut(&id) else { continue };
             // A checksum finds a write only if the runtime has heard of the use.
             let is_unheard = || self.is_in_reader || !binding::is_of_the_job();
             let access =
@@ -278,26 +278,26 @@ impl Running {
             }
         }
         if !large.is_empty() {
-            let outcome = device.before_operator(&mut ledger, self.operator, &large, stream);
+            let outcome = device.before_operator(&mut storages, self.operator, &large, stream);
             large
                 .iter()
-                .for_each(|it| _ = ledger.claims.entry(it.0).and_modify(|it| it.entering = 0));
+                .for_each(|it| _ = storages.claims.entry(it.0).and_modify(|it| it.entering = 0));
             outcome?;
         }
         let mut relied_on = SmallVec::<[ObjectId; 2]>::new();
         for &(_, id, _) in wanted.iter().filter(|it| it.2 != Access::Read) {
-            let Some(claim) = ledger.claims.get_mut(&id) else { continue };
+            let Some(claim) = storages.claims.get_mut(&id) else { continue };
             claim.value = None;
             relied_on.extend(claim.is_relied_on().then_some(id));
         }
-        drop(ledger);
+        drop(storages);
         relied_on.into_iter().try_for_each(|id| device.before_write(id, stream))
     }
 
     fn leave(&self) {
         for uses in self.uses.chunk_by(|one, other| one.0.index == other.0.index) {
-            let ledger = &mut *uses[0].0.ledger.lock();
-            uses.iter().for_each(|&(_, id, access)| ledger.end_use(id, access == Access::Write));
+            let storages = &mut *uses[0].0.storages.lock();
+            uses.iter().for_each(|&(_, id, access)| storages.end_use(id, access == Access::Write));
         }
     }
 }

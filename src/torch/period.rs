@@ -20,14 +20,14 @@ pub(super) struct Moment<'a> {
 
 #[derive(Default)]
 pub(crate) struct Period {
-    pass: Pass,
+    pass: PassSoFar,
     /// Whether the job has ever marked a step, and the token that usually follows that.
     is_hinted: bool,
     usual_opening: Option<u64>,
 }
 
 #[derive(Default)]
-struct Pass {
+struct PassSoFar {
     opening: Option<u64>,
     /// Whether it began where the job ended a step.
     follows_hint: bool,

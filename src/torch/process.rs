@@ -7,9 +7,9 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
 
-use super::ledger::{Ledger, Reach};
 use super::occupancy::Occupancy;
 use super::shim;
+use super::storage_table::{Reach, StorageTable};
 use crate::backend::limits::LOCAL_RANKS;
 use crate::policy::Registry;
 use crate::policy::halo::Halo;
@@ -30,10 +30,10 @@ static WISHES: Mutex<Wishes> =
 static IS_WATCHING: AtomicBool = AtomicBool::new(true);
 /// A bit for each device.
 static RECORDS_LINEAGE: AtomicU64 = AtomicU64::new(0);
-/// It orders the changes between resting and watching, and is taken after a ledger's lock.
+/// It orders the changes between resting and watching, and is taken after a storage table's lock.
 static HAS_CLAIMS: Mutex<bool> = Mutex::new(true);
 static ON_WAKING: OnceLock<fn()> = OnceLock::new();
-/// It is called once, under a ledger's lock, when the job is first seen to repeat itself unasked.
+/// It is called once, under a storage table's lock, when the job is first seen to repeat itself unasked.
 pub(crate) static ON_PERIOD: Mutex<Option<fn()>> = Mutex::new(None);
 /// Runs a function with the GIL held.
 pub(crate) static WITH_GIL: OnceLock<fn(&mut dyn FnMut())> = OnceLock::new();
@@ -61,8 +61,8 @@ pub(crate) struct Device {
     pub index: usize,
     pub runtime: Runtime,
     /// Taken before the runtime's lock. Nothing waits for the GIL, or runs Python, under either.
-    pub ledger: Mutex<Ledger>,
-    /// Taken before the ledger's lock, by a rebuild and by a write to what one may read.
+    pub storages: Mutex<StorageTable>,
+    /// Taken before the storage table's lock, by a rebuild and by a write to what one may read.
     pub rebuilding: ReentrantMutex<()>,
     pub is_capturing: AtomicBool,
     pub occupancy: Arc<Occupancy>,
@@ -173,12 +173,12 @@ pub(crate) fn device(index: usize) -> Result<&'static Device> {
         runtime.begin_survey()?;
     }
     let reach = if needs_all { Reach::Unsaved } else { Reach::Nothing };
-    let ledger = Mutex::new(Ledger { reach, ..Ledger::default() });
+    let storages = Mutex::new(StorageTable { reach, ..StorageTable::default() });
     DEVICE_LIMIT.fetch_max(index + 1, Ordering::Release);
     let device = slot.get_or_init(|| Device {
         index,
         runtime,
-        ledger,
+        storages,
         rebuilding,
         is_capturing,
         occupancy,
@@ -227,12 +227,12 @@ pub(crate) fn is_watching() -> bool {
 }
 
 /// Stops watching. Once `give_up` has left no claim on any device, operators skip the shim.
-pub(super) fn rest(give_up: impl Fn(&mut Ledger) -> bool) {
+pub(super) fn rest(give_up: impl Fn(&mut StorageTable) -> bool) {
     let mut has_claims = HAS_CLAIMS.lock();
     IS_WATCHING.store(false, Ordering::Relaxed);
     if *has_claims {
         let are_gone = MutexGuard::unlocked(&mut has_claims, || {
-            open_devices().all(|device| give_up(&mut device.ledger.lock()))
+            open_devices().all(|device| give_up(&mut device.storages.lock()))
         });
         // Another thread may have ended the rest meanwhile.
         *has_claims = !are_gone || is_watching();
@@ -252,7 +252,7 @@ pub(super) fn wake() {
     }
 }
 
-/// Has `callback` called as each rest ends, on any thread and maybe under a ledger's lock.
+/// Has `callback` called as each rest ends, on any thread and maybe under a storage table's lock.
 pub(crate) fn on_waking(callback: fn()) {
     ON_WAKING.get_or_init(|| callback);
 }

@@ -3,11 +3,11 @@
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
-use super::ledger::{Claim, Input, Ledger, Offer};
 use super::lineage::Standing;
 use super::process::{self, Device};
 use super::program::Program;
 use super::storage::Retained;
+use super::storage_table::{Claim, Input, Offer, StorageTable};
 use super::{claims, shim};
 use crate::policy::recompute::Quote;
 use crate::timing::Cost;
@@ -19,36 +19,36 @@ const SECONDS_TO_QUEUE: f64 = 15e-6;
 impl Device {
     /// Offers to rebuild an object that has just been saved. What it gives has to be dropped outside
     /// the lock.
-    pub(super) fn offer(&self, ledger: &mut Ledger, id: ObjectId) -> Result<Vec<Retained>> {
-        let program = self.program(ledger, id);
-        let retain = |input| ledger.claims.get(input)?.storage.retain();
+    pub(super) fn offer(&self, storages: &mut StorageTable, id: ObjectId) -> Result<Vec<Retained>> {
+        let program = self.program(storages, id);
+        let retain = |input| storages.claims.get(input)?.storage.retain();
         let inputs = program.iter().flat_map(|program| &program.inputs);
-        let storages: Vec<Retained> = inputs.filter_map(retain).collect();
-        let program = program.filter(|program| program.inputs.len() == storages.len());
+        let retained: Vec<Retained> = inputs.filter_map(retain).collect();
+        let program = program.filter(|program| program.inputs.len() == retained.len());
         let quote = program.as_ref().map(|program| self.price(program));
         let is_accepted = self.runtime.offer(id, quote.as_ref())?;
-        let Some(program) = program.filter(|_| is_accepted) else { return Ok(storages) };
+        let Some(program) = program.filter(|_| is_accepted) else { return Ok(retained) };
         for &input in &program.inputs {
-            ledger.hold(input);
-            ledger.claims.entry(input).and_modify(|claim| claim.readers.push(id));
+            storages.hold(input);
+            storages.claims.entry(input).and_modify(|claim| claim.readers.push(id));
         }
         let inputs =
-            storages.into_iter().map(|storage| Input { storage, copied_on: None }).collect();
+            retained.into_iter().map(|storage| Input { storage, copied_on: None }).collect();
         let offer = Some(Box::new(Offer { program, inputs }));
-        ledger.claims.entry(id).and_modify(|claim| claim.offer = offer);
+        storages.claims.entry(id).and_modify(|claim| claim.offer = offer);
         Ok(Vec::new())
     }
 
-    fn program(&self, ledger: &Ledger, id: ObjectId) -> Option<Program> {
-        let standing = |object, value| match ledger.claims.get(&object) {
+    fn program(&self, storages: &StorageTable, id: ObjectId) -> Option<Program> {
+        let standing = |object, value| match storages.claims.get(&object) {
             Some(claim) if claim.value != Some(value) => Standing::Gone,
             Some(claim) if claim.holds > 0 || claim.size < self.min_object => Standing::Kept,
-            Some(claim) if claim.born_in != ledger.lineage.epoch() => Standing::Lasting,
+            Some(claim) if claim.born_in != storages.lineage.epoch() => Standing::Lasting,
             Some(_) => Standing::Passing,
             None => Standing::Gone,
         };
-        let claim = ledger.claims.get(&id).filter(|claim| claim.offer.is_none())?;
-        ledger.lineage.program(claim.value?, standing)
+        let claim = storages.claims.get(&id).filter(|claim| claim.offer.is_none())?;
+        storages.lineage.program(claim.value?, standing)
     }
 
     fn seconds_for(&self, program: &Program) -> f64 {
@@ -69,21 +69,21 @@ impl Device {
     /// Ends an object's offer, and those that only it kept. They have to be dropped outside the lock.
     pub(super) fn withdraw(
         &self,
-        ledger: &mut Ledger,
+        storages: &mut StorageTable,
         id: ObjectId,
         ended: &mut Vec<Offer>,
     ) -> Result<()> {
         let mut waiting = SmallVec::<[_; 4]>::from_slice(&[id]);
         while let Some(id) = waiting.pop() {
-            let Some(offer) = ledger.claims.get_mut(&id).and_then(|it| it.offer.take()) else {
+            let Some(offer) = storages.claims.get_mut(&id).and_then(|it| it.offer.take()) else {
                 continue;
             };
             let held: Vec<ObjectId> = offer.held().collect();
             ended.push(*offer);
             self.runtime.withdraw(id)?;
             for input in held {
-                ledger.claims.entry(input).and_modify(|it| it.readers.retain(|it| *it != id));
-                if ledger.release(input) {
+                storages.claims.entry(input).and_modify(|it| it.readers.retain(|it| *it != id));
+                if storages.release(input) {
                     self.runtime.unsave(input)?;
                     waiting.push(input);
                 }
@@ -94,12 +94,12 @@ impl Device {
 
     /// Before an object's content changes. What was dropped in reliance on it gets a copy.
     pub(super) fn before_write(&self, id: ObjectId, stream: Stream) -> Result<()> {
-        let mut ledger = self.ledger.lock();
-        let Some(claim) = ledger.claims.get_mut(&id) else { return Ok(()) };
+        let mut storages = self.storages.lock();
+        let Some(claim) = storages.claims.get_mut(&id) else { return Ok(()) };
         claim.value = None;
         let (is_needed, replayed_on) = (claim.is_needed_to_rebuild(), claim.replayed_on.take());
         let is_leaf = claim.leaf.strong_count() > 0;
-        drop(ledger);
+        drop(storages);
         if is_leaf {
             self.replace_leaf(id, stream)?;
         }
@@ -112,43 +112,44 @@ impl Device {
     fn free_from_offers(&self, id: ObjectId, stream: Stream) -> Result<()> {
         let (mut ended, mut replaced) = (Vec::new(), Vec::new());
         let _alone = self.rebuilding.lock();
-        let mut ledger = self.ledger.lock();
-        self.withdraw(&mut ledger, id, &mut ended)?;
-        let readers = |ledger: &Ledger| ledger.claims.get(&id).map(|claim| claim.readers.clone());
-        for reader in readers(&ledger).unwrap_or_default() {
+        let mut storages = self.storages.lock();
+        self.withdraw(&mut storages, id, &mut ended)?;
+        let readers =
+            |storages: &StorageTable| storages.claims.get(&id).map(|claim| claim.readers.clone());
+        for reader in readers(&storages).unwrap_or_default() {
             if !self.runtime.is_dropped(reader) {
-                self.withdraw(&mut ledger, reader, &mut ended)?;
+                self.withdraw(&mut storages, reader, &mut ended)?;
             }
         }
-        let needed = ledger.claims.get(&id).filter(|claim| !claim.readers.is_empty());
+        let needed = storages.claims.get(&id).filter(|claim| !claim.readers.is_empty());
         let Some(original) = needed.and_then(|claim| claim.storage.retain()) else { return Ok(()) };
         // The copy reads its address once it has allocated.
-        ledger.claims.entry(id).and_modify(Claim::begin_use);
-        let copy = MutexGuard::unlocked(&mut ledger, || {
+        storages.claims.entry(id).and_modify(Claim::begin_use);
+        let copy = MutexGuard::unlocked(&mut storages, || {
             let original = original;
             self.runtime.refuse_in_capture(id).and_then(|()| original.storage().copy())
         });
-        ledger.end_use(id, false);
+        storages.end_use(id, false);
         let copy = copy?;
-        for reader in readers(&ledger).unwrap_or_default() {
-            let offer = ledger.claims.get_mut(&reader).and_then(|claim| claim.offer.as_mut());
+        for reader in readers(&storages).unwrap_or_default() {
+            let offer = storages.claims.get_mut(&reader).and_then(|claim| claim.offer.as_mut());
             let Some(Offer { program, inputs }) = offer.map(Box::as_mut) else { continue };
             for (_, input) in program.inputs.iter().zip(inputs).filter(|it| *it.0 == id) {
                 let copy = Input { storage: copy.clone(), copied_on: Some(stream) };
                 replaced.push(std::mem::replace(input, copy));
             }
-            if ledger.release(id) {
+            if storages.release(id) {
                 self.runtime.unsave(id)?;
             }
         }
-        ledger.claims.entry(id).and_modify(|claim| claim.readers.clear());
-        drop(ledger);
+        storages.claims.entry(id).and_modify(|claim| claim.readers.clear());
+        drop(storages);
         Ok(())
     }
 
     /// Keeps an object from being dropped. True if it has been already. Any allocation may drop one, on
-    /// any thread, but only under the ledger's lock.
-    pub(super) fn keep_unless_dropped(&self, _: &Ledger, id: ObjectId) -> bool {
+    /// any thread, but only under the storage table's lock.
+    pub(super) fn keep_unless_dropped(&self, _: &StorageTable, id: ObjectId) -> bool {
         self.runtime.withdraw(id).is_ok_and(|is_there| !is_there)
     }
 
@@ -158,11 +159,11 @@ impl Device {
         let _alone = self.rebuilding.lock();
         let mut chain = vec![id];
         while let Some(&id) = chain.last() {
-            let ledger = self.ledger.lock();
-            let offer = ledger.claims.get(&id).and_then(|claim| claim.offer.as_ref());
+            let storages = self.storages.lock();
+            let offer = storages.claims.get(&id).and_then(|claim| claim.offer.as_ref());
             let missing = offer
-                .and_then(|offer| offer.held().find(|&it| self.keep_unless_dropped(&ledger, it)));
-            drop(ledger);
+                .and_then(|offer| offer.held().find(|&it| self.keep_unless_dropped(&storages, it)));
+            drop(storages);
             match missing {
                 Some(input) => chain.push(input),
                 None => chain.pop().map_or(Ok(()), |ready| self.rebuild(ready))?,
@@ -173,7 +174,7 @@ impl Device {
 
     /// None of its inputs may be missing.
     fn rebuild(&'static self, id: ObjectId) -> Result<()> {
-        let offer = self.ledger.lock().claims.get_mut(&id).and_then(|claim| claim.offer.take());
+        let offer = self.storages.lock().claims.get_mut(&id).and_then(|claim| claim.offer.take());
         let Some(offer) = offer else { return Ok(()) };
         let mut in_use = Vec::new();
         self.runtime.begin_rebuild();
@@ -181,11 +182,11 @@ impl Device {
         let outcome = self.replay(&offer, &mut in_use).and_then(|it| self.adopt(id, &it, seconds));
         self.runtime.end_rebuild();
         let mut ended = Vec::new();
-        let mut ledger = self.ledger.lock();
-        in_use.iter().for_each(|(input, _)| ledger.end_use(*input, false));
-        ledger.claims.entry(id).and_modify(|claim| claim.offer = Some(offer));
-        let outcome = outcome.and_then(|()| self.withdraw(&mut ledger, id, &mut ended));
-        drop(ledger);
+        let mut storages = self.storages.lock();
+        in_use.iter().for_each(|(input, _)| storages.end_use(*input, false));
+        storages.claims.entry(id).and_modify(|claim| claim.offer = Some(offer));
+        let outcome = outcome.and_then(|()| self.withdraw(&mut storages, id, &mut ended));
+        drop(storages);
         outcome
     }
 
@@ -214,36 +215,36 @@ impl Device {
 
     /// Begins the use of an input, which is no part of the pass.
     fn borrow(&self, id: ObjectId, stream: Stream) -> Result<()> {
-        let mut ledger = self.ledger.lock();
-        let Some(claim) = ledger.claims.get_mut(&id) else { return Ok(()) };
+        let mut storages = self.storages.lock();
+        let Some(claim) = storages.claims.get_mut(&id) else { return Ok(()) };
         claim.begin_use();
         claim.replayed_on = Some(stream);
         if !claim.is_bound {
-            drop(ledger);
+            drop(storages);
             return self.fetch(id, stream, Runtime::borrow);
         }
         claim.entering = 1;
-        let outcome = self.runtime.borrow_bound(&[id], stream, &mut ledger.owner());
-        ledger.claims.entry(id).and_modify(|claim| claim.entering = 0);
+        let outcome = self.runtime.borrow_bound(&[id], stream, &mut storages.owner());
+        storages.claims.entry(id).and_modify(|claim| claim.entering = 0);
         outcome
     }
 
     /// Takes the memory of `rebuilt`, which must not be used again.
     fn adopt(&self, id: ObjectId, rebuilt: &Retained, seconds: f64) -> Result<()> {
         let foreign = Error::Object { id, problem: "was rebuilt in memory that is not ours" };
-        let (view, ledger) = (rebuilt.storage().view(), &mut *self.ledger.lock());
+        let (view, storages) = (rebuilt.storage().view(), &mut *self.storages.lock());
         let at = (Addr(view.data), Bytes(view.size));
-        let source = self.claim(ledger, rebuilt.storage(), at, 0).ok_or(foreign)?;
-        self.runtime.restore(id, source, seconds).map(|()| ledger.repoint(source, None))
+        let source = self.claim(storages, rebuilt.storage(), at, 0).ok_or(foreign)?;
+        self.runtime.restore(id, source, seconds).map(|()| storages.repoint(source, None))
     }
 
     /// Forgets the lineage, which is of use only until what it led to has been saved.
-    pub(super) fn end_epoch(&self, mut ledger: MutexGuard<'_, Ledger>) {
-        ledger.lineage.end_epoch();
-        ledger.reachable.start_over();
-        ledger.kept_bytes = Default::default();
-        let kept = std::mem::take(&mut ledger.kept);
-        drop((ledger, kept));
+    pub(super) fn end_epoch(&self, mut storages: MutexGuard<'_, StorageTable>) {
+        storages.lineage.end_epoch();
+        storages.reachable.start_over();
+        storages.kept_bytes = Default::default();
+        let kept = std::mem::take(&mut storages.kept);
+        drop((storages, kept));
         process::record_lineage(self.index, self.runtime.may_rebuild());
     }
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::ledger::Ledger;
 use super::lineage::{Node, ValueId};
 use super::process::{self, Device};
 use super::program::Call;
+use super::storage_table::StorageTable;
 use super::table::{Access, Operand, Recording, Saver};
 use super::{claims, shim};
 use crate::{Bytes, ObjectId};
@@ -58,18 +58,18 @@ impl Inputs {
             return process::open_devices().all(|it| !it.is_capturing()).then_some(inputs);
         };
         let (device, _) = claims::decode(first.context).filter(|it| !it.0.is_capturing())?;
-        let ledger = &mut *device.ledger.lock();
+        let storages = &mut *device.storages.lock();
         for operand in operands {
             let (_, id) =
                 claims::decode(operand.context).filter(|it| it.0.index == device.index)?;
             // Whoever has its address could write to it unseen.
-            let size = ledger.claims.get(&id).filter(|it| it.users == 0)?.size;
+            let size = storages.claims.get(&id).filter(|it| it.users == 0)?.size;
             let is_once =
                 || operands.iter().filter(|it| it.context == operand.context).count() == 1;
             if operand.is_input {
                 inputs.values.push(match operand.is_filled && is_once() {
-                    true => ledger.blank(device.index, id, size),
-                    false => ledger.value_of(id, device.min_object)?,
+                    true => storages.blank(device.index, id, size),
+                    false => storages.value_of(id, device.min_object)?,
                 });
                 inputs.written.extend((operand.access == Access::Write).then_some(id));
             }
@@ -83,24 +83,24 @@ impl Inputs {
             recorded;
         let devices = || uses.iter().map(|it| it.0).chain(born.iter().flatten().map(|it| it.0));
         let Some(device) = devices().next() else { return };
-        let mut ledger = device.ledger.lock();
+        let mut storages = device.storages.lock();
         // An operand is missing from its uses once it is fixed, and from the claims once resized.
         let is_whole = uses.len() >= self.values.len()
-            && uses.iter().all(|used| ledger.claims.contains_key(&used.1))
-            && self.values.iter().all(|&input| ledger.lineage.knows(input));
+            && uses.iter().all(|used| storages.claims.contains_key(&used.1))
+            && self.values.iter().all(|&input| storages.lineage.knows(input));
         if !is_whole || devices().any(|other| other.index != device.index) {
             return;
         }
-        if plan != 0 && !ledger.lineage.is_worth_planning(plan) {
+        if plan != 0 && !storages.lineage.is_worth_planning(plan) {
             return;
         }
         let (born, reused) = born.split_at(born.len() - reused);
         for result in reused {
-            let value = result.and_then(|(_, id, _)| ledger.value_of(id, device.min_object));
+            let value = result.and_then(|(_, id, _)| storages.value_of(id, device.min_object));
             let Some(value) = value else { return };
             self.values.push(value);
         }
-        let Ledger { lineage, claims, .. } = &mut *ledger;
+        let StorageTable { lineage, claims, .. } = &mut *storages;
         let results = born.iter().map(|it| it.map(|it| (it.1, it.2))).collect();
         lineage.add(Node { call: Arc::new(call), operator, work, inputs: self.values, results });
         for id in born.iter().flatten().map(|it| it.1).chain(self.written) {
@@ -114,12 +114,12 @@ impl Inputs {
             lineage.add_inverse(Arc::new(inverse), result);
         }
         if lineage.is_full() {
-            device.end_epoch(ledger);
+            device.end_epoch(storages);
         }
     }
 }
 
-impl Ledger {
+impl StorageTable {
     /// A value of an object's whose content does not matter.
     fn blank(&mut self, device: usize, id: ObjectId, size: Bytes) -> ValueId {
         let (call, results) = (Arc::new(Call::Blank(device, size)), smallvec![Some((id, size))]);

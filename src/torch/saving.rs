@@ -2,45 +2,45 @@
 
 use parking_lot::MutexGuard;
 
-use super::ledger::{Ledger, Reach};
 use super::process::{self, Device};
 use super::shim;
+use super::storage_table::{Reach, StorageTable};
 use super::table::Phase;
 use crate::{Bytes, ObjectId, Result, Runtime, SiteId, Stream};
 
 impl Device {
     /// Tells the runtime of a hold.
     pub fn save(&self, id: ObjectId, site: SiteId, stream: Stream) -> Result<()> {
-        let ledger = self.ledger.lock();
+        let storages = self.storages.lock();
         // A compiled graph has saved it already.
         let is_news =
-            ledger.claims.get(&id).is_some_and(|it| it.loan.is_none() && it.addr.is_some());
-        if is_news { self.announce(ledger, id, site, stream) } else { Ok(()) }
+            storages.claims.get(&id).is_some_and(|it| it.loan.is_none() && it.addr.is_some());
+        if is_news { self.announce(storages, id, site, stream) } else { Ok(()) }
     }
 
     pub(super) fn announce(
         &self,
-        guard: MutexGuard<'_, Ledger>,
+        guard: MutexGuard<'_, StorageTable>,
         id: ObjectId,
         site: SiteId,
         stream: Stream,
     ) -> Result<()> {
         let _unused;
         let mut guard = guard;
-        let ledger = &mut *guard;
-        self.park_unreachable(ledger, false)?;
-        if ledger.claims.get(&id).is_none_or(|claim| claim.is_bound) {
+        let storages = &mut *guard;
+        self.park_unreachable(storages, false)?;
+        if storages.claims.get(&id).is_none_or(|claim| claim.is_bound) {
             return Ok(());
         }
-        if ledger.reach > Reach::Nothing && shim::current_phase() != Phase::Backward {
-            self.follow_the_period(ledger, site, Phase::Forward, &[], Bytes::ZERO);
+        if storages.reach > Reach::Nothing && shim::current_phase() != Phase::Backward {
+            self.follow_the_period(storages, site, Phase::Forward, &[], Bytes::ZERO);
         }
         self.runtime.save(id, site, stream)?;
         if !self.runtime.wants_quote(id) {
             return Ok(());
         }
         if process::records_lineage() {
-            _unused = self.offer(ledger, id)?;
+            _unused = self.offer(storages, id)?;
         } else {
             // What exists now counts as lasting, so that recipes can start from it.
             self.end_epoch(guard);
@@ -51,17 +51,21 @@ impl Device {
 
     /// Ends one of autograd's holds. The last one ends the object's offer.
     pub fn release(&self, id: ObjectId) -> Result<()> {
-        self.release_in(self.ledger.lock(), id)
+        self.release_in(self.storages.lock(), id)
     }
 
-    pub(super) fn release_in(&self, ledger: MutexGuard<'_, Ledger>, id: ObjectId) -> Result<()> {
+    pub(super) fn release_in(
+        &self,
+        storages: MutexGuard<'_, StorageTable>,
+        id: ObjectId,
+    ) -> Result<()> {
         let mut ended = Vec::new();
-        let mut ledger = ledger;
-        if ledger.release(id) {
-            self.withdraw(&mut ledger, id, &mut ended)?;
+        let mut storages = storages;
+        if storages.release(id) {
+            self.withdraw(&mut storages, id, &mut ended)?;
             self.runtime.unsave(id)?;
-            if ledger.held == 0 {
-                self.end_epoch(ledger);
+            if storages.held == 0 {
+                self.end_epoch(storages);
             }
         }
         Ok(())
@@ -69,21 +73,21 @@ impl Device {
 
     /// Fetches a held storage for autograd, which ends its offer.
     pub fn unpack(&'static self, id: ObjectId, stream: Stream) -> Result<()> {
-        let mut ledger = self.ledger.lock();
-        let Some(claim) = ledger.claims.get(&id) else { return Ok(()) };
+        let mut storages = self.storages.lock();
+        let Some(claim) = storages.claims.get(&id) else { return Ok(()) };
         let has_offer = claim.offer.is_some();
         // Beside bound objects, prefetches start only at a switch point.
-        if ledger.reach > Reach::Nothing && !claim.is_bound {
-            self.switch(&mut ledger, &[], stream)?;
+        if storages.reach > Reach::Nothing && !claim.is_bound {
+            self.switch(&mut storages, &[], stream)?;
         }
-        let is_missing = has_offer && self.keep_unless_dropped(&ledger, id);
-        drop(ledger);
+        let is_missing = has_offer && self.keep_unless_dropped(&storages, id);
+        drop(storages);
         if is_missing {
             process::under_gil(|| self.restore(id))?;
         }
         if has_offer {
             let mut ended = Vec::new();
-            let outcome = self.withdraw(&mut self.ledger.lock(), id, &mut ended);
+            let outcome = self.withdraw(&mut self.storages.lock(), id, &mut ended);
             outcome?;
         }
         self.fetch(id, stream, Runtime::fetch_beside)

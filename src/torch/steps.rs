@@ -7,8 +7,8 @@
 use parking_lot::MutexGuard;
 
 use super::collectives;
-use super::ledger::{Ledger, Reach, Rest};
 use super::process::{self, Device};
+use super::storage_table::{Reach, Rest, StorageTable};
 use super::table::Phase;
 use crate::Result;
 
@@ -20,35 +20,35 @@ const TRIFLES_PER_BUDGET: u64 = 16;
 pub(crate) fn end() -> Result<()> {
     collectives::end_step()?;
     process::open_devices().try_for_each(Device::end_step)?;
-    let is_calm = |device: &Device| device.ledger.lock().rest.calm_steps >= CALM_STEPS;
+    let is_calm = |device: &Device| device.storages.lock().rest.calm_steps >= CALM_STEPS;
     if !process::open_devices().all(is_calm) {
         process::wake();
     } else if process::open_devices().next().is_some() {
-        process::rest(Ledger::give_up_claims);
+        process::rest(StorageTable::give_up_claims);
     }
     Ok(())
 }
 
 impl Device {
     fn end_step(&self) -> Result<()> {
-        self.end_epoch(self.ledger.lock());
-        let mut ledger = self.ledger.lock();
+        self.end_epoch(self.storages.lock());
+        let mut storages = self.storages.lock();
         let now = self.runtime.pressure();
-        let before = std::mem::replace(&mut ledger.pressure, now);
+        let before = std::mem::replace(&mut storages.pressure, now);
         // State would move once a step, and activations move in each of its passes.
         let moves_much = now.moved > before.moved + self.runtime.capacity() / TRIFLES_PER_BUDGET;
         let accumulates = moves_much && now.passes > before.passes + 1;
         if accumulates || now.spilled > before.spilled {
-            ledger.widen(Reach::Unsaved);
+            storages.widen(Reach::Unsaved);
         }
         // What outlives a step is no temporary, and the next pass should know it from its start.
-        if let Some(stream) = ledger.latest_stream.filter(|_| !self.is_capturing()) {
-            self.bind_the_old(&mut ledger, u64::MAX, Phase::Other, stream)?;
+        if let Some(stream) = storages.latest_stream.filter(|_| !self.is_capturing()) {
+            self.bind_the_old(&mut storages, u64::MAX, Phase::Other, stream)?;
         }
-        ledger.period.end_pass(true);
-        MutexGuard::unlocked(&mut ledger, || self.runtime.step())?;
+        storages.period.end_pass(true);
+        MutexGuard::unlocked(&mut storages, || self.runtime.step())?;
         let calm_peak = self.runtime.calm_peak();
-        let rest = &mut ledger.rest;
+        let rest = &mut storages.rest;
         *rest = match calm_peak {
             Some(peak) if peak <= rest.limit => Rest { calm_steps: rest.calm_steps + 1, ..*rest },
             Some(peak) => Rest { limit: peak * 5 / 4, calm_steps: 1 },

@@ -59,7 +59,7 @@ pub(crate) struct Claimed {
     context: u64,
 }
 
-// SAFETY: the counts are atomic, and the ledger's lock orders our changes to the rest.
+// SAFETY: the counts are atomic, and the storage table's lock orders our changes to the rest.
 unsafe impl Send for Claimed {}
 
 impl Claimed {
@@ -92,8 +92,8 @@ impl Claimed {
     }
 
     /// A view of it that is valid until this is dropped.
-    pub fn watch(&self) -> Watched {
-        Watched { storage: self.storage, context: self.context }
+    pub fn user_counter(&self) -> UserCounter {
+        UserCounter { storage: self.storage, context: self.context }
     }
 }
 
@@ -105,7 +105,7 @@ impl Drop for Claimed {
 }
 
 /// A strong reference to a storage. Dropping it may free a block and take the GIL, so no lock of
-/// the runtime's or the ledger's may be held then.
+/// the runtime's or the storage table's may be held then.
 pub(crate) struct Retained(*mut c_void);
 
 // SAFETY: the counts are atomic.
@@ -162,15 +162,15 @@ impl Drop for Retained {
 
 /// For counting the users of a [`Claimed`] storage, which has to outlive it.
 #[derive(Clone, Copy)]
-pub(crate) struct Watched {
+pub(crate) struct UserCounter {
     storage: *mut c_void,
     context: u64,
 }
 
 // SAFETY: the counts are atomic.
-unsafe impl Send for Watched {}
+unsafe impl Send for UserCounter {}
 
-impl Watched {
+impl UserCounter {
     /// The number of tensors, and other C++ objects, that use it.
     pub fn users(self) -> u32 {
         self.ask(u32::MAX).count

@@ -191,7 +191,7 @@ impl Chain {
     pub fn run(&self, last: &Node, device: usize, least: u64, output: &mut Output) -> Result<()> {
         let whole = Tile { storage: output.storage.clone(), offset: 0, stride: last.row_size };
         for rows in cut(output.rows..last.rows, least) {
-            let mut pass = Pass { chain: self, device, shared: Vec::new() };
+            let mut pass = TileRun { chain: self, device, shared: Vec::new() };
             whole.skip(rows.start).fill(&pass.compute(last, rows.clone())?, len(&rows))?;
             output.rows = rows.end;
         }
@@ -220,14 +220,14 @@ fn cut(rows: Range<u64>, least: u64) -> impl Iterator<Item = Range<u64>> {
 }
 
 /// The making of one tile of a chain's last node.
-struct Pass<'a> {
+struct TileRun<'a> {
     chain: &'a Chain,
     device: usize,
     /// The tiles of the nodes that several others read.
     shared: Vec<(*const Node, Range<u64>, Tile)>,
 }
 
-impl Pass<'_> {
+impl TileRun<'_> {
     fn compute(&mut self, node: &Node, rows: Range<u64>) -> Result<Tile> {
         let (call, overwrites) = match &node.work {
             Work::Call(call) => (call, false),

@@ -16,7 +16,6 @@ mod format;
 mod import;
 mod reader;
 mod recorder;
-mod replay;
 pub(crate) mod stacks;
 
 use std::path::Path;
@@ -24,10 +23,11 @@ use std::time::Duration;
 
 pub(crate) use files::{read_file, write_file};
 pub(crate) use recorder::Recorder;
-pub use replay::{Lifetimes, Outcome, Pool, Replay, Speeds, Step};
+// A replay drives the runtime, so it lies above this module. Users find it here.
+pub use crate::replay::{Lifetimes, Outcome, Pool, Replay, Speeds, Step};
 use stacks::{StackId, Stacks};
 
-use crate::report::curve::Curve;
+use crate::stats::curve::Curve;
 use crate::{Bytes, Error, Kind, Result, SiteId, Tier};
 
 const LARGEST_FILE: Bytes = Bytes::gib(2);
@@ -61,7 +61,7 @@ pub struct Trace {
     /// The planner's forecast for other budgets, as the run ended.
     #[cfg_attr(not(feature = "python"), allow(dead_code))]
     pub(crate) curve: Option<Curve>,
-    sites: Vec<String>,
+    pub(crate) sites: Vec<String>,
     pub(crate) stacks: Stacks,
 }
 

@@ -13,8 +13,8 @@ use super::format::{self, MAGIC, VERSION, put, put_text};
 use super::stacks::{StackId, Stacks};
 use super::{Action, Run, Totals};
 use crate::error::tell;
-use crate::report::curve::Curve;
-use crate::{Allocation, Bytes, Error, ObjectId, Result, SiteId, Stream};
+use crate::stats::curve::Curve;
+use crate::{Bytes, Error, ObjectId, Result, SiteId, Stream, Tier};
 
 /// Records are written out when there are this many bytes, when the oldest is this old, and at the
 /// end of each step. A crash loses only the rest.
@@ -111,16 +111,16 @@ impl Recorder {
 
     pub fn allocated(
         &mut self,
-        object: Allocation,
+        (id, tier): (ObjectId, Tier),
         size: Bytes,
         stream: Stream,
         stack: StackId,
         permanent: bool,
     ) {
-        self.objects.insert(object.id, self.allocations);
+        self.objects.insert(id, self.allocations);
         self.allocations = self.allocations.wrapping_add(1);
         let more = [size.0, stack.0.into(), permanent.into()];
-        self.write_event(Action::Allocate(object.tier), 0, Some(stream), &more);
+        self.write_event(Action::Allocate(tier), 0, Some(stream), &more);
     }
 
     /// An action on an object that is not alive fails, and is left out.

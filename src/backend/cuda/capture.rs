@@ -7,8 +7,8 @@ use cudarc::driver::sys::{CUstreamCaptureMode, CUstreamCaptureStatus};
 use super::Cuda;
 use super::driver::handle;
 use super::library::{answer, cu};
-use crate::Result;
-use crate::backend::{Captures, Stream};
+use crate::backend::Captures;
+use crate::{Result, Stream};
 
 /// The thread's earlier mode.
 struct Relaxed(CUstreamCaptureMode);

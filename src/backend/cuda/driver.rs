@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::library::{Release, answer, check, cu, describe};
-use crate::backend::{Signal, Stream};
-use crate::{Bytes, Error, Result};
+use crate::backend::Signal;
+use crate::{Bytes, Error, Result, Stream};
 
 const POLL: Duration = Duration::from_micros(50);
 

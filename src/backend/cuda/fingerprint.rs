@@ -9,9 +9,9 @@ use parking_lot::Mutex;
 
 use super::driver::{Context, handle};
 use super::library::{answer, cu};
-use crate::backend::{Fingerprint, Stream};
+use crate::backend::Fingerprint;
 use crate::units::Span;
-use crate::{Addr, Result};
+use crate::{Addr, Result, Stream};
 
 const PTX: &str = concat!(include_str!("../../../kernels/fingerprint.ptx"), "\0");
 const THREADS: u64 = 512;

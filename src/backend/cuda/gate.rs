@@ -15,8 +15,8 @@ use cudarc::driver::sys;
 use super::driver::{Context, handle};
 use super::library::answer;
 use super::pinned::PinnedWords;
-use crate::backend::{self, Stream};
-use crate::{Result, Tier};
+use crate::backend::{self};
+use crate::{Result, Stream, Tier};
 
 /// Then it opens by itself, in case a driver's mapping waits for the very copies that are held.
 const LONGEST_CLOSURE: Duration = Duration::from_millis(50);

@@ -1,15 +1,15 @@
 //! A GPU's memory through CUDA's virtual memory calls, over pinned host memory.
 
-mod annexes;
 mod capture;
-mod chores;
 pub(super) mod driver;
+mod extra_tiers;
 mod fingerprint;
 mod gate;
 pub(super) mod library;
 mod pages;
 mod peering;
 mod pinned;
+mod slab_kernels;
 mod stopwatch;
 
 use std::collections::BTreeMap;
@@ -19,9 +19,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::annex::Annex;
+use super::extra_tier::ExtraTier;
 use super::limits::{Room, host_room};
-use super::{Backend, Chores, Event, Fingerprint, Peering, SharedWords, Spec, Stopwatch, Stream};
+use super::{
+    Backend, Event, Fingerprint, Peering, SharedWords, SlabKernels, Spec, Stopwatch, Stream,
+};
 use crate::units::Span;
 use crate::{Addr, Bytes, Result, Tier};
 use driver::{Context, Device, handle};
@@ -164,14 +166,14 @@ impl Backend for Cuda {
         Ok(Box::new(PinnedWords::new(&self.context, count)?))
     }
 
-    fn chores(&self) -> Result<Option<Box<dyn Chores>>> {
+    fn slab_kernels(&self) -> Result<Option<Box<dyn SlabKernels>>> {
         CUDA_12_2.is_needed_by("allocation from GPU threads")?;
-        Ok(Some(Box::new(chores::ChoreKernels::load(self.context.clone())?)))
+        Ok(Some(Box::new(slab_kernels::CudaSlabKernels::load(self.context.clone())?)))
     }
 
-    fn unified(&self, cap: Bytes) -> Result<Option<Box<dyn Annex>>> {
+    fn unified(&self, cap: Bytes) -> Result<Option<Box<dyn ExtraTier>>> {
         CUDA_12_2.is_needed_by("[tiers.unified]")?;
-        let managed = annexes::Managed::new(self.context.clone())?;
+        let managed = extra_tiers::Managed::new(self.context.clone())?;
         *self.managed_cap.lock() += cap;
         Ok(Some(Box::new(managed)))
     }
@@ -181,8 +183,8 @@ impl Backend for Cuda {
         Ok(Some((0..driver::device_count()?).filter(|&ordinal| ordinal != own).collect()))
     }
 
-    fn peer(&self, ordinal: u32) -> Result<Box<dyn Annex>> {
-        Ok(Box::new(annexes::Peer::open(&self.context, ordinal)?))
+    fn peer(&self, ordinal: u32) -> Result<Box<dyn ExtraTier>> {
+        Ok(Box::new(extra_tiers::Peer::open(&self.context, ordinal)?))
     }
 
     fn pin(&self, len: Bytes) -> Result<Option<Addr>> {

@@ -6,9 +6,9 @@ use super::Cuda;
 use super::driver::{Device, handle};
 use super::library::cu;
 use crate::backend::peering::{Exported, Imported};
-use crate::backend::{Captures, Peering, Stream};
+use crate::backend::{Captures, Peering};
 use crate::units::Span;
-use crate::{Addr, Bytes, Result};
+use crate::{Addr, Bytes, Result, Stream};
 
 impl Peering for Cuda {
     fn ordinal(&self) -> u32 {

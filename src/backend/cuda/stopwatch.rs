@@ -7,8 +7,8 @@ use cudarc::driver::sys::{CUevent, CUresult};
 
 use super::driver::{Context, handle};
 use super::library::{Release, answer, cu};
-use crate::Result;
-use crate::backend::{Stopwatch, Stream};
+use crate::backend::Stopwatch;
+use crate::{Result, Stream};
 
 /// The first to have `cuEventElapsedTime_v2`.
 const FIRST_DRIVER: Release = Release(12080);

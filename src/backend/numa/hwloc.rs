@@ -10,7 +10,7 @@ use hwlocality::topology::builder::BuildFlags;
 
 use super::{Node, sysfs};
 use crate::Bytes;
-use crate::backend::limits::root;
+use crate::backend::sysfs::root;
 
 /// `None` if the library can't tell, or the kernel has no NUMA, for which it invents a node.
 pub(super) fn nodes() -> Option<Vec<Node>> {

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use super::{Node, pages};
+use super::Node;
 use crate::Bytes;
 use crate::backend::mapping::{self, HUGE_PAGE, pointer};
 use crate::units::Span;
@@ -31,7 +31,7 @@ fn measure(node: &Node) -> Option<(Bytes, u64)> {
     let room = node.available_bytes.min(crate::backend::limits::host_room().free);
     let len = Some(BUFFER.min(room / 2).round_down(HUGE_PAGE)).filter(|&len| len > Bytes::ZERO)?;
     let span = Span::new(mapping::map(len, HUGE_PAGE).ok()??, len);
-    let figures = pages::prefer(span, &[node.id]).ok().and_then(|()| {
+    let figures = mapping::prefer(span, &[node.id]).ok().and_then(|()| {
         mapping::populate(span);
         // SAFETY: the range is mapped, aligned and nobody else's until it is unmapped below.
         let words =

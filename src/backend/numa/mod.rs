@@ -1,59 +1,53 @@
 //! A CPU with several kinds of memory: finding its nodes, and placing, moving and watching pages.
 
-mod chain;
 #[cfg(feature = "hwloc")]
 mod hwloc;
 mod measure;
 mod nodes;
-pub(super) mod pages;
+mod pages;
 mod ranking;
 pub(crate) mod samplers;
-pub(super) mod sysfs;
 
-use std::sync::Arc;
-
-use serde::Serialize;
-
-use super::Backend;
-use super::cpu::Cpu;
+use super::sysfs::{self, Node};
 use crate::config::numa::Numa;
+use crate::units::Span;
 use crate::{Bytes, Result};
-pub(crate) use chain::{Chain, Outcome};
 pub(crate) use measure::thread_time;
 pub(crate) use nodes::Nodes;
 
-/// A NUMA node that has memory.
-#[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct Node {
-    /// The kernel's number for it.
-    pub id: u32,
-    /// `hbm` or `host`, or `None` if this machine's memory is not tiered or it may not be used.
-    pub tier: Option<&'static str>,
-    /// Whether the process's cpuset lets it use this memory.
-    pub allowed: bool,
-    /// Its own CPUs. HBM and CXL memory have none.
-    pub cpus: Vec<u32>,
-    /// Its memory.
-    pub total_bytes: Bytes,
-    /// What could be taken of it now.
-    pub available_bytes: Bytes,
-    /// The bytes that its nearest CPUs read in a second.
-    pub bandwidth: Option<Bytes>,
-    /// The time of one read from its nearest CPUs.
-    pub latency_ns: Option<u64>,
-    /// Whether halomem measured these two. If not, they are the firmware's.
-    pub measured: bool,
-    /// `sysfs` or `hwloc`.
-    pub found_by: &'static str,
-    /// The CPUs that are nearest to it, of those that this process may run on.
-    #[serde(skip)]
-    pub(crate) near_cpus: Vec<u32>,
+/// How an attempt to move a range ended, by where its pages are now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Arrived,
+    /// The level has no room for the rest.
+    Full,
+    /// Some pages can't move now, such as those that a forked child shares.
+    Stuck,
+}
+
+/// Levels of memory, fastest first, between which pages move at an unchanged address.
+///
+/// Addresses are not checked: callers pass ranges from [`reserve`](Self::reserve).
+pub(crate) trait Chain: Send + Sync {
+    /// The nodes behind it. A replay has none, and no threads either: its job waits for each move.
+    fn nodes(&self) -> Option<&Nodes>;
+    fn depth(&self) -> usize;
+    /// What a level could still give.
+    fn available(&self, level: usize) -> Bytes;
+    /// Addresses for memory that is placed in multiples of `unit`. `None` if there are none.
+    fn reserve(&self, len: Bytes, unit: Bytes) -> Result<Option<Span>>;
+    fn unreserve(&self, span: Span) -> Result<()>;
+    /// Has the range's future pages put on a level, if it has room for them by then.
+    fn place(&self, span: Span, level: usize);
+    /// Gives the pages back, and with them their content.
+    fn release(&self, span: Span);
+    /// Moves a range's pages to a level while other threads use them. Also says how much moved.
+    fn relocate(&self, span: Span, level: usize) -> (Outcome, Bytes);
 }
 
 /// The machine's nodes. None if the kernel has no NUMA.
 fn discover() -> Vec<Node> {
-    let nodes = sysfs::nodes(&super::limits::root());
+    let nodes = sysfs::nodes(&sysfs::root());
     #[cfg(feature = "hwloc")]
     let nodes = hwloc::nodes().unwrap_or(nodes);
     nodes
@@ -74,24 +68,13 @@ pub(super) fn survey() -> (Vec<Node>, Option<String>) {
     (nodes, problem)
 }
 
-/// The CPU backend: on this machine's nodes if they can be tiered, or else on two arenas.
-pub(crate) fn open(settings: &Numa) -> Result<Arc<dyn Backend>> {
+/// This machine's nodes as a chain of levels, or why they can't be tiered.
+pub(super) fn open(settings: &Numa) -> Result<Result<Nodes, String>> {
     let mut nodes = discover();
     if ranking::needs_figures(&nodes) {
         measure::fill_in(&mut nodes);
     }
-    Ok(Arc::new(match chain(&nodes, settings)? {
-        Ok(chain) => Cpu::on(chain),
-        Err(why) => Cpu::without_nodes(&why),
-    }))
-}
-
-/// The most that the fast tier could have, and what it is, for people. It checks the settings too.
-#[cfg(feature = "python")]
-pub(crate) fn fast_memory(settings: &Numa) -> Result<(Bytes, String)> {
-    let backend = open(settings)?;
-    let name = if backend.chain().is_some() { "the hbm tier's nodes" } else { "this machine" };
-    Ok((backend.spec().fast_total, name.into()))
+    chain(&nodes, settings)
 }
 
 /// The chain, or why there is none. Only a wrong setting is an error.

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use super::ranking::Levels;
 use super::samplers::{self, Sampler};
 use super::{Chain, Node, Outcome, format_list, pages, sysfs};
-use crate::backend::limits::root;
 use crate::backend::mapping::{self, HUGE_PAGE, SMALL_PAGE};
+use crate::backend::sysfs::root;
 use crate::config::numa::{Numa, SamplerKind};
 use crate::units::Span;
 use crate::{Addr, Bytes, Result};
@@ -28,7 +28,7 @@ impl Nodes {
     pub(super) fn new(levels: Levels, settings: &Numa) -> Result<Self, String> {
         let start = mapping::map(SMALL_PAGE, SMALL_PAGE).ok().flatten();
         let probe = Span::new(start.ok_or("there is no address space left")?, SMALL_PAGE);
-        let placed = levels.iter().try_for_each(|level| pages::prefer(probe, &ids(level)));
+        let placed = levels.iter().try_for_each(|level| mapping::prefer(probe, &ids(level)));
         let located = pages::locate(&[probe.start]);
         _ = mapping::unmap(probe);
         placed.map_err(|error| format!("the kernel refused mbind: {error}"))?;
@@ -158,7 +158,7 @@ impl Chain for Nodes {
 
     fn place(&self, span: Span, level: usize) {
         // If the kernel refuses, a census finds the pages.
-        _ = pages::prefer(span, &ids(&self.levels[level]));
+        _ = mapping::prefer(span, &ids(&self.levels[level]));
     }
 
     fn release(&self, span: Span) {

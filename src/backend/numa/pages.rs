@@ -1,33 +1,11 @@
-//! The system calls that place, move and find pages. None of them changes a byte.
+//! The system calls that move and find pages. None of them changes a byte.
 
 use std::io;
 
 use crate::Addr;
-use crate::backend::mapping::pointer;
-use crate::units::Span;
+use crate::backend::mapping::{checked, pointer};
 
-const MPOL_PREFERRED_MANY: i32 = 5;
 const MPOL_MF_MOVE: i32 = 2;
-
-/// Has the range's future pages put on the nearest of `nodes` that has room, or else anywhere.
-/// Binding them would have the kernel kill the job when those nodes are full.
-pub(in crate::backend) fn prefer(span: Span, nodes: &[u32]) -> io::Result<()> {
-    let mbind = |mode: i32, nodes: &[u32]| {
-        let mut mask = vec![0u64; nodes.iter().max().map_or(0, |&node| node as usize / 64) + 1];
-        nodes.iter().for_each(|&node| mask[node as usize / 64] |= 1 << (node % 64));
-        // The kernel reads one bit fewer than it is told.
-        let (start, len, bits) = (pointer(span.start), span.len.usize(), mask.len() * 64 + 1);
-        // SAFETY: the mask holds the bits announced.
-        checked(unsafe { libc::syscall(libc::SYS_mbind, start, len, mode, mask.as_ptr(), bits, 0) })
-    };
-    match nodes {
-        [] | [_] => mbind(libc::MPOL_PREFERRED, nodes),
-        // Kernels before 5.15 can prefer only one.
-        [first, ..] => {
-            mbind(MPOL_PREFERRED_MANY, nodes).or_else(|_| mbind(libc::MPOL_PREFERRED, &[*first]))
-        }
-    }
-}
 
 /// The node of each page, or `None` where it has no memory yet.
 pub(super) fn locate(pages: &[Addr]) -> io::Result<Vec<Option<u32>>> {
@@ -60,8 +38,4 @@ fn move_pages(pages: &[Addr], nodes: Option<&[i32]>) -> io::Result<Vec<i32>> {
         )
     })?;
     Ok(statuses)
-}
-
-fn checked(result: i64) -> io::Result<()> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -11,30 +11,14 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::Sim;
-use super::machine::{Machine, Mode};
+use super::machine::{Gpu, Machine, Mode};
 use crate::backend::peering::{Exported, ExportedPage, Imported};
-use crate::backend::{Backend, Peering, Stream};
+use crate::backend::{Backend, Peering};
 use crate::units::Span;
-use crate::{Addr, Bytes, Error, Result};
-
-pub(super) struct Gpu {
-    default_stream: usize,
-    /// Whether it and the other such GPUs can reach each other's memory.
-    is_linked: bool,
-    /// The ordinals that may use its memory.
-    granted: Vec<u32>,
-}
-
-#[derive(Default)]
-pub(super) struct Gpus {
-    all: Vec<Gpu>,
-    /// By the name of the frame.
-    pub exported: FxHashMap<Addr, Arc<ExportedPage>>,
-}
+use crate::{Addr, Bytes, Error, Result, Stream};
 
 impl Machine {
     pub fn add_gpu(&mut self, is_linked: bool) -> u32 {

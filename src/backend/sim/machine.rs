@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::gpus::Gpus;
+use crate::backend::peering::ExportedPage;
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, Result, Stream};
 
@@ -211,4 +212,19 @@ impl Machine {
         self.faults.push(what.clone());
         Error::backend("sim", what)
     }
+}
+
+pub(super) struct Gpu {
+    pub default_stream: usize,
+    /// Whether it and the other such GPUs can reach each other's memory.
+    pub is_linked: bool,
+    /// The ordinals that may use its memory.
+    pub granted: Vec<u32>,
+}
+
+#[derive(Default)]
+pub(super) struct Gpus {
+    pub all: Vec<Gpu>,
+    /// By the name of the frame.
+    pub exported: FxHashMap<Addr, Arc<ExportedPage>>,
 }

@@ -1,7 +1,7 @@
 //! A simulated device for tests. It holds real bytes, runs its streams in virtual time, and fails
 //! when two streams touch a range with no event between them.
 
-mod annexes;
+mod extra_tiers;
 mod gpus;
 mod machine;
 mod sabotage;
@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::annex::Annex;
+use super::extra_tier::ExtraTier;
 use super::limits::Room;
 use super::{Backend, Event, Fingerprint, Peering, Signal, Spec, Stopwatch, Stream};
 use crate::units::Span;
@@ -48,7 +48,7 @@ struct Account {
     taken_by_others: Bytes,
     margin: Bytes,
     memory_calls: u64,
-    annexes: annexes::Annexes,
+    extra_tiers: extra_tiers::ExtraTiers,
     sabotage: sabotage::Sabotage,
 }
 
@@ -154,7 +154,7 @@ impl Sim {
 
     fn transfer(&self, from: Span, mode: Mode, to: Addr, stream: Stream) -> Result<()> {
         self.enter("copy")?;
-        let hops = self.account.lock().annexes.route(from, to);
+        let hops = self.account.lock().extra_tiers.route(from, to);
         let time = Duration::from_secs_f64((from.len * hops).0 as f64 / self.link.0 as f64);
         let mut bytes = self.gather(from, mode, stream, time)?;
         self.garble(&mut bytes);
@@ -263,7 +263,7 @@ impl Backend for Sim {
     }
 
     fn fast_promised(&self) -> Bytes {
-        self.account.lock().annexes.managed_cap
+        self.account.lock().extra_tiers.managed_cap
     }
 
     fn peering(&self) -> Option<&dyn Peering> {
@@ -353,20 +353,23 @@ impl Backend for Sim {
         self.machine.lock().unmap(span)
     }
 
-    fn unified(&self, cap: Bytes) -> Result<Option<Box<dyn Annex>>> {
+    fn unified(&self, cap: Bytes) -> Result<Option<Box<dyn ExtraTier>>> {
         self.enter("unified")?;
-        self.account.lock().annexes.managed_cap += cap;
-        Ok(Some(Box::new(annexes::SimAnnex { sim: self.clone(), peer: None })))
+        self.account.lock().extra_tiers.managed_cap += cap;
+        Ok(Some(Box::new(extra_tiers::SimExtraTier { sim: self.clone(), peer: None })))
     }
 
     fn peers(&self) -> Result<Option<Vec<u32>>> {
         self.enter("peers")?;
-        Ok(Some((1..=self.account.lock().annexes.peers.len() as u32).collect()))
+        Ok(Some((1..=self.account.lock().extra_tiers.peers.len() as u32).collect()))
     }
 
-    fn peer(&self, ordinal: u32) -> Result<Box<dyn Annex>> {
+    fn peer(&self, ordinal: u32) -> Result<Box<dyn ExtraTier>> {
         self.enter("peer")?;
-        Ok(Box::new(annexes::SimAnnex { sim: self.clone(), peer: Some(ordinal as usize - 1) }))
+        Ok(Box::new(extra_tiers::SimExtraTier {
+            sim: self.clone(),
+            peer: Some(ordinal as usize - 1),
+        }))
     }
 
     fn pin(&self, len: Bytes) -> Result<Option<Addr>> {

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::Sim;
-use crate::backend::{Stopwatch, Stream};
+use crate::Stream;
+use crate::backend::Stopwatch;
 
 pub(super) struct VirtualTime {
     sim: Sim,

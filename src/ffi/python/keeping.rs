@@ -38,7 +38,7 @@ pub(super) extern "C" fn has_graph_returned(next_node: u64) -> bool {
 pub(super) extern "C" fn hold(context: u64) -> Status {
     let Some((device, id)) = claims::decode(context) else { return Status::DONE };
     status(|| {
-        device.ledger.lock().hold(id);
+        device.storages.lock().hold(id);
         // Only a signal's handler can raise there, and its exception can't pass through the shim.
         let asked = with_gil(|py| saved::ask_about(py, device).map_err(raise_soon).ok());
         asked.flatten().map_or(Ok(()), |answers| saved::save(device, id, answers))

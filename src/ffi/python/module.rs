@@ -120,8 +120,8 @@ mod _native {
     fn inspect_storage(tensor: &Bound<'_, PyAny>) -> Option<(u64, u64, u32, bool)> {
         let storage = torch_api::api().storage(tensor)?;
         let (view, claimed) = (storage.view(), storage.claim(storage.view().context));
-        let watched = claimed.watch();
-        Some((view.data, view.size, watched.users(), watched.is_only_reached_by(1)))
+        let counter = claimed.user_counter();
+        Some((view.data, view.size, counter.users(), counter.is_only_reached_by(1)))
     }
 
     #[pyfunction]

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 
 use super::guards::guarded;
 use super::settings::{Settings, with_trace_and_model};
-use crate::report::analysis::{Analysis, perfetto};
+use crate::report::{Analysis, perfetto};
 use crate::torch::process;
 use crate::trace::Trace;
 use crate::{Error, Result};

@@ -81,7 +81,7 @@ fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
     let is_plain = is_tensor && is_private;
     let hold = is_plain.then(|| api.storage(&alias).and_then(claims::movable)).flatten();
     if let Some((device, id)) = hold {
-        device.ledger.lock().hold(id);
+        device.storages.lock().hold(id);
         // SAFETY: the object is alive. It refers to no other, and `gc.get_objects` must not find it.
         unsafe { pyo3::ffi::PyObject_GC_UnTrack(alias.as_ptr().cast()) };
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use pyo3::prelude::*;
 
 use super::guards::guarded;
-use crate::backend::numa;
+use crate::backend;
 use crate::lifetime::Model;
 use crate::policy::Registry;
 use crate::runtime::check_budget;
@@ -91,7 +91,7 @@ impl Settings {
         let config = self.0.clone().with_backend(backend.parse()?).with_policy(policy);
         // The runtime checks again when it opens, but that is in the middle of the user's code.
         let (budget, largest) = match config.backend {
-            BackendKind::Cpu => (config.hbm.budget, Some(numa::fast_memory(&config.numa)?)),
+            BackendKind::Cpu => (config.hbm.budget, Some(backend::cpu_fast_memory(&config.numa)?)),
             _ => (config.device.budget, largest_gpu()),
         };
         if let (Some(budget), Some((total, name))) = (budget, largest) {

@@ -1,21 +1,22 @@
 //! The default policy. It records each pass, and follows the plan for an earlier one like it.
 //!
 //! `record` writes down what the job does, `plan` chooses moves for a recorded pass, and `execute`
-//! makes them in the running one. On a chain of NUMA nodes, `policy::numa` takes over.
+//! makes them in the running one. On a chain of NUMA nodes, `numa` takes over.
 
 mod execute;
+mod numa;
 pub(crate) mod plan;
 pub(crate) mod record;
 
 use rustc_hash::FxHashSet;
 
-use super::numa::Placer;
 use super::recompute::{Answer, Quote, Recomputer};
 use super::{Event, Move, Outlook, Params, Policy, Request, View};
 use crate::{Bytes, Forecast, Kind, ObjectId, Result, Size, Tier};
-use execute::{Pass, coldest};
-use plan::{Library, MOST_SPILLS, Ranking, Task, Terms, point, tolerance};
-use record::{Book, Slot};
+use execute::{RunningPass, coldest};
+use numa::Placer;
+use plan::{MOST_SPILLS, PlanCache, Ranking, Task, Terms, point, tolerance};
+use record::{RebuildCosts, Slot};
 
 /// A job that never ends a pass must not grow its record for ever.
 const LONGEST_PASS: usize = 1 << 19;
@@ -30,9 +31,9 @@ pub(crate) struct Halo {
     spills: u32,
     /// Bytes a second, if the user has said.
     link: Option<f64>,
-    book: Book,
-    library: Library,
-    pass: Option<Pass>,
+    rebuild_costs: RebuildCosts,
+    plans: PlanCache,
+    pass: Option<RunningPass>,
     task: Option<Task>,
     /// The bound objects that the latest plan never sends away. `None` while no plan is followed.
     staying: Option<FxHashSet<ObjectId>>,
@@ -58,8 +59,8 @@ impl Halo {
             recompute: params.flag("recompute")?.unwrap_or(matches!(ranking, Ranking::Halo)),
             spills: 0,
             link,
-            book: Book::default(),
-            library: Library::new(ranking),
+            rebuild_costs: RebuildCosts::default(),
+            plans: PlanCache::new(ranking),
             pass: None,
             task: None,
             staying: None,
@@ -75,21 +76,22 @@ impl Halo {
     fn advance(&mut self, may_prefetch: bool, view: &View<'_>, moves: &mut Vec<Move>) {
         let (link, capacity) = (self.link(view), view.capacity());
         let Some(pass) = &mut self.pass else { return };
-        let (so_far, headroom) = (&pass.recorder.trace, self.headroom.of(capacity));
+        let (so_far, headroom) = (&pass.recorder.record, self.headroom.of(capacity));
         let must_look = match pass.awaited.or(pass.course.as_ref().map(|course| course.known)) {
-            Some(known) => !self.library.continues(known, so_far),
+            Some(known) => !self.plans.continues(known, so_far),
             None => so_far.accesses.len() == 1,
         };
         if must_look {
-            let (book, timer) = (&self.book, view.timer);
-            let terms = Terms { capacity, headroom, book, link, timer, spills: self.spills };
-            pass.awaited = self.library.find(so_far, tolerance(headroom));
-            self.task = pass.awaited.and_then(|known| self.library.task(known, so_far.base, terms));
-            pass.is_tight |= pass.awaited.is_none() && self.library.last_overflowed(capacity);
+            let (rebuild_costs, timer) = (&self.rebuild_costs, view.timer);
+            let terms =
+                Terms { capacity, headroom, rebuild_costs, link, timer, spills: self.spills };
+            pass.awaited = self.plans.find(so_far, tolerance(headroom));
+            self.task = pass.awaited.and_then(|known| self.plans.task(known, so_far.base, terms));
+            pass.is_tight |= pass.awaited.is_none() && self.plans.last_overflowed(capacity);
             pass.follow(None, view, moves);
             self.staying = None;
         }
-        if let Some(course) = pass.awaited.and_then(|known| self.library.course(known)) {
+        if let Some(course) = pass.awaited.and_then(|known| self.plans.course(known)) {
             pass.awaited = None;
             self.staying = Some(pass.recorder.older_but(&course.plan.write_backs));
             pass.follow(Some(course), view, moves);
@@ -107,9 +109,9 @@ impl Recomputer for Halo {
     fn wants_quote(&mut self, id: ObjectId, view: &View<'_>) -> bool {
         let Some(pass) = &self.pass else { return false };
         let Some(slot) = pass.recorder.slot(id) else { return false };
-        let Slot { name, accesses, .. } = pass.recorder.trace.slots[slot];
-        let is_unknown = (pass.is_tight || view.is_survey) && self.book.wants(name);
-        let known_peak = self.library.peak(pass.recorder.trace.base);
+        let Slot { name, accesses, .. } = pass.recorder.record.slots[slot];
+        let is_unknown = (pass.is_tight || view.is_survey) && self.rebuild_costs.wants(name);
+        let known_peak = self.plans.peak(pass.recorder.record.base);
         accesses == 1 && (is_unknown || pass.wants_recipe(slot, known_peak, view))
     }
 
@@ -117,14 +119,14 @@ impl Recomputer for Halo {
         let link = self.link(view);
         let Some(pass) = &mut self.pass else { return Answer::default() };
         let Some(slot) = pass.recorder.slot(id) else { return Answer::default() };
-        let Pass { recorder, course, .. } = &*pass;
-        let name = recorder.trace.slots[slot].name;
+        let RunningPass { recorder, course, .. } = &*pass;
+        let name = recorder.record.slots[slot].name;
         let is_planned =
             course.as_ref().is_some_and(|it| it.plan.dropped_slots.contains_key(&slot));
-        let is_as_known = self.book.signature(name) == quote.map(|quote| quote.signature);
+        let is_as_known = self.rebuild_costs.signature(name) == quote.map(|quote| quote.signature);
         let inputs = quote.iter().flat_map(|it| &it.inputs).filter_map(|&id| recorder.slot(id));
-        let is_news = (self.book.wants(name) || (is_planned && !is_as_known))
-            && self.book.record(&recorder.trace, slot, inputs, quote);
+        let is_news = (self.rebuild_costs.wants(name) || (is_planned && !is_as_known))
+            && self.rebuild_costs.record(&recorder.record, slot, inputs, quote);
         // A plan counts on each of its drops, and on no other.
         let is_spare =
             quote.is_some_and(|it| !pass.is_exact() && pass.add_recipe(id, it, link, view));
@@ -146,7 +148,7 @@ impl Policy for Halo {
     }
 
     fn forecast(&self) -> Option<Forecast> {
-        self.library.forecast(self.pass.as_ref()?.course.as_ref()?.known)
+        self.plans.forecast(self.pass.as_ref()?.course.as_ref()?.known)
     }
 
     fn counts_on_copy(&self, id: ObjectId) -> bool {
@@ -155,7 +157,7 @@ impl Policy for Halo {
 
     fn outlook(&self, since: u64, view: &View<'_>) -> Option<Outlook> {
         let (link, headroom) = (self.link(view), self.headroom);
-        let samples = self.library.samples(since, &self.book, view.timer);
+        let samples = self.plans.samples(since, &self.rebuild_costs, view.timer);
         (!samples.is_empty()).then(|| {
             let at = move |budget| point(&samples, budget, headroom.of(budget), link);
             Outlook { link, at: Box::new(at) }
@@ -183,7 +185,7 @@ impl Policy for Halo {
 
     fn room(&mut self, view: &View<'_>) -> Bytes {
         let pass = self.pass.as_ref().filter(|_| !view.is_attended);
-        let Some(pass @ Pass { course: Some(course), .. }) = pass else {
+        let Some(pass @ RunningPass { course: Some(course), .. }) = pass else {
             return view.cautious_room;
         };
         let (room, plan) = (pass.room(course, view), &course.plan);
@@ -201,7 +203,7 @@ impl Policy for Halo {
             return self.placer.observe(event, view, moves);
         }
         if matches!(event, Event::PassBegan) {
-            self.pass = Some(Pass::new(self.headroom.of(view.capacity()), view));
+            self.pass = Some(RunningPass::new(self.headroom.of(view.capacity()), view));
         }
         let Some(pass) = &mut self.pass else { return };
         // Once there are switch points, prefetches start only there.
@@ -242,8 +244,8 @@ impl Policy for Halo {
                     let shortfall = pass.shortfall;
                     self.spills =
                         MOST_SPILLS.min(self.spills + u32::from(pass.spilled_by_rebuilding(view)));
-                    self.library.learn(pass.recorder.finish(view), view.pass, shortfall, headroom);
-                    self.book.end_pass();
+                    self.plans.learn(pass.recorder.finish(view), view.pass, shortfall, headroom);
+                    self.rebuild_costs.end_pass();
                 }
             }
         }

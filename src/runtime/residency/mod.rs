@@ -13,7 +13,7 @@ use crate::policy::{Event, Task};
 use crate::{Bytes, ObjectId, Result, Stream, Tier};
 pub(super) use copying::{Copying, Switching};
 pub(crate) use in_place::Levels;
-pub(super) use in_place::{InPlace, Keeper};
+pub(super) use in_place::{InPlace, NumaThreads};
 
 /// One of the two ways. What has a default is needed by only one of them.
 pub(super) trait Residency: Sync {

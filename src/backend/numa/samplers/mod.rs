@@ -3,7 +3,7 @@
 mod perf;
 mod referenced;
 
-use crate::backend::limits::root;
+use crate::backend::sysfs::root;
 use crate::config::numa::SamplerKind;
 use crate::units::Span;
 use perf::{FirstTouch, Hardware};

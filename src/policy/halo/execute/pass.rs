@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
-use super::gauge::Gauge;
 use super::prefetches::Prefetches;
 use super::recipes::Recipes;
+use super::size_estimate::SizeEstimate;
 use crate::policy::halo::plan::{Backlog, Course, Match};
-use crate::policy::halo::record::{Habit, Recorder};
+use crate::policy::halo::record::{Habit, PassRecorder};
 use crate::policy::recompute::Quote;
 use crate::policy::{Move, Object, View};
 use crate::{Bytes, Kind, ObjectId};
@@ -20,13 +20,13 @@ const PREDICTED_HEADROOMS: u64 = 3;
 const DOUBT: u64 = 16;
 
 #[derive(Default)]
-pub(crate) struct Pass {
-    pub recorder: Recorder,
+pub(crate) struct RunningPass {
+    pub recorder: PassRecorder,
     pub course: Option<Course>,
     /// The known pass that it will follow once a task has planned that.
     pub awaited: Option<Match>,
     pub(super) headroom: Bytes,
-    pub(super) gauge: Gauge,
+    pub(super) size_estimate: SizeEstimate,
     pub(super) recipes: Recipes,
     pub(super) prefetches: Prefetches,
     /// What the plan counts as gone but still has fast memory, in the order in which its copies end.
@@ -44,9 +44,14 @@ pub(crate) struct Pass {
     spilled: Bytes,
 }
 
-impl Pass {
+impl RunningPass {
     pub fn new(headroom: Bytes, view: &View<'_>) -> Self {
-        Self { recorder: Recorder::new(view), headroom, spilled: view.spilled, ..Self::default() }
+        Self {
+            recorder: PassRecorder::new(view),
+            headroom,
+            spilled: view.spilled,
+            ..Self::default()
+        }
     }
 
     /// Whether it has been just like the pass that its plan was made for.
@@ -56,7 +61,7 @@ impl Pass {
 
     /// Whether a slot is an activation's, and the plan was made for other sizes.
     pub(super) fn is_predicted(&self, slot: usize) -> bool {
-        let is_activation = self.recorder.trace.slots[slot].kind == Kind::Activation;
+        let is_activation = self.recorder.record.slots[slot].kind == Kind::Activation;
         is_activation && self.course.as_ref().is_some_and(|course| !course.known.exact)
     }
 
@@ -70,9 +75,9 @@ impl Pass {
     pub fn follow(&mut self, course: Option<Course>, view: &View<'_>, moves: &mut Vec<Move>) {
         self.course = course;
         self.prefetches.change_plan();
-        let Some(Course { plan, trace, .. }) = self.course.clone() else { return };
+        let Some(Course { plan, record, .. }) = self.course.clone() else { return };
         self.is_tight |= plan.overflows;
-        self.gauge.start_over(&self.recorder.trace, &trace);
+        self.size_estimate.start_over(&self.recorder.record, &record);
         for slot in self.prefetches.evicted.clone() {
             let needed = self.next_use(self.recorder.objects[slot]);
             self.prefetches.by_need.insert((needed, slot));
@@ -97,14 +102,14 @@ impl Pass {
 
     /// The gap that an object is in, or is about to begin.
     pub(super) fn gap(&self, slot: usize) -> (usize, u32) {
-        (slot, self.recorder.trace.slots[slot].accesses)
+        (slot, self.recorder.record.slots[slot].accesses)
     }
 
     /// The access that is expected to need an idle object.
     pub(super) fn next_use(&self, id: ObjectId) -> usize {
         let known = self.recorder.slot(id).zip(self.course.as_ref());
         let Some((slot, Course { plan, .. })) = known else { return usize::MAX };
-        let (gap, was_fetched) = (self.gap(slot), self.recorder.trace.slots[slot].was_fetched);
+        let (gap, was_fetched) = (self.gap(slot), self.recorder.record.slots[slot].was_fetched);
         if let Some(&needed) = plan.dropped_slots.get(&slot).filter(|_| !was_fetched) {
             return needed;
         }
@@ -117,8 +122,8 @@ impl Pass {
         self.recorder.accessed(object, false, view);
         self.prefetches.last_fetched = 0;
         if let Some(slot) = self.recorder.slot(object.id) {
-            let known = self.course.as_ref().map(|course| &*course.trace);
-            self.gauge.saved(slot, &self.recorder.trace, known);
+            let known = self.course.as_ref().map(|course| &*course.record);
+            self.size_estimate.saved(slot, &self.recorder.record, known);
         }
     }
 
@@ -127,7 +132,7 @@ impl Pass {
         self.keep(object.id);
         if object.kind == Kind::Activation {
             self.prefetches.last_fetched = self.recorder.slot(object.id).unwrap_or(0);
-            self.gauge.fetched();
+            self.size_estimate.fetched();
             self.recipes.fetched(object.id);
         }
     }
@@ -135,9 +140,12 @@ impl Pass {
     /// In a pass of new sizes: the peak to expect during the first of some gaps, and the bytes of the
     /// others that should leave first.
     fn outlook(&self, gaps: RangeInclusive<(usize, u32)>) -> Option<(Bytes, Bytes)> {
-        let Course { trace, plan, .. } = self.course.as_ref()?;
+        let Course { record, plan, .. } = self.course.as_ref()?;
         let (_, &rung) = plan.rungs.range(gaps).next()?;
-        Some((self.gauge.peak(rung, &self.recorder.trace, trace), self.gauge.scaled(rung.below)))
+        Some((
+            self.size_estimate.peak(rung, &self.recorder.record, record),
+            self.size_estimate.scaled(rung.below),
+        ))
     }
 
     /// Whether an object that has just been saved may have to be dropped. `known_peak` is the highest
@@ -179,7 +187,7 @@ impl Pass {
         let Some(Course { plan, .. }) = self.course.as_ref().filter(|_| object.in_fast) else {
             return;
         };
-        let (gap, was_fetched) = (self.gap(slot), self.recorder.trace.slots[slot].was_fetched);
+        let (gap, was_fetched) = (self.gap(slot), self.recorder.record.slots[slot].was_fetched);
         let is_predicted = self.is_predicted(slot);
         let is_too_much = |(peak, below): (Bytes, Bytes)| {
             let limit = view.usable().saturating_sub(self.headroom * PREDICTED_HEADROOMS);

@@ -1,12 +1,12 @@
 //! Which objects come back in the running pass, and when.
 
-use super::pass::Pass;
+use super::pass::RunningPass;
 use super::prefetches::UNPLANNED_LEAD;
 use crate::Bytes;
 use crate::policy::halo::plan::Course;
 use crate::policy::{Move, View};
 
-impl Pass {
+impl RunningPass {
     /// Asks for what is due back, or else for what backward is likely to need next.
     pub fn prefetch(&mut self, view: &View<'_>, moves: &mut Vec<Move>) {
         let (now, slots) = (self.recorder.position(), self.recorder.objects.len());
@@ -34,10 +34,10 @@ impl Pass {
     /// At other sizes a plan's times are too early or too late. So activations return in the order of
     /// need, each once there is room until its use.
     fn prefetch_what_can_stay(&mut self, course: &Course, view: &View<'_>, moves: &mut Vec<Move>) {
-        let Self { prefetches, recorder, written, gauge, recipes, .. } = self;
+        let Self { prefetches, recorder, written, size_estimate, recipes, .. } = self;
         let now = recorder.position();
         let Some(away) =
-            prefetches.away(now, &recorder.objects, view).filter(|_| gauge.is_backward)
+            prefetches.away(now, &recorder.objects, view).filter(|_| size_estimate.is_backward)
         else {
             return;
         };
@@ -50,7 +50,7 @@ impl Pass {
             let until = (needed - 1).min(demand.len()).max(seen);
             peak = demand[seen..until].iter().fold(peak, |peak, &it| peak.max(it));
             (seen, taken) = (until, taken + object.size);
-            let rise = gauge.scaled(peak.saturating_sub(level));
+            let rise = size_estimate.scaled(peak.saturating_sub(level));
             while taken + rise > room {
                 let spare = (needed <= now + UNPLANNED_LEAD).then(|| recipes.cheapest(view));
                 let Some(spare) = spare.flatten().and_then(|id| view.object(id)) else { return };

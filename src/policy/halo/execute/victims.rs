@@ -1,6 +1,6 @@
 //! What gives up its room when that is needed.
 
-use super::pass::Pass;
+use super::pass::RunningPass;
 use super::prefetches::UNPLANNED_LEAD;
 use crate::policy::halo::plan::Course;
 use crate::policy::{Need, Object, View};
@@ -9,18 +9,18 @@ use crate::{Bytes, Kind, ObjectId};
 /// A prefetch is about to be late within so many accesses of its use.
 const URGENT: usize = 4;
 
-impl Pass {
+impl RunningPass {
     /// What to drop for room that is needed now. What the plan counts as gone goes first.
     pub fn victim_to_drop(&mut self, view: &View<'_>) -> Option<ObjectId> {
         let is_ready = |&id: &ObjectId| view.may_evict(id);
         if self.written.iter().any(is_ready) || self.backlog.has(is_ready) {
             return None;
         }
-        self.recipes.cheapest(view).inspect(|_| self.recorder.trace.overflowed = true)
+        self.recipes.cheapest(view).inspect(|_| self.recorder.record.overflowed = true)
     }
 
     pub fn victim(&mut self, view: &View<'_>) -> Option<ObjectId> {
-        self.recorder.trace.overflowed |= view.need() == Need::Use;
+        self.recorder.record.overflowed |= view.need() == Need::Use;
         self.written.retain(|&id| view.object(id).is_some_and(|object| object.in_fast));
         let written = self.written.iter().position(|&id| view.may_evict(id));
         let planned = written.and_then(|index| self.written.remove(index));
@@ -31,7 +31,7 @@ impl Pass {
             self.note_shortfall(id, view);
         }
         let Some(slot) = self.recorder.slot(id) else { return Some(id) };
-        if self.recorder.trace.slots[slot].kind == Kind::Activation {
+        if self.recorder.record.slots[slot].kind == Kind::Activation {
             self.prefetches.evicted.insert(slot);
         }
         if self.is_predicted(slot) {
@@ -76,12 +76,12 @@ impl Pass {
     /// What the known pass takes until its next switch point, less what parked objects
     /// will give up by themselves.
     pub fn room(&self, course: &Course, view: &View<'_>) -> Bytes {
-        let (Course { trace: known, plan, .. }, now) = (course, self.recorder.position());
+        let (Course { record: known, plan, .. }, now) = (course, self.recorder.position());
         let next = known.switch_points.partition_point(|&point| point <= now);
         let until = known.switch_points.get(next).copied().unwrap_or(known.demand.len());
         let peak = known.demand[now..until].iter().copied().max().unwrap_or_default();
         let growth =
-            (peak + self.recorder.trace.base).saturating_sub(known.base + self.recorder.demand);
+            (peak + self.recorder.record.base).saturating_sub(known.base + self.recorder.demand);
         let activation =
             |id: ObjectId| view.object(id).filter(|object| object.kind == Kind::Activation);
         let fetched = plan

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::moves::Plan;
 use crate::Bytes;
-use crate::policy::halo::record::{Habit, Slot, Trace};
+use crate::policy::halo::record::{Habit, PassRecord, Slot};
 use crate::timing::Cost;
 
 /// The seconds of copying that are kept queued.
@@ -25,7 +25,7 @@ pub(crate) fn pace(costs: &[Cost], link: f64) -> Vec<Bytes> {
 /// With no times to go by, as for new sizes: all of it is started halfway to where its room is needed.
 /// A new size often loads a kernel in the first layer, and that waits for all that has been queued.
 pub(crate) fn even_pace(plan: &Plan) -> Vec<Bytes> {
-    let Plan { course: Trace { slots, demand, .. }, write_backs, ceiling, .. } = plan;
+    let Plan { course: PassRecord { slots, demand, .. }, write_backs, ceiling, .. } = plan;
     let is_due = |&(index, slot): &(usize, &Slot)| {
         slot.habit == Habit::Updated && write_backs.contains(&(index, 0))
     };
@@ -88,7 +88,7 @@ mod tests {
 
     #[test]
     fn without_times_they_are_spread_over_half_of_the_way_to_the_first_excess() {
-        let mut course = Trace::stack(&[10; 12]);
+        let mut course = PassRecord::stack(&[10; 12]);
         (0..3).for_each(|slot| course.slots[slot].habit = Habit::Updated);
         let write_backs = [(0, 0), (2, 0), (3, 0)].into_iter().collect();
         let plan = Plan { course, write_backs, ceiling: 80, ..Plan::default() };

@@ -1,4 +1,4 @@
-//! Turns a trace into a plan: which gaps are spent in the slow tier, and when each object returns.
+//! Turns a record into a plan: which gaps are spent in the slow tier, and when each object returns.
 //!
 //! It needs no timings. Each write-back starts as soon as its object is parked, and each prefetch
 //! as soon as there is room until its use, so no schedule of the same copies could start earlier.
@@ -8,7 +8,7 @@ use super::ending::Ending;
 use super::levels::Levels;
 use super::moves::{Plan, Prefetch};
 use crate::Bytes;
-use crate::policy::halo::record::{Gap, Habit, Trace};
+use crate::policy::halo::record::{Gap, Habit, PassRecord};
 
 /// How many of its largest pieces a stream of bound objects needs room for, to keep both
 /// directions of the link busy while one piece is in use.
@@ -20,13 +20,13 @@ const WEIGHT_LEAD: u64 = 8;
 
 /// For each interval, the bytes left under the limit.
 struct Room<'a> {
-    trace: &'a Trace,
+    record: &'a PassRecord,
     left: Levels,
 }
 
 impl Room<'_> {
     fn size(&self, gap: &Gap) -> i64 {
-        self.trace.slots[gap.slot].size.0 as i64
+        self.record.slots[gap.slot].size.0 as i64
     }
 
     fn is_under(&self, gap: &Gap, bytes: i64) -> bool {
@@ -42,7 +42,7 @@ impl Room<'_> {
     /// Takes, in `order`, each gap that covers an excess, until there is none.
     fn choose(&mut self, order: &[usize]) -> Vec<Gap> {
         let mut chosen = Vec::new();
-        for gap in order.iter().map(|&index| self.trace.gaps[index]) {
+        for gap in order.iter().map(|&index| self.record.gaps[index]) {
             if self.is_under(&gap, 0) {
                 self.add(&gap, self.size(&gap));
                 chosen.push(gap);
@@ -64,24 +64,24 @@ impl Room<'_> {
 /// Plans for a pass that starts with a demand of `base` and must stay within `limit`. `order` has
 /// the indices of the gaps, the first to leave first.
 pub(crate) fn plan(
-    course: Trace,
+    course: PassRecord,
     order: &[usize],
     base: Bytes,
     limit: Bytes,
     ending: Ending,
 ) -> Plan {
-    let (trace, ceiling) = (&course, (limit + course.base).0 as i64 - base.0 as i64);
+    let (record, ceiling) = (&course, (limit + course.base).0 as i64 - base.0 as i64);
     let choose = |spare: Bytes| {
         let offset = ceiling - spare.0 as i64;
-        let left = trace.demand.iter().map(|demand| offset - demand.0 as i64).collect();
-        let mut room = Room { trace, left: Levels::new(left) };
+        let left = record.demand.iter().map(|demand| offset - demand.0 as i64).collect();
+        let mut room = Room { record, left: Levels::new(left) };
         let chosen = room.choose(order);
-        room.left.add(0..trace.demand.len(), spare.0 as i64);
+        room.left.add(0..record.demand.len(), spare.0 as i64);
         (room.left, chosen)
     };
     let (mut left, mut chosen) = choose(Bytes::ZERO);
     // Backward frees room for the activations that it needs next. Nothing does so for bound objects.
-    let slots = chosen.iter().map(|gap| trace.slots[gap.slot]);
+    let slots = chosen.iter().map(|gap| record.slots[gap.slot]);
     let piece = slots.filter(|slot| slot.habit != Habit::Saved).map(|slot| slot.size).max();
     let spare = (piece.unwrap_or_default() * PIECES_IN_FLIGHT).min(limit / 8);
     if spare > Bytes::ZERO {
@@ -94,9 +94,9 @@ pub(crate) fn plan(
         std::iter::once(gap.after_accesses).chain(wrapped).map(move |accesses| (slot, accesses))
     };
     let write_backs = chosen.iter().flat_map(keys).collect();
-    let fetched = trace.gaps.iter().filter(|gap| gap.fetched);
+    let fetched = record.gaps.iter().filter(|gap| gap.fetched);
     let later =
-        |gap: &Gap| gap.wraps_from.map(|it| ((gap.slot, it.1), trace.demand.len() + gap.end));
+        |gap: &Gap| gap.wraps_from.map(|it| ((gap.slot, it.1), record.demand.len() + gap.end));
     let ends = fetched.clone().map(|gap| ((gap.slot, gap.after_accesses), gap.end));
     let next_uses = fetched.filter_map(later).chain(ends).collect();
     let mut plan = Plan { write_backs, next_uses, fits, course, ceiling, ..Plan::default() };
@@ -108,17 +108,17 @@ pub(crate) fn plan(
 /// Has each bound object that leaves copied out as soon as it was last written, even if it is read in
 /// between. What many short operators have just read, as DDP's buckets are, then leaves at once.
 pub(super) fn copy_early(plan: &mut Plan) {
-    let Plan { course: trace, write_backs, early_copies, .. } = plan;
-    let writes = trace.writes.iter().map(|&(access, slot)| (access, slot, None));
+    let Plan { course: record, write_backs, early_copies, .. } = plan;
+    let writes = record.writes.iter().map(|&(access, slot)| (access, slot, None));
     let last =
         |gap: &Gap| gap.wraps_from.map(|(start, accesses)| (start, gap.slot, Some(accesses)));
-    let starts = trace.gaps.iter().map(|gap| (gap.start, gap.slot, Some(gap.after_accesses)));
+    let starts = record.gaps.iter().map(|gap| (gap.start, gap.slot, Some(gap.after_accesses)));
     let mut events: Vec<_> =
-        writes.chain(starts).chain(trace.gaps.iter().filter_map(last)).collect();
+        writes.chain(starts).chain(record.gaps.iter().filter_map(last)).collect();
     // A gap starts after the accesses before it, and before the one that has its number.
     events.sort_by_key(|&(access, _, gap)| (access, gap.is_none()));
-    let mut first_since_write = vec![None; trace.slots.len()];
-    for (_, slot, gap) in events.into_iter().filter(|it| trace.slots[it.1].habit != Habit::Saved) {
+    let mut first_since_write = vec![None; record.slots.len()];
+    for (_, slot, gap) in events.into_iter().filter(|it| record.slots[it.1].habit != Habit::Saved) {
         let Some(gap) = gap.filter(|&accesses| accesses > 0) else {
             first_since_write[slot] = None;
             continue;
@@ -137,10 +137,10 @@ fn prefetches(
     mut left: Vec<i64>,
     limit: Bytes,
 ) -> Vec<Prefetch> {
-    let Plan { course: trace, write_backs, .. } = plan;
+    let Plan { course: record, write_backs, .. } = plan;
     // An earlier pass may have left out an object that this one counts on having.
     let assumed =
-        trace.gaps.iter().filter(|gap| gap.start == 0 && !write_backs.contains(&(gap.slot, 0)));
+        record.gaps.iter().filter(|gap| gap.start == 0 && !write_backs.contains(&(gap.slot, 0)));
     let prefetch = |gap: &Gap, at| Prefetch { needed: gap.end, at, slot: gap.slot };
     let mut prefetches: Vec<_> =
         assumed.filter(|gap| gap.fetched).map(|gap| prefetch(gap, 0)).collect();
@@ -149,8 +149,8 @@ fn prefetches(
     let (mut at, mut lead_left) = (0, vec![(limit / WEIGHT_LEAD).0 as i64; left.len()]);
     for gap in chosen.iter().filter(|gap| gap.fetched) {
         // The link is first in, first out, so nothing may overtake what is needed sooner.
-        let (earliest, size) = (at.max(gap.start), trace.slots[gap.slot].size.0 as i64);
-        let is_weight = trace.slots[gap.slot].habit == Habit::Read;
+        let (earliest, size) = (at.max(gap.start), record.slots[gap.slot].size.0 as i64);
+        let is_weight = record.slots[gap.slot].habit == Habit::Read;
         at = gap.end;
         while at > earliest && left[at - 1] >= size && (!is_weight || lead_left[at - 1] > 0) {
             at -= 1;
@@ -171,20 +171,20 @@ mod tests {
     use super::super::ranking::order;
     use super::*;
 
-    fn plan(trace: &Trace, base: Bytes, limit: Bytes) -> Plan {
-        super::plan(trace.clone(), &order(trace, None), base, limit, Ending::PLAIN)
+    fn plan(record: &PassRecord, base: Bytes, limit: Bytes) -> Plan {
+        super::plan(record.clone(), &order(record, None), base, limit, Ending::PLAIN)
     }
 
     #[test]
     fn the_earliest_layers_leave_and_return_as_soon_as_there_is_room() {
-        let plan = plan(&Trace::stack(&[10; 8]), Bytes(100), Bytes(160));
+        let plan = plan(&PassRecord::stack(&[10; 8]), Bytes(100), Bytes(160));
         assert_eq!(plan.write_backs, [(0, 1), (1, 1)].into_iter().collect());
         assert!(plan.prefetches.iter().map(|p| (p.at, p.slot)).eq([(9, 1), (10, 0)]));
     }
 
     #[test]
     fn a_copy_starts_in_the_first_gap_after_the_last_write() {
-        let mut course = Trace::stack(&[10; 8]);
+        let mut course = PassRecord::stack(&[10; 8]);
         let first = course.gaps[0];
         course.slots[0].habit = Habit::Made;
         // Accesses 0 and 4 write it, and 2, 6 and 8 read it.
@@ -207,7 +207,7 @@ mod tests {
 
     #[test]
     fn a_large_object_makes_a_small_one_needless() {
-        let plan = plan(&Trace::stack(&[1, 50, 10, 10]), Bytes::ZERO, Bytes(60));
+        let plan = plan(&PassRecord::stack(&[1, 50, 10, 10]), Bytes::ZERO, Bytes(60));
         assert_eq!(plan.write_backs.len(), 1);
     }
 
@@ -216,10 +216,10 @@ mod tests {
 
         #[test]
         fn following_a_plan_keeps_the_limit(sizes in prop::collection::vec(1..50u64, 2..40), limit in 50..900u64) {
-            let trace = Trace::stack(&sizes);
-            let plan = plan(&trace, Bytes::ZERO, Bytes(limit));
+            let record = PassRecord::stack(&sizes);
+            let plan = plan(&record, Bytes::ZERO, Bytes(limit));
             prop_assert!(plan.fits);
-            for (interval, demand) in trace.demand.iter().enumerate() {
+            for (interval, demand) in record.demand.iter().enumerate() {
                 let absent = plan.prefetches.iter().filter(|p| (p.slot + 1..p.at).contains(&interval));
                 prop_assert!(demand.0 - absent.map(|p| sizes[p.slot]).sum::<u64>() <= limit);
             }
@@ -230,7 +230,7 @@ mod tests {
 
     #[test]
     fn room_is_due_even_for_an_activation_that_the_plan_keeps() {
-        let mut plan = plan(&Trace::stack(&[10; 5]), Bytes::ZERO, Bytes(50));
+        let mut plan = plan(&PassRecord::stack(&[10; 5]), Bytes::ZERO, Bytes(50));
         assert!(plan.prefetches.is_empty());
         assert_eq!(plan.fetched_between(5, 8), [3, 2].into_iter().collect());
         let (size, scratch, cost) = (Bytes(10), Bytes::ZERO, Default::default());

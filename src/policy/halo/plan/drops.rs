@@ -3,7 +3,7 @@
 use super::levels::Levels;
 use super::moves::Dropped;
 use crate::Bytes;
-use crate::policy::halo::record::{Gap, Rebuild, Trace};
+use crate::policy::halo::record::{Gap, PassRecord, Rebuild};
 use crate::timing::Cost;
 
 /// What copying a byte out and back costs, in units of the time that the link takes for it: when
@@ -29,9 +29,9 @@ pub(crate) struct Aims {
 }
 
 struct Chooser<'a> {
-    trace: &'a Trace,
+    record: &'a PassRecord,
     rebuilds: &'a [Option<Rebuild>],
-    /// Those of the trace, each ending where a recipe first needs its object.
+    /// Those of the record, each ending where a recipe first needs its object.
     gaps: Vec<Gap>,
     gaps_of_slot: Vec<Vec<usize>>,
     is_dropped: Vec<bool>,
@@ -43,7 +43,7 @@ struct Chooser<'a> {
 
 impl Chooser<'_> {
     fn size(&self, gap: usize) -> i64 {
-        self.trace.slots[self.gaps[gap].slot].size.0 as i64
+        self.record.slots[self.gaps[gap].slot].size.0 as i64
     }
 
     fn rebuild(&self, gap: usize) -> &Rebuild {
@@ -66,12 +66,12 @@ impl Chooser<'_> {
     fn count(&mut self, gap: usize, sign: i64) {
         let bytes = sign * self.size(gap);
         self.left.add(self.absence(gap), bytes);
-        self.early_left.add(self.gaps[gap].end..self.trace.gaps[gap].end, -bytes);
+        self.early_left.add(self.gaps[gap].end..self.record.gaps[gap].end, -bytes);
     }
 
     fn set_end(&mut self, gap: usize, end: usize) {
         let old = std::mem::replace(&mut self.gaps[gap].end, end);
-        self.gaps[gap].fetched = self.trace.gaps[gap].fetched || end < self.trace.gaps[gap].end;
+        self.gaps[gap].fetched = self.record.gaps[gap].fetched || end < self.record.gaps[gap].end;
         if self.is_dropped[gap] {
             let (from, to) = (old.min(end), old.max(end));
             let freed = if end < old { -self.size(gap) } else { self.size(gap) };
@@ -111,14 +111,14 @@ impl Chooser<'_> {
 /// The drops, in order of need, and the pass as it would be with them, for the copies' planner.
 /// `link` is in bytes a second.
 pub(crate) fn choose(
-    trace: &Trace,
+    record: &PassRecord,
     rebuilds: &[Option<Rebuild>],
     Aims { room, early, copied, largest_first, host_weight }: Aims,
     link: f64,
-) -> (Vec<Dropped>, Trace) {
-    let ceiling = trace.base.0 as i64 + room;
-    let mut gaps_of_slot = vec![Vec::new(); trace.slots.len()];
-    trace.gaps.iter().enumerate().for_each(|(index, gap)| gaps_of_slot[gap.slot].push(index));
+) -> (Vec<Dropped>, PassRecord) {
+    let ceiling = record.base.0 as i64 + room;
+    let mut gaps_of_slot = vec![Vec::new(); record.slots.len()];
+    record.gaps.iter().enumerate().for_each(|(index, gap)| gaps_of_slot[gap.slot].push(index));
     // A recipe lasts until the first fetch.
     let first_gaps = gaps_of_slot
         .iter()
@@ -126,13 +126,13 @@ pub(crate) fn choose(
         .filter_map(|(gaps, rebuild)| rebuild.as_ref().and(gaps.first().copied()));
     let mut candidates: Vec<usize> = first_gaps.collect();
     let mut chooser = Chooser {
-        trace,
+        record,
         rebuilds,
-        gaps: trace.gaps.clone(),
+        gaps: record.gaps.clone(),
         gaps_of_slot,
-        is_dropped: vec![false; trace.gaps.len()],
-        left: Levels::new(trace.demand.iter().map(|demand| ceiling - demand.0 as i64).collect()),
-        early_left: Levels::new(vec![early; trace.demand.len()]),
+        is_dropped: vec![false; record.gaps.len()],
+        left: Levels::new(record.demand.iter().map(|demand| ceiling - demand.0 as i64).collect()),
+        early_left: Levels::new(vec![early; record.demand.len()]),
     };
 
     let weighed = |chooser: &Chooser<'_>, gap, host_weight: f64| {
@@ -166,10 +166,10 @@ pub(crate) fn choose(
     finish(chooser, &candidates, ceiling)
 }
 
-fn finish(chooser: Chooser<'_>, chosen: &[usize], ceiling: i64) -> (Vec<Dropped>, Trace) {
+fn finish(chooser: Chooser<'_>, chosen: &[usize], ceiling: i64) -> (Vec<Dropped>, PassRecord) {
     let dropped = |&gap: &usize| {
         let Gap { start, end: needed, slot, .. } = chooser.gaps[gap];
-        let size = chooser.trace.slots[slot].size;
+        let size = chooser.record.slots[slot].size;
         let &Rebuild { cost, peak, .. } = chooser.rebuild(gap);
         let scratch = peak.saturating_sub(size);
         Dropped { parked: start.saturating_sub(1), needed, slot, size, scratch, cost }
@@ -177,9 +177,9 @@ fn finish(chooser: Chooser<'_>, chosen: &[usize], ceiling: i64) -> (Vec<Dropped>
     let mut drops: Vec<Dropped> = chosen.iter().map(dropped).collect();
     drops.sort_by_key(|dropped| (dropped.needed, dropped.slot));
 
-    let Chooser { trace, mut gaps, left, .. } = chooser;
-    let early = gaps.iter().zip(&trace.gaps).filter(|(now, before)| now.end < before.end);
-    let mut fetches = trace.fetches.clone();
+    let Chooser { record, mut gaps, left, .. } = chooser;
+    let early = gaps.iter().zip(&record.gaps).filter(|(now, before)| now.end < before.end);
+    let mut fetches = record.fetches.clone();
     fetches.extend(early.map(|(gap, _)| (gap.end, gap.slot)));
     fetches.sort_by_key(|fetch| fetch.0);
     chosen.iter().for_each(|&gap| gaps[gap].end = gaps[gap].start);
@@ -189,7 +189,7 @@ fn finish(chooser: Chooser<'_>, chosen: &[usize], ceiling: i64) -> (Vec<Dropped>
         demand[together[0].needed - 1] +=
             together.iter().map(|dropped| dropped.scratch).max().unwrap_or_default();
     }
-    (drops, Trace { demand, gaps, fetches, ..trace.clone() })
+    (drops, PassRecord { demand, gaps, fetches, ..record.clone() })
 }
 
 #[cfg(test)]
@@ -200,7 +200,7 @@ mod tests {
     use super::*;
 
     /// A stack of objects of 10 bytes. The link moves one byte a second.
-    fn dropped(rebuilds: &[Option<Rebuild>], limit: u64) -> (Vec<(usize, usize)>, Trace) {
+    fn dropped(rebuilds: &[Option<Rebuild>], limit: u64) -> (Vec<(usize, usize)>, PassRecord) {
         leaving_to_copies(0, rebuilds, limit)
     }
 
@@ -208,11 +208,11 @@ mod tests {
         copied: i64,
         rebuilds: &[Option<Rebuild>],
         limit: u64,
-    ) -> (Vec<(usize, usize)>, Trace) {
-        let trace = Trace::stack(&vec![10; rebuilds.len()]);
+    ) -> (Vec<(usize, usize)>, PassRecord) {
+        let record = PassRecord::stack(&vec![10; rebuilds.len()]);
         let room = limit as i64;
         let aims = Aims { room, early: room / 8, copied, largest_first: false, host_weight: 0.0 };
-        let (drops, rest) = choose(&trace, rebuilds, aims, 1.0);
+        let (drops, rest) = choose(&record, rebuilds, aims, 1.0);
         (drops.iter().map(|dropped| (dropped.slot, dropped.needed)).collect(), rest)
     }
 

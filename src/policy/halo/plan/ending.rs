@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 use super::levels::Levels;
 use super::moves::Plan;
 use crate::Bytes;
-use crate::policy::halo::record::{Gap, Habit, Trace};
+use crate::policy::halo::record::{Gap, Habit, PassRecord};
 
 /// How a plan ends its pass.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,10 +27,10 @@ impl Ending {
     /// before the prefetches, which would take all room however far ahead of the link that put them.
     pub fn apply(self, plan: &mut Plan, chosen: &[Gap], left: &mut Levels, spare: Bytes) {
         let Self::Deferred { gradients } = self else { return };
-        let trace = &plan.course;
-        let size = |gap: &Gap| trace.slots[gap.slot].size.0 as i64;
+        let record = &plan.course;
+        let size = |gap: &Gap| record.slots[gap.slot].size.0 as i64;
 
-        let mut spent = if gradients > 0.0 { spent_gradients(trace) } else { Vec::new() };
+        let mut spent = if gradients > 0.0 { spent_gradients(record) } else { Vec::new() };
         let mut wanted = (spent.iter().map(size).sum::<i64>() as f64 * gradients) as i64;
         spent.retain(|gap| !plan.write_backs.contains(&(gap.slot, gap.after_accesses)));
         // One that was away has its copy already. Otherwise the earliest gives room for longest.
@@ -52,7 +52,7 @@ impl Ending {
         for ((start, accesses), gap) in lasting {
             let rest = start..left.len();
             if accesses > 0
-                && trace.slots[gap.slot].habit == Habit::Updated
+                && record.slots[gap.slot].habit == Habit::Updated
                 && left.min(rest.clone()) >= size(gap) + spare.0 as i64
             {
                 left.add(rest, -size(gap));
@@ -63,11 +63,11 @@ impl Ending {
 }
 
 /// The last gaps of what the pass made and only read in the end, as an optimizer reads gradients.
-pub(crate) fn spent_gradients(trace: &Trace) -> Vec<Gap> {
+pub(crate) fn spent_gradients(record: &PassRecord) -> Vec<Gap> {
     let is_spent = |gap: &&Gap| {
-        let slot = &trace.slots[gap.slot];
+        let slot = &record.slots[gap.slot];
         let is_left_over = slot.habit == Habit::Made && slot.lifetime.is_none();
         is_left_over && !slot.was_last_written && !gap.fetched && gap.after_accesses > 0
     };
-    trace.gaps.iter().filter(is_spent).copied().collect()
+    record.gaps.iter().filter(is_spent).copied().collect()
 }

@@ -7,12 +7,12 @@ use super::backlog::Backlog;
 use super::drops::HIDDEN_COPY;
 use super::link::{Direction, Link, Ticket};
 use super::moves::{Dropped, Plan};
-use crate::policy::halo::record::{Habit, Trace};
+use crate::policy::halo::record::{Habit, PassRecord};
 use crate::timing::Cost;
 use crate::{Bytes, Forecast};
 
 struct Player<'a> {
-    trace: &'a Trace,
+    record: &'a PassRecord,
     link: Link,
     /// In bytes a second.
     speed: f64,
@@ -43,7 +43,7 @@ struct Whereabouts {
 
 impl Player<'_> {
     fn size(&self, slot: usize) -> i64 {
-        self.trace.slots[slot].size.0 as i64
+        self.record.slots[slot].size.0 as i64
     }
 
     fn spend(&mut self, seconds: f64) {
@@ -116,8 +116,8 @@ impl Player<'_> {
 
     fn play(&mut self, plan: &Plan, costs: &[Cost]) {
         (self.host, self.backlog) = (self.now, Backlog::default());
-        let trace = self.trace;
-        let gaps = || trace.gaps.iter().filter(|gap| gap.start < gap.end);
+        let record = self.record;
+        let gaps = || record.gaps.iter().filter(|gap| gap.start < gap.end);
         let wrapped = gaps().filter_map(|gap| Some((gap.wraps_from?, gap.slot)));
         let mut starts: Vec<_> =
             gaps().map(|gap| ((gap.start, gap.after_accesses), gap.slot)).chain(wrapped).collect();
@@ -126,13 +126,13 @@ impl Player<'_> {
         ends.sort_by_key(|gap| gap.end);
         let (mut starts, mut ends) = (starts.into_iter().peekable(), ends.into_iter().peekable());
         let mut prefetches = plan.prefetches.iter().peekable();
-        let mut writes = trace.writes.iter().peekable();
+        let mut writes = record.writes.iter().peekable();
 
-        for (interval, &demand) in trace.demand.iter().enumerate() {
+        for (interval, &demand) in record.demand.iter().enumerate() {
             // An object is parked in the interval before its gap.
             while let Some(((_, accesses), slot)) = starts.next_if(|it| it.0.0 <= interval + 1) {
                 let (is_planned, it) =
-                    (plan.write_backs.contains(&(slot, accesses)), trace.slots[slot]);
+                    (plan.write_backs.contains(&(slot, accesses)), record.slots[slot]);
                 if is_planned
                     && accesses == 0
                     && it.habit == Habit::Updated
@@ -165,7 +165,7 @@ impl Player<'_> {
                     self.recall(gap.slot);
                 }
                 self.slots[gap.slot].is_clean &=
-                    gap.fetched && trace.slots[gap.slot].habit != Habit::Saved;
+                    gap.fetched && record.slots[gap.slot].habit != Habit::Saved;
             }
             while let Some(&(_, slot)) = writes.next_if(|write| write.0 <= interval + 1) {
                 self.slots[slot].is_clean = false;
@@ -177,7 +177,7 @@ impl Player<'_> {
 /// `costs` has the job's work in each interval, and `link` is in bytes a second. The host takes
 /// `host_factor` times as long as it was timed at.
 pub(crate) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64) -> Forecast {
-    let (trace, ceiling) = (&plan.course, plan.ceiling);
+    let (record, ceiling) = (&plan.course, plan.ceiling);
     let mut busy = costs.to_vec();
     for &Dropped { parked, needed, cost, .. } in &plan.drops {
         // Making a recipe takes the host about as long as running it.
@@ -187,7 +187,7 @@ pub(crate) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64)
     }
     busy.iter_mut().for_each(|cost| cost.host *= host_factor);
     let mut player = Player {
-        trace,
+        record,
         link: Link::default(),
         speed: link,
         ceiling,
@@ -198,7 +198,7 @@ pub(crate) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64)
         leaving: VecDeque::new(),
         backlog: Backlog::default(),
         absent_bytes: 0,
-        slots: vec![Whereabouts::default(); trace.slots.len()],
+        slots: vec![Whereabouts::default(); record.slots.len()],
     };
     // What outlives a pass starts the next where the plan left it.
     player.play(plan, &busy);

@@ -10,25 +10,25 @@ use super::drops::{EXPOSED_COPY, HIDDEN_COPY};
 use super::levels::Levels;
 use super::moves::{Plan, Rung};
 use crate::Bytes;
-use crate::policy::halo::record::{Gap, Habit, Trace};
+use crate::policy::halo::record::{Gap, Habit, PassRecord};
 
-/// `order` has the indices of the trace's gaps, the first to leave first. `link` is in bytes a second.
+/// `order` has the indices of the record's gaps, the first to leave first. `link` is in bytes a second.
 pub(super) fn rungs(
-    trace: &Trace,
+    record: &PassRecord,
     plan: &Plan,
     order: &[usize],
     link: f64,
 ) -> BTreeMap<(usize, u32), Rung> {
     let (key, size) =
-        (|gap: &Gap| (gap.slot, gap.after_accesses), |gap: &Gap| trace.slots[gap.slot].size);
+        (|gap: &Gap| (gap.slot, gap.after_accesses), |gap: &Gap| record.slots[gap.slot].size);
     let is_copied = |gap: &Gap| plan.write_backs.contains(&key(gap));
-    let gaps = order.iter().map(|&index| &trace.gaps[index]);
+    let gaps = order.iter().map(|&index| &record.gaps[index]);
     let (saved, bound): (Vec<_>, Vec<_>) =
-        gaps.partition(|gap| trace.slots[gap.slot].habit == Habit::Saved);
+        gaps.partition(|gap| record.slots[gap.slot].habit == Habit::Saved);
 
     let rebuilding: FxHashMap<usize, f64> =
         plan.drops.iter().map(|it| (it.slot, it.cost.device * link / it.size.0 as f64)).collect();
-    let mut hidden = Levels::new(vec![plan.hidden.0 as i64; trace.demand.len()]);
+    let mut hidden = Levels::new(vec![plan.hidden.0 as i64; record.demand.len()]);
     let mut cost = |gap: &Gap| {
         if is_copied(gap) {
             hidden.add(gap.start..gap.end, -(size(gap).0 as i64));
@@ -39,7 +39,7 @@ pub(super) fn rungs(
     let mut ranked: Vec<_> = saved.into_iter().map(|gap| (cost(gap) as f32, gap)).collect();
     ranked.sort_by(|one, other| one.0.total_cmp(&other.0));
 
-    let whole = Demand::of(trace);
+    let whole = Demand::of(record);
     let mut without_bound = whole.clone();
     bound.into_iter().filter(|gap| is_copied(gap)).for_each(|it| without_bound.less(it, size(it)));
     let mut left = without_bound.clone();
@@ -56,8 +56,8 @@ pub(super) fn rungs(
 struct Demand(Levels);
 
 impl Demand {
-    fn of(trace: &Trace) -> Self {
-        Self(Levels::new(trace.demand.iter().map(|demand| -(demand.0 as i64)).collect()))
+    fn of(record: &PassRecord) -> Self {
+        Self(Levels::new(record.demand.iter().map(|demand| -(demand.0 as i64)).collect()))
     }
 
     fn peak(&self, gap: &Gap) -> Bytes {
@@ -80,7 +80,7 @@ mod tests {
 
     #[test]
     fn cheap_drops_come_before_hidden_copies_and_what_the_plan_keeps_comes_last() {
-        let trace = Trace::stack(&[10; 7]);
+        let record = PassRecord::stack(&[10; 7]);
         let dropped = |(slot, device)| {
             let (size, cost) = (Bytes(10), Cost { device, host: 0.0 });
             Dropped { parked: slot, needed: 13 - slot, slot, size, scratch: Bytes::ZERO, cost }
@@ -91,7 +91,7 @@ mod tests {
             hidden: Bytes(10),
             ..Plan::default()
         };
-        let rungs = rungs(&trace, &plan, &order(&trace, None), 1.0);
+        let rungs = rungs(&record, &plan, &order(&record, None), 1.0);
         assert_eq!(
             [0, 1, 2, 3, 4, 5].map(|slot| rungs[&(slot, 1)].below.0),
             [40, 10, 30, 20, 0, 50]

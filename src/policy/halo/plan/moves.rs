@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::levels::Levels;
 use crate::Bytes;
-use crate::policy::halo::record::{Habit, Trace};
+use crate::policy::halo::record::{Habit, PassRecord};
 use crate::timing::Cost;
 
 #[derive(Default)]
@@ -29,7 +29,7 @@ pub(crate) struct Plan {
     /// Whether these moves bring every interval within the limit.
     pub fits: bool,
     /// The pass as it is with the drops, and the most of its demand that fits.
-    pub course: Trace,
+    pub course: PassRecord,
     pub ceiling: i64,
     /// The bytes of activations whose copies are expected to be hidden.
     pub hidden: Bytes,
@@ -41,22 +41,23 @@ impl Plan {
     /// About the most that it has in the slow tier. What is written has a copy there only during its
     /// gaps, and anything else keeps one.
     pub fn host_bytes(&self) -> Bytes {
-        let trace = &self.course;
-        let written: FxHashSet<usize> = trace.writes.iter().map(|write| write.1).collect();
-        let (mut away, mut kept) = (Levels::new(vec![0; trace.demand.len()]), FxHashSet::default());
-        for gap in trace
+        let record = &self.course;
+        let written: FxHashSet<usize> = record.writes.iter().map(|write| write.1).collect();
+        let (mut away, mut kept) =
+            (Levels::new(vec![0; record.demand.len()]), FxHashSet::default());
+        for gap in record
             .gaps
             .iter()
             .filter(|gap| self.write_backs.contains(&(gap.slot, gap.after_accesses)))
         {
-            let slot = trace.slots[gap.slot];
+            let slot = record.slots[gap.slot];
             if slot.habit == Habit::Saved || written.contains(&gap.slot) {
                 gap.intervals(away.len()).for_each(|range| away.add(range, -(slot.size.0 as i64)));
             } else {
                 kept.insert(gap.slot);
             }
         }
-        let kept = kept.into_iter().map(|slot| trace.slots[slot].size).sum();
+        let kept = kept.into_iter().map(|slot| record.slots[slot].size).sum();
         Bytes(away.min(0..away.len()).min(0).unsigned_abs()) + kept
     }
 

@@ -7,13 +7,13 @@ use super::moves::Plan;
 use super::ranking::Scores;
 use super::task::{Premise, Task};
 use crate::Bytes;
-use crate::policy::halo::record::{Rebuild, Trace};
-use crate::report::curve::Point;
+use crate::policy::halo::record::{PassRecord, Rebuild};
+use crate::stats::curve::Point;
 use crate::timing::Cost;
 
 /// A timed pass, which starts with a demand of `base`.
 pub(crate) struct Sample {
-    pub(super) trace: Arc<Trace>,
+    pub(super) record: Arc<PassRecord>,
     pub(super) scores: Scores,
     pub(super) base: Bytes,
     pub(super) rebuilds: Vec<Option<Rebuild>>,
@@ -25,7 +25,7 @@ impl Sample {
         // As after one spill, so that a plan that fits comes before a faster one that may not.
         let premise = Premise { base: self.base, limit, scored: false, edition: 0, spills: 1 };
         let mut task = Task {
-            trace: self.trace.clone(),
+            record: self.record.clone(),
             scores: self.scores.clone(),
             premise,
             capacity,
@@ -45,7 +45,7 @@ pub(crate) fn point(samples: &[Sample], budget: Bytes, headroom: Bytes, link: f6
     let mut point = Point { budget_bytes: budget, ..Point::default() };
     let (mut unhindered, mut hindered) = (0.0, 0.0);
     for sample in samples {
-        let peak = (sample.trace.peak() + sample.base).saturating_sub(sample.trace.base);
+        let peak = (sample.record.peak() + sample.base).saturating_sub(sample.record.base);
         let seconds = |plan: &Plan| forecast(plan, &sample.costs, link, 1.0).seconds;
         let free = seconds(&sample.plan(peak, None, link));
         unhindered += free;
@@ -71,7 +71,7 @@ mod tests {
         let rebuild =
             rebuilding.map(|it| Rebuild { cost: cost(it), peak: Bytes(10), inputs: vec![] });
         let sample = Sample {
-            trace: Arc::new(Trace::stack(&[10; 40])),
+            record: Arc::new(PassRecord::stack(&[10; 40])),
             scores: Scores::default(),
             base: Bytes::ZERO,
             rebuilds: vec![rebuild; 40],

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::policy::halo::record::{Gap, Habit, Name, Trace};
+use crate::policy::halo::record::{Gap, Habit, Name, PassRecord};
 use crate::{Bytes, Kind, SiteId};
 
 #[derive(Clone)]
@@ -44,11 +44,11 @@ pub(crate) struct Question {
 pub(crate) type Scores = Arc<OnceLock<Vec<f64>>>;
 
 impl Ranking {
-    /// The scores for a trace, which may come later.
-    pub(crate) fn ask(&self, trace: &Trace) -> Scores {
-        let (scores, length) = (Scores::default(), trace.length.max(1) as f64);
+    /// The scores for a record, which may come later.
+    pub(crate) fn ask(&self, record: &PassRecord) -> Scores {
+        let (scores, length) = (Scores::default(), record.length.max(1) as f64);
         let candidate = |gap: &Gap| {
-            let slot = trace.slots[gap.slot];
+            let slot = record.slots[gap.slot];
             let lifetime = slot.lifetime.map_or(f64::INFINITY, |lifetime| lifetime as f64 / length);
             let idle = gap.idle as f64 / length;
             Candidate {
@@ -60,7 +60,7 @@ impl Ranking {
                 lifetime,
             }
         };
-        let candidates = trace.gaps.iter().map(candidate);
+        let candidates = record.gaps.iter().map(candidate);
         match self {
             Self::Halo => {}
             Self::HotnessOnly => {
@@ -80,27 +80,27 @@ impl Ranking {
 }
 
 /// The indices of the gaps, the first to leave first.
-pub(crate) fn order(trace: &Trace, scores: Option<&Vec<f64>>) -> Vec<usize> {
-    by_score(trace, |index, gap| scores.map_or_else(|| idle_per_copy(gap), |scores| scores[index]))
+pub(crate) fn order(record: &PassRecord, scores: Option<&Vec<f64>>) -> Vec<usize> {
+    by_score(record, |index, gap| scores.map_or_else(|| idle_per_copy(gap), |scores| scores[index]))
 }
 
 /// Likewise, where a weight is taken to leave with no transfer.
-pub(crate) fn with_weights_sooner(trace: &Trace) -> Vec<usize> {
-    let is_weight = |gap: &Gap| trace.slots[gap.slot].habit == Habit::Read;
-    by_score(trace, |_, gap| idle_per_copy(gap) * if is_weight(gap) { 2.0 } else { 1.0 })
+pub(crate) fn with_weights_sooner(record: &PassRecord) -> Vec<usize> {
+    let is_weight = |gap: &Gap| record.slots[gap.slot].habit == Habit::Read;
+    by_score(record, |_, gap| idle_per_copy(gap) * if is_weight(gap) { 2.0 } else { 1.0 })
 }
 
 /// Likewise, where each weight's long gaps stand together and such weights are spread evenly. The same
 /// few then leave in forward and in backward, and the others never get a copy in the slow tier.
-pub(crate) fn with_few_weights(trace: &Trace, usual: &[usize]) -> Vec<usize> {
+pub(crate) fn with_few_weights(record: &PassRecord, usual: &[usize]) -> Vec<usize> {
     let is_long = |&index: &usize| {
-        let gap = &trace.gaps[index];
-        trace.slots[gap.slot].habit == Habit::Read
+        let gap = &record.gaps[index];
+        record.slots[gap.slot].habit == Habit::Read
             && (gap.end > gap.start + 1 || gap.wraps_from.is_some())
     };
     let mut weights: Vec<usize> = usual.iter().copied().filter(is_long).collect();
     // The golden ratio spreads any number of the first ones evenly, and alike in every plan.
-    weights.sort_by_key(|&index| match trace.slots[trace.gaps[index].slot].name {
+    weights.sort_by_key(|&index| match record.slots[record.gaps[index].slot].name {
         Name::Bound(id) => (id.0 as u32).wrapping_mul(0x9e37_79b9),
         Name::Saved(..) => 0,
     });
@@ -116,9 +116,9 @@ fn idle_per_copy(gap: &Gap) -> f64 {
     gap.idle as f64 * if gap.fetched { 1.0 } else { 2.0 }
 }
 
-fn by_score(trace: &Trace, score: impl Fn(usize, &Gap) -> f64) -> Vec<usize> {
-    let score = |&index: &usize| score(index, &trace.gaps[index]);
-    let mut order: Vec<usize> = (0..trace.gaps.len()).collect();
+fn by_score(record: &PassRecord, score: impl Fn(usize, &Gap) -> f64) -> Vec<usize> {
+    let score = |&index: &usize| score(index, &record.gaps[index]);
+    let mut order: Vec<usize> = (0..record.gaps.len()).collect();
     order.sort_by(|a, b| score(b).total_cmp(&score(a)));
     order
 }

@@ -6,11 +6,11 @@ use parking_lot::Mutex;
 
 use super::ending::Ending;
 use super::forecast::forecast;
+use super::mixes::{CLEARLY_FASTER, Problem};
 use super::moves::Plan;
 use super::ranking::{Scores, order, with_weights_sooner};
-use super::tactics::{CLEARLY_FASTER, Problem};
 use super::{copies, ladder};
-use crate::policy::halo::record::{Rebuild, Trace};
+use crate::policy::halo::record::{PassRecord, Rebuild};
 use crate::timing::Cost;
 use crate::{Bytes, Forecast};
 
@@ -34,7 +34,7 @@ pub(super) struct Kept {
 }
 
 pub(crate) struct Task {
-    pub(super) trace: Arc<Trace>,
+    pub(super) record: Arc<PassRecord>,
     pub(super) scores: Scores,
     pub(super) premise: Premise,
     pub(super) capacity: Bytes,
@@ -82,21 +82,21 @@ impl Task {
     }
 
     pub(super) fn plan(&mut self) -> Plan {
-        let (trace, link, Premise { base, limit, spills, .. }) =
-            (&*self.trace, self.link, self.premise);
-        let order = &order(trace, self.scores.get());
+        let (record, link, Premise { base, limit, spills, .. }) =
+            (&*self.record, self.link, self.premise);
+        let order = &order(record, self.scores.get());
         let (rebuilds, costs) = (std::mem::take(&mut self.rebuilds), self.costs.clone());
         let plan = match limit {
-            None => copies::plan(trace.clone(), &[], base, self.capacity, Ending::PLAIN),
+            None => copies::plan(record.clone(), &[], base, self.capacity, Ending::PLAIN),
             Some(limit) => {
-                let may_vary = self.scores.get().is_none() && !trace.switch_points.is_empty();
-                let other_order = may_vary.then(|| with_weights_sooner(trace));
+                let may_vary = self.scores.get().is_none() && !record.switch_points.is_empty();
+                let other_order = may_vary.then(|| with_weights_sooner(record));
                 let other_order = other_order.as_deref();
-                Problem { trace, order, other_order, rebuilds, costs, base, limit, link, spills }
+                Problem { record, order, other_order, rebuilds, costs, base, limit, link, spills }
                     .solve()
             }
         };
-        Plan { rungs: ladder::rungs(trace, &plan, order, link), ..plan }
+        Plan { rungs: ladder::rungs(record, &plan, order, link), ..plan }
     }
 }
 

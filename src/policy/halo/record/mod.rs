@@ -1,9 +1,9 @@
 //! What the job does: the accesses of each pass, and what it takes to rebuild each saved object.
 
-mod book;
+mod costs;
+mod pass_record;
 mod recorder;
-mod trace;
 
-pub(crate) use book::{Book, Rebuild};
-pub(crate) use recorder::Recorder;
-pub(crate) use trace::{Gap, Habit, Name, Signature, Slot, Trace};
+pub(crate) use costs::{Rebuild, RebuildCosts};
+pub(crate) use pass_record::{Gap, Habit, Name, PassRecord, Signature, Slot};
+pub(crate) use recorder::PassRecorder;

@@ -1,16 +1,16 @@
-//! Writes the trace of the pass that is running.
+//! Writes the record of the pass that is running.
 
 use std::hash::{BuildHasher, Hash};
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use super::trace::{Gap, Habit, Name, Signature, Slot, Trace};
+use super::pass_record::{Gap, Habit, Name, PassRecord, Signature, Slot};
 use crate::policy::{Object, View};
 use crate::{Bytes, Kind, ObjectId, SiteId};
 
 #[derive(Default)]
-pub(crate) struct Recorder {
-    pub trace: Trace,
+pub(crate) struct PassRecorder {
+    pub record: PassRecord,
     began: u64,
     /// The object in each slot.
     pub objects: Vec<ObjectId>,
@@ -23,7 +23,7 @@ pub(crate) struct Recorder {
     older: usize,
 }
 
-impl Recorder {
+impl PassRecorder {
     pub fn new(view: &View<'_>) -> Self {
         let mut recorder = Self { began: view.now(), demand: view.used(), ..Self::default() };
         for object in view.bound().filter(|object| object.pin.is_none()) {
@@ -31,7 +31,7 @@ impl Recorder {
             recorder.idle_since[slot] = object.parked.then_some((0, view.now()));
             recorder.demand += if object.in_fast { Bytes::ZERO } else { object.size };
         }
-        (recorder.trace.base, recorder.older) = (recorder.demand, recorder.objects.len());
+        (recorder.record.base, recorder.older) = (recorder.demand, recorder.objects.len());
         recorder
     }
 
@@ -50,12 +50,12 @@ impl Recorder {
 
     /// The interval that the pass is in.
     pub fn position(&self) -> usize {
-        self.trace.accesses.len().saturating_sub(1)
+        self.record.accesses.len().saturating_sub(1)
     }
 
     pub fn allocated(&mut self, object: Object) {
         self.demand += object.size;
-        if let Some(peak) = self.trace.demand.last_mut() {
+        if let Some(peak) = self.record.demand.last_mut() {
             *peak = (*peak).max(self.demand);
         }
     }
@@ -69,7 +69,7 @@ impl Recorder {
             self.demand = self.demand.saturating_sub(object.size);
         }
         if let Some(slot) = slot {
-            self.trace.slots[slot].lifetime = Some(now - object.born);
+            self.record.slots[slot].lifetime = Some(now - object.born);
             self.close_gap(slot, self.position(), false, now);
         }
     }
@@ -81,48 +81,48 @@ impl Recorder {
         self.note_access((is_fetch, slot, site), object.size, view);
         self.close_gap(slot, self.position(), is_fetch, view.now());
         if object.is_written {
-            self.trace.writes.push((self.position(), slot));
+            self.record.writes.push((self.position(), slot));
         }
         if is_fetch && object.kind == Kind::Activation {
-            self.trace.fetches.push((self.position(), slot));
+            self.record.fetches.push((self.position(), slot));
         }
-        self.trace.slots[slot].accesses += 1;
-        self.trace.slots[slot].was_fetched |= is_fetch;
-        self.trace.slots[slot].was_last_written = object.is_written;
+        self.record.slots[slot].accesses += 1;
+        self.record.slots[slot].was_fetched |= is_fetch;
+        self.record.slots[slot].was_last_written = object.is_written;
     }
 
     pub fn switch_point(&mut self, view: &View<'_>) {
         self.note_access("switch point", Bytes::ZERO, view);
-        self.trace.switch_points.push(self.position());
+        self.record.switch_points.push(self.position());
     }
 
     pub fn parked(&mut self, object: Object, now: u64) -> usize {
         let slot = self.enrol(object);
         if object.pin.is_none() {
-            self.idle_since[slot] = Some((self.trace.accesses.len(), now));
+            self.idle_since[slot] = Some((self.record.accesses.len(), now));
         }
         slot
     }
 
-    pub fn finish(mut self, view: &View<'_>) -> Trace {
+    pub fn finish(mut self, view: &View<'_>) -> PassRecord {
         let now = view.now();
-        self.trace.works.push(view.timer.latest);
-        let (end, gaps) = (self.trace.accesses.len(), self.trace.gaps.iter_mut());
+        self.record.works.push(view.timer.latest);
+        let (end, gaps) = (self.record.accesses.len(), self.record.gaps.iter_mut());
         for gap in gaps.filter(|gap| gap.start == 0 && gap.after_accesses == 0) {
             if let Some((start, since)) = self.idle_since[gap.slot].take() {
-                gap.wraps_from = Some((start, self.trace.slots[gap.slot].accesses));
+                gap.wraps_from = Some((start, self.record.slots[gap.slot].accesses));
                 gap.idle += now - since;
             }
         }
         (0..self.objects.len()).for_each(|slot| self.close_gap(slot, end, false, now));
-        self.trace.gaps.sort_by_key(|gap| (gap.start, gap.slot));
-        self.trace.length = now - self.began;
+        self.record.gaps.sort_by_key(|gap| (gap.start, gap.slot));
+        self.record.length = now - self.began;
         self.note_habits();
-        self.trace
+        self.record
     }
 
     fn note_habits(&mut self) {
-        let Trace { slots, gaps, writes, length, .. } = &mut self.trace;
+        let PassRecord { slots, gaps, writes, length, .. } = &mut self.record;
         for (index, slot) in slots.iter_mut().enumerate() {
             if slot.kind != Kind::Activation {
                 slot.habit = if index < self.older { Habit::Read } else { Habit::Made };
@@ -146,7 +146,7 @@ impl Recorder {
             } else {
                 Name::Bound(object.id)
             };
-            self.trace.slots.push(Slot {
+            self.record.slots.push(Slot {
                 name,
                 size,
                 kind,
@@ -161,27 +161,27 @@ impl Recorder {
             self.idle_since.push(None);
             self.objects.len() - 1
         });
-        let known = &mut self.trace.slots[slot];
+        let known = &mut self.record.slots[slot];
         (known.kind, known.site) = (object.kind, object.site);
         slot
     }
 
     fn note_access(&mut self, what: impl Hash, size: Bytes, view: &View<'_>) {
-        self.trace.works.push(view.timer.latest);
-        let before = self.trace.accesses.last().copied().unwrap_or_default();
+        self.record.works.push(view.timer.latest);
+        let before = self.record.accesses.last().copied().unwrap_or_default();
         let shape = FxBuildHasher.hash_one((before.shape, self.objects.len(), what));
         let exact = FxBuildHasher.hash_one((before.exact, shape, size));
-        self.trace.accesses.push(Signature { exact, shape });
-        self.trace.demand.push(self.demand);
-        self.trace.demand_at.push(self.demand);
+        self.record.accesses.push(Signature { exact, shape });
+        self.record.demand.push(self.demand);
+        self.record.demand_at.push(self.demand);
     }
 
     fn close_gap(&mut self, slot: usize, end: usize, fetched: bool, now: u64) {
         if let Some((start, since)) = self.idle_since[slot].take()
             && start < end
         {
-            let (after_accesses, idle) = (self.trace.slots[slot].accesses, now - since);
-            self.trace.gaps.push(Gap {
+            let (after_accesses, idle) = (self.record.slots[slot].accesses, now - since);
+            self.record.gaps.push(Gap {
                 slot,
                 after_accesses,
                 start,

@@ -1,6 +1,6 @@
 //! Turns the policy's decisions into advice and prefetches, for objects in the `unified` tier.
 
-use crate::backend::annex::Advice;
+use crate::backend::extra_tier::Advice;
 use crate::policy::{Event, Move};
 use crate::runtime::State;
 use crate::{ObjectId, Result, Stream};

@@ -400,7 +400,7 @@ impl State {
             }
         });
         self.sites.moved(object.site, object.size);
-        self.watch.note(Action::Copy(to), Some(id), None);
+        self.observers.note(Action::Copy(to), Some(id), None);
         Ok(())
     }
 

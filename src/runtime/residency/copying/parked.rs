@@ -14,7 +14,7 @@ impl State {
     pub fn spill(&mut self, size: Bytes) {
         self.counts.spilled += size;
         self.expect_crossing();
-        self.watch.note(Action::Spill(size), None, None);
+        self.observers.note(Action::Spill(size), None, None);
         self.note_unmovable(size);
     }
 
@@ -141,7 +141,7 @@ impl State {
 
     pub fn release_fast(&mut self, id: ObjectId, stream: Stream) -> Result<()> {
         self.wait_for(id, stream)?;
-        self.watch.note(Action::Evict, Some(id), None);
+        self.observers.note(Action::Evict, Some(id), None);
         self.fast.changes.tell(|| Change::Left(id));
         let block = self.objects.get_mut(id)?.fast.take();
         self.objects.reindex(id);
@@ -165,7 +165,7 @@ impl State {
             }
         }
         self.sites.moved(object.site, object.size);
-        self.watch.note(Action::Copy(Tier::Slow), Some(id), None);
+        self.observers.note(Action::Copy(Tier::Slow), Some(id), None);
         Ok(true)
     }
 
@@ -207,7 +207,7 @@ impl State {
         if let Ok(end) = copied {
             object.copy = Some(end);
             self.sites.moved(object.site, object.size);
-            self.watch.note(Action::Copy(tier), Some(id), None);
+            self.observers.note(Action::Copy(tier), Some(id), None);
         }
         let fence = Fence::from_slice(&[self.order.mark(lane.stream), self.order.mark(stream)]);
         self.note_arrival(id)?;

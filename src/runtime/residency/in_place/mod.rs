@@ -4,9 +4,9 @@
 //! may move at any moment. Those smaller than a page come from the ordinary heaps, and stay where they
 //! were placed.
 
-mod keeper;
 mod moves;
-mod watch;
+mod sampling;
+mod threads;
 
 use std::sync::Arc;
 
@@ -18,12 +18,12 @@ use crate::backend::numa::{Chain, Nodes};
 use crate::heap::{Block, Extent, Extents, Tiers};
 use crate::object::Object;
 use crate::policy::{self, Event, Need, Task};
-use crate::report::{NodeStats, NumaStats};
 use crate::runtime::State;
 use crate::runtime::owner::At;
 use crate::runtime::sizing::Sizes;
+use crate::stats::{NodeStats, NumaStats};
 use crate::{Bytes, Config, ObjectId, Result, Stream, Tier};
-pub(in crate::runtime) use keeper::Keeper;
+pub(in crate::runtime) use threads::NumaThreads;
 
 const HUGE_PAGE: Bytes = Bytes::mib(2);
 

@@ -120,7 +120,7 @@ impl State {
         if moved > Bytes::ZERO {
             self.engine.note_move(moved, to <= from, began);
         }
-        let Self { levels: Some(levels), objects, fast, slow, sites, watch, .. } = self else {
+        let Self { levels: Some(levels), objects, fast, slow, sites, observers, .. } = self else {
             return false;
         };
         let block = objects.get(id).ok().and_then(|object| Some(object.live()?.0));
@@ -129,7 +129,11 @@ impl State {
             levels.extents.note_full(to);
         }
         if moved > Bytes::ZERO && block.is_some() && transit.changes_tier() {
-            watch.note(Action::Copy(if to == 0 { Tier::Fast } else { Tier::Slow }), Some(id), None);
+            observers.note(
+                Action::Copy(if to == 0 { Tier::Fast } else { Tier::Slow }),
+                Some(id),
+                None,
+            );
         }
         let Ok(object) = objects.get_mut(id) else { return false };
         sites.moved(object.site, moved);

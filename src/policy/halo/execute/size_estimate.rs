@@ -1,12 +1,12 @@
 //! How large the running pass is, beside the known one whose plan it follows.
 
 use crate::policy::halo::plan::Rung;
-use crate::policy::halo::record::Trace;
+use crate::policy::halo::record::PassRecord;
 use crate::{Bytes, Kind};
 
 /// The bytes that each has saved in the current forward. Accumulated batches differ in size.
 #[derive(Default)]
-pub(super) struct Gauge {
+pub(super) struct SizeEstimate {
     /// The first slot of that forward.
     first: usize,
     ours: Bytes,
@@ -14,9 +14,9 @@ pub(super) struct Gauge {
     pub is_backward: bool,
 }
 
-impl Gauge {
+impl SizeEstimate {
     /// The pass has saved the object in `slot`.
-    pub fn saved(&mut self, slot: usize, so_far: &Trace, known: Option<&Trace>) {
+    pub fn saved(&mut self, slot: usize, so_far: &PassRecord, known: Option<&PassRecord>) {
         if self.is_backward {
             *self = Self { first: so_far.slots.len() - 1, ..Self::default() };
         }
@@ -24,12 +24,12 @@ impl Gauge {
     }
 
     /// Compares the whole forward with another pass. One tensor alone could give any ratio.
-    pub fn start_over(&mut self, so_far: &Trace, known: &Trace) {
+    pub fn start_over(&mut self, so_far: &PassRecord, known: &PassRecord) {
         (self.ours, self.known) = Default::default();
         (self.first..so_far.slots.len()).for_each(|slot| self.add(slot, so_far, known));
     }
 
-    fn add(&mut self, slot: usize, so_far: &Trace, known: &Trace) {
+    fn add(&mut self, slot: usize, so_far: &PassRecord, known: &PassRecord) {
         let ours = so_far.slots[slot];
         if let Some(known) = known.slots.get(slot).filter(|_| ours.kind == Kind::Activation) {
             (self.ours, self.known) = (self.ours + ours.size, self.known + known.size);
@@ -41,7 +41,7 @@ impl Gauge {
     }
 
     /// The demand to expect at a rung's peak, less the bound objects that are away then.
-    pub fn peak(&self, rung: Rung, so_far: &Trace, known: &Trace) -> Bytes {
+    pub fn peak(&self, rung: Rung, so_far: &PassRecord, known: &PassRecord) -> Bytes {
         let Some(now) = so_far.demand_at.len().checked_sub(1) else { return Bytes::ZERO };
         let rise = rung.peak.saturating_sub(known.demand_at.get(now).copied().unwrap_or(rung.peak));
         (so_far.demand_at[now] + self.scaled(rise)).saturating_sub(rung.covered)

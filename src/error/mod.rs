@@ -1,9 +1,12 @@
 //! What can go wrong.
 
+mod failure;
+
 use std::fmt::Display;
 use std::io::{self, Write};
 
 use crate::{Bytes, ObjectId};
+pub use failure::{Failure, Reason};
 
 /// A result whose error is halomem's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -70,7 +73,7 @@ pub enum Error {
 
     /// A call on a [`KernelHeap`](crate::KernelHeap) failed.
     #[error(transparent)]
-    Heap(#[from] crate::Failure),
+    Heap(#[from] Failure),
 
     /// The caller named an object that can't be used in this way.
     #[error("{id} {problem}")]

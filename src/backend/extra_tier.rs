@@ -16,7 +16,7 @@ pub(crate) enum Advice {
 }
 
 /// [`Backend::copy`](super::Backend::copy) reaches all of it, through the host if need be.
-pub(crate) trait Annex: Send + Sync {
+pub(crate) trait ExtraTier: Send + Sync {
     /// Whether our kernels can use it in place.
     fn is_reachable(&self) -> bool;
     /// The memory of the card that it is on.

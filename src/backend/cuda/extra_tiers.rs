@@ -8,10 +8,9 @@ use super::driver::{Context, Device, handle};
 use super::library::{answer, cu, had_memory};
 use super::pages::on_device;
 use super::room;
-use crate::backend::Stream;
-use crate::backend::annex::{Advice, Annex};
+use crate::backend::extra_tier::{Advice, ExtraTier};
 use crate::units::Span;
-use crate::{Addr, Bytes, Error, Result};
+use crate::{Addr, Bytes, Error, Result, Stream};
 
 fn free(context: &Context, span: Span) -> Result<()> {
     let _entered = context.enter()?;
@@ -48,7 +47,7 @@ impl Managed {
 const HOST: CUmemLocation =
     CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST, id: 0 };
 
-impl Annex for Managed {
+impl ExtraTier for Managed {
     fn is_reachable(&self) -> bool {
         true
     }
@@ -115,7 +114,7 @@ impl Peer {
     }
 }
 
-impl Annex for Peer {
+impl ExtraTier for Peer {
     fn is_reachable(&self) -> bool {
         self.is_reachable
     }

@@ -9,7 +9,7 @@ use super::moves::Plan;
 use super::outlook::Sample;
 use super::ranking::{Ranking, Scores};
 use super::task::{Kept, Premise, Task};
-use crate::policy::halo::record::{Book, Trace};
+use crate::policy::halo::record::{PassRecord, RebuildCosts};
 use crate::timing::Timer;
 use crate::{Bytes, Forecast};
 
@@ -25,7 +25,7 @@ const BASE_SLACK: u64 = 16;
 const SAMPLES: usize = 4;
 
 struct Known {
-    trace: Arc<Trace>,
+    record: Arc<PassRecord>,
     scores: Scores,
     /// A task puts it here.
     plan: Arc<Mutex<Option<Kept>>>,
@@ -40,7 +40,7 @@ struct Known {
 pub(crate) struct Terms<'a> {
     pub capacity: Bytes,
     pub headroom: Bytes,
-    pub book: &'a Book,
+    pub rebuild_costs: &'a RebuildCosts,
     /// In bytes a second.
     pub link: f64,
     pub timer: &'a Timer,
@@ -50,13 +50,13 @@ pub(crate) struct Terms<'a> {
 
 impl Terms<'_> {
     /// What to plan for, or `None` if a pass that starts with `base` fits as it is.
-    fn limit(&self, trace: &Trace, base: Bytes, headrooms: u64) -> Option<Bytes> {
-        let peak = (trace.peak() + base).saturating_sub(trace.base);
+    fn limit(&self, record: &PassRecord, base: Bytes, headrooms: u64) -> Option<Bytes> {
+        let peak = (record.peak() + base).saturating_sub(record.base);
         let overflows = peak > self.capacity
-            || (trace.overflowed && base + tolerance(self.headroom) >= trace.base);
+            || (record.overflowed && base + tolerance(self.headroom) >= record.base);
         overflows.then(|| {
             // Rebuilding makes the order of allocations less regular, and room cheap.
-            let headrooms = headrooms + u64::from(self.book.edition > 0);
+            let headrooms = headrooms + u64::from(self.rebuild_costs.edition > 0);
             self.capacity.saturating_sub(self.headroom * headrooms)
         })
     }
@@ -74,21 +74,21 @@ pub(crate) struct Match {
 #[derive(Clone)]
 pub(crate) struct Course {
     pub known: Match,
-    pub trace: Arc<Trace>,
+    pub record: Arc<PassRecord>,
     pub plan: Arc<Plan>,
 }
 
 impl Course {
     /// The known pass's demand at an access, as it is with the plan's drops.
     pub fn demand_at(&self, access: usize) -> Bytes {
-        let Self { trace, plan, .. } = self;
+        let Self { record, plan, .. } = self;
         let rebuilt = plan.room_to_rebuild(access, access + 2);
-        let rise = trace.demand[access] - trace.demand_at[access] + rebuilt;
+        let rise = record.demand[access] - record.demand_at[access] + rebuilt;
         plan.course.demand[access].saturating_sub(rise)
     }
 }
 
-pub(crate) struct Library {
+pub(crate) struct PlanCache {
     ranking: Ranking,
     /// Oldest first.
     passes: Vec<Known>,
@@ -97,17 +97,17 @@ pub(crate) struct Library {
     growth: Bytes,
 }
 
-impl Library {
+impl PlanCache {
     pub fn new(ranking: Ranking) -> Self {
         Self { ranking, passes: Vec::new(), peak: Bytes::ZERO, growth: Bytes::ZERO }
     }
 
-    fn trace(&self, known: Match) -> &Trace {
-        &self.passes[known.index].trace
+    fn record(&self, known: Match) -> &PassRecord {
+        &self.passes[known.index].record
     }
 
-    pub fn continues(&self, known: Match, so_far: &Trace) -> bool {
-        let theirs = self.trace(known).accesses.get(so_far.accesses.len() - 1);
+    pub fn continues(&self, known: Match, so_far: &PassRecord) -> bool {
+        let theirs = self.record(known).accesses.get(so_far.accesses.len() - 1);
         let both = theirs.zip(so_far.accesses.last());
         both.is_some_and(
             |(theirs, ours)| if known.exact { theirs == ours } else { theirs.shape == ours.shape },
@@ -116,18 +116,18 @@ impl Library {
 
     /// The known pass that began like this one. With gradient accumulation there are several, and
     /// the memory held at the start tells them apart.
-    pub fn find(&self, so_far: &Trace, tolerance: Bytes) -> Option<Match> {
+    pub fn find(&self, so_far: &PassRecord, tolerance: Bytes) -> Option<Match> {
         let alike = |exact| {
             let all = (0..self.passes.len()).rev().map(move |index| Match { index, exact });
             all.filter(|&known| self.continues(known, so_far))
         };
-        let growth = |known| self.trace(known).peak().saturating_sub(self.trace(known).base);
+        let growth = |known| self.record(known).peak().saturating_sub(self.record(known).base);
         let largest =
             || alike(false).take(RECENT_PASSES).min_by_key(|&known| Reverse(growth(known)));
         let nearest = alike(true)
-            .min_by_key(|&known| self.trace(known).base.abs_diff(so_far.base).max(tolerance));
+            .min_by_key(|&known| self.record(known).base.abs_diff(so_far.base).max(tolerance));
         // A pass that begins with a weight matches any. Where sizes vary, that will not last.
-        let end = |known| self.trace(known).accesses.last().copied().unwrap_or_default();
+        let end = |known| self.record(known).accesses.last().copied().unwrap_or_default();
         let is_chance = |known: Match| {
             let varies = |it| end(it).shape == end(known).shape && end(it) != end(known);
             !self.passes[known.index].has_repeated && alike(true).any(varies)
@@ -139,7 +139,7 @@ impl Library {
     pub fn last_overflowed(&self, capacity: Bytes) -> bool {
         self.passes
             .last()
-            .is_some_and(|known| known.trace.overflowed || known.trace.peak() > capacity)
+            .is_some_and(|known| known.record.overflowed || known.record.peak() > capacity)
     }
 
     /// The highest demand to expect, by the passes so far, of one that starts with `base`.
@@ -149,24 +149,24 @@ impl Library {
 
     /// What it takes to plan a pass that starts with a demand of `base`, unless its plan nearly holds.
     pub fn task(&self, known: Match, base: Bytes, terms: Terms<'_>) -> Option<Task> {
-        let Known { trace, scores, plan, widenings, .. } = &self.passes[known.index];
-        let Terms { capacity, headroom, book, link, timer, spills } = terms;
-        let (limit, scored) = (terms.limit(trace, base, 1 + *widenings), scores.get().is_some());
+        let Known { record, scores, plan, widenings, .. } = &self.passes[known.index];
+        let Terms { capacity, headroom, rebuild_costs, link, timer, spills } = terms;
+        let (limit, scored) = (terms.limit(record, base, 1 + *widenings), scores.get().is_some());
         let slack = if known.exact { tolerance(headroom) } else { capacity / BASE_SLACK };
         let holds = |old: &Premise| {
             (old.limit, old.scored, old.edition, old.spills)
-                == (limit, scored, book.edition, spills)
+                == (limit, scored, rebuild_costs.edition, spills)
                 && old.base.abs_diff(base) <= slack
         };
         let mut kept = plan.lock();
         kept.take_if(|old| !holds(&old.premise));
         kept.as_ref().is_none_or(|kept| kept.times != timer.edition).then(|| Task {
-            trace: trace.clone(),
+            record: record.clone(),
             scores: scores.clone(),
-            premise: Premise { base, limit, scored, edition: book.edition, spills },
+            premise: Premise { base, limit, scored, edition: rebuild_costs.edition, spills },
             capacity,
-            rebuilds: limit.map_or_else(Vec::new, |_| book.rebuilds(trace)),
-            costs: trace.costs(timer),
+            rebuilds: limit.map_or_else(Vec::new, |_| rebuild_costs.rebuilds(record)),
+            costs: record.costs(timer),
             times: timer.edition,
             link,
             old: kept.take(),
@@ -176,8 +176,8 @@ impl Library {
 
     /// A known pass and its plan, unless a task has yet to make that.
     pub fn course(&self, known: Match) -> Option<Course> {
-        let Known { trace, plan, .. } = &self.passes[known.index];
-        Some(Course { known, trace: trace.clone(), plan: plan.lock().as_ref()?.plan.clone() })
+        let Known { record, plan, .. } = &self.passes[known.index];
+        Some(Course { known, record: record.clone(), plan: plan.lock().as_ref()?.plan.clone() })
     }
 
     /// What a known pass should take under its plan.
@@ -187,51 +187,58 @@ impl Library {
 
     /// The largest and the latest of the timed passes from number `since` on. Where sizes vary, only
     /// earlier ones may have been timed.
-    pub fn samples(&self, since: u64, book: &Book, timer: &Timer) -> Vec<Sample> {
+    pub fn samples(&self, since: u64, rebuild_costs: &RebuildCosts, timer: &Timer) -> Vec<Sample> {
         let all = || self.passes.iter().rev();
-        let base = all().filter(|it| it.number >= since).map(|it| it.trace.base).min();
-        let mut timed: Vec<_> = all().filter_map(|it| Some((it, it.trace.costs(timer)?))).collect();
+        let base = all().filter(|it| it.number >= since).map(|it| it.record.base).min();
+        let mut timed: Vec<_> =
+            all().filter_map(|it| Some((it, it.record.costs(timer)?))).collect();
         if timed.first().is_some_and(|(known, _)| known.number >= since) {
             timed.retain(|(known, _)| known.number >= since);
         }
-        let largest = (0..timed.len()).max_by_key(|&index| timed[index].0.trace.peak());
+        let largest = (0..timed.len()).max_by_key(|&index| timed[index].0.record.peak());
         largest.inspect(|&index| timed[..=index].rotate_right(1));
-        let sample = |(Known { trace, scores, .. }, costs): (&Known, _)| Sample {
-            trace: trace.clone(),
+        let sample = |(Known { record, scores, .. }, costs): (&Known, _)| Sample {
+            record: record.clone(),
             scores: scores.clone(),
-            base: trace.base.max(base.unwrap_or_default()),
-            rebuilds: book.rebuilds(trace),
+            base: record.base.max(base.unwrap_or_default()),
+            rebuilds: rebuild_costs.rebuilds(record),
             costs,
         };
         timed.into_iter().take(SAMPLES).map(sample).collect()
     }
 
     /// Keeps a finished pass. If its own plan made too little room, that lacked over `shortfall`.
-    pub fn learn(&mut self, trace: Trace, number: u64, shortfall: Option<Bytes>, headroom: Bytes) {
-        self.peak = self.peak.max(trace.peak());
-        self.growth = self.growth.max(trace.peak().saturating_sub(trace.base));
+    pub fn learn(
+        &mut self,
+        record: PassRecord,
+        number: u64,
+        shortfall: Option<Bytes>,
+        headroom: Bytes,
+    ) {
+        self.peak = self.peak.max(record.peak());
+        self.growth = self.growth.max(record.peak().saturating_sub(record.base));
         // At once, since each new plan shifts the heap's layout.
         let widenings = shortfall.map_or(0, |bytes| 1 + bytes.0 / headroom.0.max(1));
         let near = |a: Bytes, b: Bytes| a.abs_diff(b) <= tolerance(headroom);
         let is_repeat = |known: &Known| {
-            known.trace.accesses.last() == trace.accesses.last()
-                && near(known.trace.base, trace.base)
+            known.record.accesses.last() == record.accesses.last()
+                && near(known.record.base, record.base)
         };
         let is_same = |known: &Known| {
-            known.trace.gaps.len() == trace.gaps.len()
-                && known.trace.demand.iter().zip(&trace.demand).all(|(&a, &b)| near(a, b))
+            known.record.gaps.len() == record.gaps.len()
+                && known.record.demand.iter().zip(&record.demand).all(|(&a, &b)| near(a, b))
         };
         let known =
             match self.passes.iter().position(is_repeat).map(|index| self.passes.remove(index)) {
                 Some(mut known) if is_same(&known) => {
-                    Arc::make_mut(&mut known.trace).overflowed |= trace.overflowed;
+                    Arc::make_mut(&mut known.record).overflowed |= record.overflowed;
                     known.widenings = MOST_WIDENINGS.min(known.widenings + widenings);
                     Known { has_repeated: true, number, ..known }
                 }
                 old => {
-                    let (scores, trace) = (self.ranking.ask(&trace), Arc::new(trace));
+                    let (scores, record) = (self.ranking.ask(&record), Arc::new(record));
                     Known {
-                        trace,
+                        record,
                         scores,
                         plan: Arc::default(),
                         widenings: 0,
@@ -261,11 +268,11 @@ mod tests {
     #[test]
     fn headroom_grows_at_once_past_what_proved_too_little() {
         let widenings = |shortfalls: &[Option<u64>]| {
-            let mut library = Library::new(Ranking::Halo);
+            let mut plans = PlanCache::new(Ranking::Halo);
             for shortfall in [&[None], shortfalls].concat() {
-                library.learn(Trace::stack(&[10; 4]), 0, shortfall.map(Bytes), Bytes(8));
+                plans.learn(PassRecord::stack(&[10; 4]), 0, shortfall.map(Bytes), Bytes(8));
             }
-            library.passes[0].widenings
+            plans.passes[0].widenings
         };
         assert_eq!([None, Some(0), Some(7), Some(8)].map(|it| widenings(&[it])), [0, 1, 1, 2]);
         assert_eq!(widenings(&[Some(8), None, Some(0)]), 3);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, select_biased};
 use parking_lot::Mutex;
 
-use super::watch;
+use super::sampling;
 use crate::backend::numa::{Chain, Nodes, thread_time};
 use crate::backend::spawn;
 use crate::runtime::State;
@@ -16,7 +16,7 @@ use crate::{Bytes, Config, ObjectId, Result};
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const ROUNDS_PER_CENSUS: u64 = 8;
 
-pub(in crate::runtime) struct Keeper {
+pub(in crate::runtime) struct NumaThreads {
     state: Arc<Mutex<State>>,
     running: Mutex<Option<Running>>,
 }
@@ -27,7 +27,7 @@ struct Running {
     threads: Vec<JoinHandle<()>>,
 }
 
-impl Keeper {
+impl NumaThreads {
     /// `None` unless there are pages that can move.
     pub fn start(config: &Config, state: &Arc<Mutex<State>>) -> Result<Option<Self>> {
         let chain = state.lock().levels.as_ref().map(|levels| levels.chain.clone());
@@ -38,10 +38,10 @@ impl Keeper {
         let ((alive, stop), (queue, queued)) =
             (crossbeam_channel::bounded(0), crossbeam_channel::unbounded());
         let worker = || Worker { state: state.clone(), chain: chain.clone(), stop: stop.clone() };
-        let (watcher, mover) = (worker(), worker());
+        let (sampling, mover) = (worker(), worker());
         let (cost, rate) = (config.numa.sampling_cost, config.numa.move_rate);
         let threads = vec![
-            spawn("watch", move || watcher.watch(cost))?,
+            spawn("sample", move || sampling.sample(cost))?,
             spawn("move", move || mover.carry(&queued, rate))?,
         ];
         state.lock().parts().0.queue = Some(queue);
@@ -54,7 +54,7 @@ impl Keeper {
     /// Ends the threads, and brings the figures up to date.
     pub fn finish(&self) {
         self.stop();
-        watch::take_census(&self.state);
+        sampling::take_census(&self.state);
     }
 
     fn stop(&self) {
@@ -66,7 +66,7 @@ impl Keeper {
     }
 }
 
-impl Drop for Keeper {
+impl Drop for NumaThreads {
     fn drop(&mut self) {
         self.stop();
     }
@@ -80,7 +80,7 @@ struct Worker {
 
 impl Worker {
     /// Rests after each round for long enough to take only `cost` of a core.
-    fn watch(&self, cost: f64) {
+    fn sample(&self, cost: f64) {
         let (mut sampler, mut pause) =
             (self.chain.nodes().and_then(Nodes::sampler), SHORTEST_PAUSE);
         let mut spent = thread_time();
@@ -91,10 +91,10 @@ impl Worker {
                 return;
             }
             if round % ROUNDS_PER_CENSUS == 0 {
-                watch::take_census(&self.state);
+                sampling::take_census(&self.state);
             }
             if let Some(sampler) = &mut sampler {
-                watch::sample(&self.state, &mut **sampler);
+                sampling::sample(&self.state, &mut **sampler);
             }
             let before = std::mem::replace(&mut spent, thread_time());
             pause = (spent - before).div_f64(cost).max(SHORTEST_PAUSE);

@@ -13,7 +13,7 @@ use super::lineage::{Lineage, ValueId};
 use super::period::Period;
 use super::program::{Call, Program};
 use super::reachable::Reachable;
-use super::storage::{Claimed, Retained, Watched};
+use super::storage::{Claimed, Retained, UserCounter};
 use super::table::NOWHERE;
 use super::tiles::Leaf;
 use super::widths::Widths;
@@ -27,12 +27,12 @@ const OLD_AGE: u64 = 32;
 const PARKED: Addr = Addr(NOWHERE - 512);
 
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct StorageTable {
     /// Each with its number among all blocks, unless it can never be claimed.
     pub at_address: FxHashMap<Addr, (ObjectId, Option<u64>)>,
     pub claims: FxHashMap<ObjectId, Claim>,
     /// The saved storages that are not parked, with the references that are holds.
-    pub reachable: Reachable<(Watched, u32)>,
+    pub reachable: Reachable<(UserCounter, u32)>,
     /// How many claims have holds.
     pub held: usize,
     pub reach: Reach,
@@ -162,7 +162,7 @@ impl Claim {
     }
 }
 
-impl Ledger {
+impl StorageTable {
     pub fn add_claim(&mut self, id: ObjectId, storage: Claimed, at: (Addr, Bytes), may_move: bool) {
         let claim = Claim {
             storage,
@@ -251,7 +251,7 @@ impl Ledger {
         claim.holds += 1;
         let (is_first, is_parkable) = (claim.holds == 1, claim.can_be_bound());
         self.held += usize::from(is_first);
-        self.watch(id, is_parkable && !is_first);
+        self.update_reachable(id, is_parkable && !is_first);
     }
 
     /// Counts one fewer, and says whether it was the last. That reference must die only afterwards,
@@ -259,23 +259,23 @@ impl Ledger {
     pub fn release(&mut self, id: ObjectId) -> bool {
         let Some(claim) = self.claims.get_mut(&id) else { return false };
         claim.holds -= 1;
-        let (is_last, was_watched) = (claim.holds == 0, claim.can_be_bound());
+        let (is_last, was_listed) = (claim.holds == 0, claim.can_be_bound());
         self.held -= usize::from(is_last);
-        self.watch(id, was_watched);
-        if is_last && was_watched {
+        self.update_reachable(id, was_listed);
+        if is_last && was_listed {
             self.let_age(id);
         }
         is_last
     }
 
     /// Brings `reachable` up to date with a claim.
-    pub fn watch(&mut self, id: ObjectId, was_watched: bool) {
-        if was_watched {
+    pub fn update_reachable(&mut self, id: ObjectId, was_listed: bool) {
+        if was_listed {
             self.reachable.remove(id);
         }
         if let Some(claim) = self.claims.get(&id).filter(|it| it.can_be_bound() && it.holds > 0) {
             let references = claim.holds - u32::from(claim.loan.is_some());
-            self.reachable.add(id, (claim.storage.watch(), references));
+            self.reachable.add(id, (claim.storage.user_counter(), references));
         }
     }
 
@@ -321,14 +321,14 @@ impl Ledger {
     /// Leaves a reachable storage as stock PyTorch would have it. The runtime must not have it bound.
     pub fn unclaim(&mut self, id: ObjectId) {
         let Some(claim) = self.claims.get_mut(&id) else { return };
-        let was_watched = claim.may_move && claim.holds > 0;
+        let was_listed = claim.may_move && claim.holds > 0;
         if std::mem::take(&mut claim.may_move) {
             claim.is_fixed = true;
             self.fixed_bytes += claim.size;
         }
         (claim.is_bound, claim.value) = (false, None);
         claim.storage.unclaim();
-        self.watch(id, was_watched);
+        self.update_reachable(id, was_listed);
     }
 
     /// Marks claims as bound. The caller has the runtime bind them.

@@ -11,7 +11,7 @@ use super::{Allocation, Owner, Runtime, State};
 use crate::backend::Spec;
 use crate::heap::PagedHeap;
 use crate::lifetime::{Birth, Origin, Origins, Predictor};
-use crate::report::curve::Curve;
+use crate::stats::curve::Curve;
 use crate::trace::stacks::Stacks;
 use crate::trace::{Action, Recorder, Run, Totals};
 use crate::{Bytes, Config, Kind, ObjectId, Result, SiteId, Stream, Tier};
@@ -19,7 +19,7 @@ use crate::{Bytes, Config, Kind, ObjectId, Result, SiteId, Stream, Tier};
 /// A light trace ends after this many objects, which keeps its file and its analysis small.
 const MOST_LIGHTLY_TRACED: u64 = 500_000;
 
-pub(super) struct Watch {
+pub(super) struct Observers {
     /// The number of the latest object.
     pub newest: u64,
     predictor: Predictor,
@@ -31,7 +31,7 @@ pub(super) struct Watch {
     stacks: Arc<Mutex<Stacks>>,
 }
 
-impl Watch {
+impl Observers {
     pub fn new(config: &Config, spec: &Spec, budget: Bytes) -> Result<(Self, Origins)> {
         let (pool, is_light) = (&config.pool, config.pool.trace_is_light);
         let origins =
@@ -88,7 +88,13 @@ impl Watch {
         self.newest = object.id.0;
         if let Some(recorder) = &mut self.recorder {
             recorder.stacks(&self.stacks.lock());
-            recorder.allocated(object, size, stream, origin.stack(), birth.permanent);
+            recorder.allocated(
+                (object.id, object.tier),
+                size,
+                stream,
+                origin.stack(),
+                birth.permanent,
+            );
             if self.is_light && self.newest >= MOST_LIGHTLY_TRACED {
                 self.recorder = None;
             }
@@ -99,7 +105,7 @@ impl Watch {
 impl State {
     pub(super) fn site(&mut self, name: &str) -> SiteId {
         let site = self.sites.intern(name);
-        self.watch.recorder.iter_mut().for_each(|recorder| recorder.site(site, name));
+        self.observers.recorder.iter_mut().for_each(|recorder| recorder.site(site, name));
         site
     }
 
@@ -109,15 +115,15 @@ impl State {
         if self.graphs.is_capturing() {
             return Birth::default();
         }
-        let birth = self.watch.predictor.predict(origin, requested, self.pass.saved > 0);
+        let birth = self.observers.predictor.predict(origin, requested, self.pass.saved > 0);
         self.fast.serves_permanent = birth.permanent;
         birth
     }
 
     pub(super) fn note_step(&mut self, origins: &Origins) -> Result<()> {
-        self.watch.predictor.step();
+        self.observers.predictor.step();
         origins.step(self.counts.steps);
-        self.watch.note(Action::Step, None, None);
+        self.observers.note(Action::Step, None, None);
         self.note_totals();
         let stream = self.streams.first().filter(|_| !self.graphs.is_capturing());
         let Some(&stream) = stream else { return Ok(()) };
@@ -128,13 +134,13 @@ impl State {
     /// Completes the trace's file. What the job does later is not in it.
     pub(super) fn end_trace(&mut self, curve: Option<Curve>) {
         self.note_totals();
-        if let Some((mut recorder, curve)) = self.watch.recorder.take().zip(curve) {
+        if let Some((mut recorder, curve)) = self.observers.recorder.take().zip(curve) {
             recorder.curve(&curve);
         }
     }
 
     fn note_totals(&mut self) {
-        let Some(recorder) = &mut self.watch.recorder else { return };
+        let Some(recorder) = &mut self.observers.recorder else { return };
         let (stalls, time) = (self.engine.stalls(), Duration::from_secs_f64);
         recorder.totals(Totals {
             fast_reserved: Bytes(self.fast.usage.reserved.current),
@@ -159,7 +165,7 @@ impl Runtime {
         stream: Option<Stream>,
     ) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
-        state.watch.note(action, id, stream);
+        state.observers.note(action, id, stream);
         state
     }
 
@@ -170,9 +176,9 @@ impl Runtime {
     ) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         for &(id, writes) in uses {
-            state.watch.note(Action::Use { writes }, Some(id), Some(stream));
+            state.observers.note(Action::Use { writes }, Some(id), Some(stream));
         }
-        state.watch.note(Action::Switch, None, Some(stream));
+        state.observers.note(Action::Switch, None, Some(stream));
         state
     }
 
@@ -194,22 +200,22 @@ impl Runtime {
         let state = &mut *self.state.lock();
         let site = state.site(name);
         if state.objects.get_mut(id)?.origin.replace(site) != Some(site) {
-            state.watch.note(Action::Describe(kind, site), Some(id), None);
+            state.observers.note(Action::Describe(kind, site), Some(id), None);
         }
         Ok(())
     }
 
     #[cfg_attr(not(feature = "python"), allow(dead_code))]
     pub(crate) fn is_recording(&self) -> bool {
-        self.state.lock().watch.is_recording()
+        self.state.lock().observers.is_recording()
     }
 
     /// The trace's file, if there is one, once all that has happened is in it.
     #[cfg(feature = "python")]
     pub(crate) fn flush_trace(&self) -> Option<PathBuf> {
-        let watch = &mut self.state.lock().watch;
-        watch.recorder.iter_mut().for_each(|recorder| _ = recorder.flush());
-        watch.file.clone()
+        let observers = &mut self.state.lock().observers;
+        observers.recorder.iter_mut().for_each(|recorder| _ = recorder.flush());
+        observers.file.clone()
     }
 
     /// For a replay: an object's tier, unless it is parked, and whether it is said to be permanent.

@@ -4,7 +4,7 @@ use std::fmt::{Display, Formatter, Result};
 
 use serde::Serialize;
 
-use super::summary::printable;
+use super::printable;
 use crate::Bytes;
 
 /// A plan has settled by this round.

@@ -15,7 +15,7 @@ use crate::policy::halo::plan::{Ranking, Scores, tolerance};
 use crate::policy::halo::record::Signature;
 use crate::policy::{Event, Move, Request, View};
 use crate::{Bytes, ObjectId, Size, Tier};
-use cycle::{Cycle, Item, Recorder};
+use cycle::{Cycle, CycleRecorder, Item};
 use knapsack::Choice;
 
 /// Scalars come and go with a job's logging, and would make each pass look new.
@@ -29,7 +29,7 @@ const LEAST_GAIN: f64 = 0.0025;
 const PAYBACK: f64 = 16.0;
 
 /// The tiers for one kind of pass.
-struct Plan {
+struct Placement {
     /// For each allocation, the pass up to it, and whether it goes to the fast tier.
     steps: Vec<(Signature, bool)>,
     /// The most fast memory that those take together.
@@ -55,9 +55,9 @@ struct Premise {
 pub(super) struct Placer {
     ranking: Ranking,
     headroom: Size,
-    recorder: Recorder,
+    recorder: CycleRecorder,
     /// The latest last.
-    plans: Vec<Plan>,
+    plans: Vec<Placement>,
     /// The long-lived objects that have yet to leave the fast tier, and to enter it.
     leaving: BTreeSet<ObjectId>,
     entering: BTreeSet<ObjectId>,
@@ -137,7 +137,7 @@ impl Placer {
         let Some(&last) = cycle.signatures.last() else { return };
         self.plans.iter_mut().for_each(|plan| plan.weight *= DECAY);
         let is_like =
-            |plan: &Plan| plan.steps.last().is_some_and(|step| step.0.shape == last.shape);
+            |plan: &Placement| plan.steps.last().is_some_and(|step| step.0.shape == last.shape);
         let old = self.plans.iter().position(is_like).map(|index| self.plans.remove(index));
         let weight = old.as_ref().map_or(0.0, |plan| plan.weight) + cycle.traffic();
 
@@ -147,7 +147,7 @@ impl Placer {
         let planned = old.as_ref().map(|plan| plan.premise.limit);
         let limit =
             planned.filter(|old| old.abs_diff(limit) <= tolerance(headroom)).unwrap_or(limit);
-        let repeats = |plan: &&Plan| {
+        let repeats = |plan: &&Placement| {
             (plan.premise.pass, plan.premise.residents.0) == (last.exact, cycle.residents().len())
         };
         let scores = match old.as_ref().filter(repeats) {
@@ -166,11 +166,11 @@ impl Placer {
             is_scored: scores.get().is_some(),
         };
         let plan = match old.filter(|plan| plan.premise == premise) {
-            Some(plan) => Plan { weight, ..plan },
+            Some(plan) => Placement { weight, ..plan },
             None => {
                 let choice = self.choose(cycle, limit, scores.get().map(|s| &s[..]), leads);
                 let steps = cycle.signatures.iter().copied().zip(choice.is_fast).collect();
-                Plan { steps, peak: choice.new_peak, premise, scores, weight }
+                Placement { steps, peak: choice.new_peak, premise, scores, weight }
             }
         };
         if self.plans.len() == KEPT_PLANS {

@@ -1,4 +1,4 @@
-//! A kernel heap's desk at the service: it answers the device's requests in batches.
+//! Answers one kernel heap's requests from the device, in batches, on the service's thread.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -10,12 +10,11 @@ use super::layout::SLAB;
 use super::ring::{Ask, Request, Ring, Unit};
 use super::space::Space;
 use super::spares::Recall;
-use super::{Failure, Reason};
 use crate::backend::Event;
 use crate::runtime::Borrower;
 use crate::service::Client;
 use crate::units::{Span, Spans};
-use crate::{Addr, Bytes, Result, Tier};
+use crate::{Addr, Bytes, Failure, Reason, Result, Tier};
 
 /// A kernel can't wake a thread. So after a request the service polls for a while, and then sleeps
 /// between looks, for a sixteenth of the time that it has been idle.
@@ -31,10 +30,10 @@ const MOST_MORE: Bytes = Bytes::mib(32);
 const ONLY_FAST: u64 = 1 << 51;
 const IS_IN_HOST: u64 = 1;
 const MORE_SHIFT: u32 = 1;
-/// How long a caller that holds the runtime's lock waits for the desk's.
+/// How long a caller that holds the runtime's lock waits for the server's.
 const SHORT_WAIT: Duration = Duration::from_millis(1);
 
-pub(super) struct Desk {
+pub(super) struct RequestServer {
     pub ring: Ring<AtomicU64>,
     pub space: Space,
     /// Blocks that the host has freed, each with the end of its last use.
@@ -55,7 +54,7 @@ pub(super) struct Counts {
     pub moved: Bytes,
 }
 
-impl Desk {
+impl RequestServer {
     pub fn new(ring: Ring<AtomicU64>, space: Space, recall: Option<Recall>) -> Self {
         Self {
             ring,
@@ -251,20 +250,20 @@ impl Desk {
     }
 }
 
-/// A desk, as the service and the runtime see it.
+/// A server, as the service and the runtime see it.
 pub(super) struct Shared {
-    pub desk: Mutex<Desk>,
+    pub server: Mutex<RequestServer>,
     pub expects_work: AtomicBool,
 }
 
 impl Client for Shared {
     fn attend(&self) -> Duration {
-        // A host caller that has the desk may be waiting for the service.
-        let Some(mut desk) = self.desk.try_lock() else { return SHORTEST_SLEEP };
+        // A host caller that has the server may be waiting for the service.
+        let Some(mut server) = self.server.try_lock() else { return SHORTEST_SLEEP };
         let expects_work = self.expects_work.swap(false, Ordering::Relaxed);
         // A policy may panic, and then the device has to be told.
-        panic::catch_unwind(AssertUnwindSafe(|| desk.attend(expects_work))).unwrap_or_else(|_| {
-            desk.ring.stop();
+        panic::catch_unwind(AssertUnwindSafe(|| server.attend(expects_work))).unwrap_or_else(|_| {
+            server.ring.stop();
             LONGEST_SLEEP
         })
     }
@@ -272,8 +271,8 @@ impl Client for Shared {
 
 impl Borrower for Shared {
     fn surrender(&self) -> Spans {
-        let Some(mut desk) = self.desk.try_lock_for(SHORT_WAIT) else { return Spans::new() };
-        desk.recall_spares();
-        desk.space.surrender()
+        let Some(mut server) = self.server.try_lock_for(SHORT_WAIT) else { return Spans::new() };
+        server.recall_spares();
+        server.space.surrender()
     }
 }

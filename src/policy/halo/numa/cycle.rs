@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::policy::halo::record::{Gap, Habit, Name, Signature, Slot, Trace};
+use crate::policy::halo::record::{Gap, Habit, Name, PassRecord, Signature, Slot};
 use crate::policy::{Object, View};
 use crate::{Bytes, Kind, ObjectId, SiteId, Tier};
 
@@ -86,7 +86,7 @@ impl Cycle {
     }
 
     /// For a ranking: each item as one gap, as long as the mean time between its accesses.
-    pub fn as_trace(&self) -> Trace {
+    pub fn as_trace(&self) -> PassRecord {
         let slot = |item: &Item| {
             let Item { size, kind, site, accesses, .. } = *item;
             let lifetime = (!item.is_resident).then_some(item.lifetime);
@@ -112,17 +112,17 @@ impl Cycle {
             idle: item.lifetime / u64::from(item.accesses.max(1)),
             wraps_from: None,
         };
-        Trace {
+        PassRecord {
             slots: self.items.iter().map(slot).collect(),
             gaps: self.items.iter().enumerate().map(gap).collect(),
             length: self.length,
-            ..Trace::default()
+            ..PassRecord::default()
         }
     }
 }
 
 #[derive(Default)]
-pub(super) struct Recorder {
+pub(super) struct CycleRecorder {
     began: u64,
     signatures: Vec<Signature>,
     items: Vec<Item>,
@@ -137,7 +137,7 @@ pub(super) struct Recorder {
     lingered: Vec<(usize, usize, u32)>,
 }
 
-impl Recorder {
+impl CycleRecorder {
     /// The number and the signature that the next allocation would have.
     pub fn next(&self, size: Bytes) -> (usize, Signature) {
         let before = self.signatures.last().copied().unwrap_or_default();

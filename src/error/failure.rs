@@ -1,4 +1,4 @@
-//! Why an allocation or a free failed.
+//! Why an allocation or a free in a kernel heap failed.
 
 use std::fmt;
 
@@ -25,7 +25,7 @@ pub enum Reason {
 }
 
 impl Reason {
-    pub(super) const ALL: [Self; 7] = [
+    pub(crate) const ALL: [Self; 7] = [
         Self::Full,
         Self::Timeout,
         Self::Stopped,
@@ -44,9 +44,9 @@ pub struct Failure {
     pub reason: Reason,
     /// The size that was asked for, or the address that was freed.
     pub about: u64,
-    pub(super) was_free: bool,
+    pub(crate) was_free: bool,
     /// What the heap held, or what the driver said.
-    pub(super) detail: String,
+    pub(crate) detail: String,
 }
 
 impl fmt::Display for Failure {

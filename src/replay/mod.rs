@@ -12,8 +12,8 @@ use machine::{Machine, UNLIMITED};
 pub use outcome::{Outcome, Step};
 use player::Player;
 
-use super::Trace;
 use crate::policy::Registry;
+use crate::trace::Trace;
 use crate::{Bytes, Config, Error, Result, Runtime, Size};
 
 /// The events between two reports of progress.

@@ -2,7 +2,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::trace::{Habit, Name, Slot, Trace};
+use super::pass_record::{Habit, Name, PassRecord, Slot};
 use crate::Bytes;
 use crate::policy::recompute::Quote;
 use crate::timing::Cost;
@@ -27,7 +27,7 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub(crate) struct Book {
+pub(crate) struct RebuildCosts {
     /// `None` for an object that can't be rebuilt.
     entries: FxHashMap<Name, Option<Entry>>,
     /// Those that have been quoted twice. A first pass may lack the lineage of its beginning.
@@ -37,7 +37,7 @@ pub(crate) struct Book {
     is_amended: bool,
 }
 
-impl Book {
+impl RebuildCosts {
     pub fn wants(&self, name: Name) -> bool {
         !self.confirmed.contains(&name)
     }
@@ -49,14 +49,14 @@ impl Book {
     /// Notes the quote for a slot, whose recipe reads the slots `inputs`. True if it is another recipe.
     pub fn record(
         &mut self,
-        trace: &Trace,
+        record: &PassRecord,
         slot: usize,
         inputs: impl Iterator<Item = usize>,
         quote: Option<&Quote>,
     ) -> bool {
-        let Slot { name, size, .. } = trace.slots[slot];
+        let Slot { name, size, .. } = record.slots[slot];
         let entry = quote.map(|&Quote { signature, cost, peak, .. }| {
-            let inputs = inputs.map(|input| trace.slots[input].name).collect();
+            let inputs = inputs.map(|input| record.slots[input].name).collect();
             Entry { signature, inputs, size, cost, peak }
         });
         let is_news = self.signature(name) != entry.as_ref().map(|entry| entry.signature);
@@ -72,11 +72,11 @@ impl Book {
     }
 
     /// For each slot of a pass, how to rebuild it, scaled to that pass's sizes.
-    pub fn rebuilds(&self, trace: &Trace) -> Vec<Option<Rebuild>> {
+    pub fn rebuilds(&self, record: &PassRecord) -> Vec<Option<Rebuild>> {
         let slots: FxHashMap<Name, usize> =
-            trace.slots.iter().enumerate().map(|(index, slot)| (slot.name, index)).collect();
+            record.slots.iter().enumerate().map(|(index, slot)| (slot.name, index)).collect();
         let rebuild = |index: usize| {
-            let slot = &trace.slots[index];
+            let slot = &record.slots[index];
             let entry =
                 self.entries.get(&slot.name).filter(|_| slot.habit == Habit::Saved)?.as_ref()?;
             let scale = slot.size.0 as f64 / entry.size.0 as f64;
@@ -88,6 +88,6 @@ impl Book {
                 inputs: inputs.filter(|&input| input < index).collect(),
             })
         };
-        (0..trace.slots.len()).map(rebuild).collect()
+        (0..record.slots.len()).map(rebuild).collect()
     }
 }

@@ -6,7 +6,7 @@ use super::forecast::forecast;
 use super::moves::Plan;
 use super::ranking::with_few_weights;
 use super::{backlog, copies};
-use crate::policy::halo::record::{Rebuild, Trace};
+use crate::policy::halo::record::{PassRecord, Rebuild};
 use crate::timing::Cost;
 use crate::{Bytes, Forecast};
 
@@ -57,7 +57,7 @@ struct Judged {
 
 /// A pass that starts with a demand of `base` and must stay within `limit`.
 pub(crate) struct Problem<'a> {
-    pub trace: &'a Trace,
+    pub record: &'a PassRecord,
     /// The indices of the gaps, the first to leave first.
     pub order: &'a [usize],
     /// The same with weights sooner, unless the user has chosen the order.
@@ -85,14 +85,14 @@ impl Problem<'_> {
         }
         let plan = self.fastest();
         let only_copies = (self.may_spill(&plan) && !plan.drops.is_empty())
-            .then(|| self.copies(self.trace.clone(), USUAL));
+            .then(|| self.copies(self.record.clone(), USUAL));
         only_copies.filter(|plan| !self.may_spill(plan)).unwrap_or(plan)
     }
 
     fn fastest(&self) -> Plan {
         // With no times to go by, as for new sizes, no copy is known to be hidden.
         let Some(costs) = &self.costs else { return self.plan(USUAL, 0.0) };
-        let until_peak = costs[..self.trace.peak_interval()].iter().map(|cost| cost.device).sum();
+        let until_peak = costs[..self.record.peak_interval()].iter().map(|cost| cost.device).sum();
         let judged = |mix| {
             let plan = self.plan(mix, until_peak);
             Judged { forecast: forecast(&plan, costs, self.link, SLOW_HOST), mix, plan }
@@ -117,12 +117,12 @@ impl Problem<'_> {
                 best = other;
             }
         };
-        if !self.trace.switch_points.is_empty() {
+        if !self.record.switch_points.is_empty() {
             vary(&|mix| Mix { copies_early: true, ..mix });
             if self.other_order.is_some() {
                 vary(&|mix| Mix { weights_sooner: true, ..mix });
             }
-            let has_spent = !spent_gradients(self.trace).is_empty();
+            let has_spent = !spent_gradients(self.record).is_empty();
             for gradients in SPENT_GRADIENTS.into_iter().filter(|_| has_spent) {
                 vary(&|mix| Mix { ending: Ending::Deferred { gradients }, ..mix });
             }
@@ -153,7 +153,7 @@ impl Problem<'_> {
     }
 
     fn plan(&self, mix: Mix, until_peak: f64) -> Plan {
-        let &Self { trace, base, limit, link, .. } = self;
+        let &Self { record, base, limit, link, .. } = self;
         let aims = Aims {
             room: limit.0 as i64 - base.0 as i64,
             early: (limit.0 as f64 * mix.early) as i64 >> self.spills.saturating_sub(1),
@@ -161,15 +161,15 @@ impl Problem<'_> {
             largest_first: mix.largest_first,
             host_weight: mix.host_weight,
         };
-        let (drops, rest) = drops::choose(trace, &self.rebuilds, aims, link);
+        let (drops, rest) = drops::choose(record, &self.rebuilds, aims, link);
         let dropped_slots = drops.iter().map(|dropped| (dropped.slot, dropped.needed)).collect();
         Plan { drops, dropped_slots, hidden: Bytes(aims.copied as u64), ..self.copies(rest, mix) }
     }
 
     /// The copies for the pass as it is with its drops.
-    fn copies(&self, course: Trace, mix: Mix) -> Plan {
+    fn copies(&self, course: PassRecord, mix: Mix) -> Plan {
         let order = self.other_order.filter(|_| mix.weights_sooner).unwrap_or(self.order);
-        let few = mix.few_weights.then(|| with_few_weights(self.trace, order));
+        let few = mix.few_weights.then(|| with_few_weights(self.record, order));
         let mut plan = copies::plan(
             course,
             few.as_deref().unwrap_or(order),
@@ -200,13 +200,13 @@ mod tests {
     }
 
     fn choice_with_peak(work: f64, rebuilding: f64, peak: Bytes, spills: u32) -> (usize, usize) {
-        let trace = &Trace::stack(&[10; 40]);
+        let record = &PassRecord::stack(&[10; 40]);
         let rebuild = |_| {
             Some(Rebuild { cost: Cost { device: rebuilding, host: 0.0 }, peak, inputs: vec![] })
         };
         let plan = Problem {
-            trace,
-            order: &order(trace, None),
+            record,
+            order: &order(record, None),
             other_order: None,
             rebuilds: (0..40).map(rebuild).collect(),
             costs: Some(vec![Cost { device: work, host: 0.0 }; 80]),
@@ -224,15 +224,16 @@ mod tests {
     /// seconds spent waiting for the host. The small ones are the cheaper for the device.
     fn with_host(work: f64, recipe: f64) -> (Vec<u64>, f64) {
         let sizes = [10, 40].repeat(20);
-        let (trace, costs) = (&Trace::stack(&sizes), vec![Cost { device: 1.0, host: work }; 80]);
+        let (record, costs) =
+            (&PassRecord::stack(&sizes), vec![Cost { device: 1.0, host: work }; 80]);
         let rebuild = |&size: &u64| {
             let cost = Cost { device: if size == 10 { 0.05 } else { 0.25 }, host: recipe };
             Some(Rebuild { cost, peak: Bytes(size), inputs: vec![] })
         };
-        let (order, rebuilds) = (&order(trace, None), sizes.iter().map(rebuild).collect());
+        let (order, rebuilds) = (&order(record, None), sizes.iter().map(rebuild).collect());
         let (base, limit, link) = (Bytes::ZERO, Bytes(840), 0.01);
         let plan = Problem {
-            trace,
+            record,
             order,
             other_order: None,
             rebuilds,

@@ -1,13 +1,59 @@
-//! The nodes, as the kernel's files describe them.
+//! The kernel's files, and the NUMA nodes that they describe.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::Node;
+use serde::Serialize;
+
 use crate::Bytes;
-use crate::backend::limits::{field, read};
 
 /// More than the kernel allows of nodes or CPUs.
 const LARGEST_NUMBER: u32 = 1 << 14;
+
+/// A NUMA node that has memory.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Node {
+    /// The kernel's number for it.
+    pub id: u32,
+    /// `hbm` or `host`, or `None` if this machine's memory is not tiered or it may not be used.
+    pub tier: Option<&'static str>,
+    /// Whether the process's cpuset lets it use this memory.
+    pub allowed: bool,
+    /// Its own CPUs. HBM and CXL memory have none.
+    pub cpus: Vec<u32>,
+    /// Its memory.
+    pub total_bytes: Bytes,
+    /// What could be taken of it now.
+    pub available_bytes: Bytes,
+    /// The bytes that its nearest CPUs read in a second.
+    pub bandwidth: Option<Bytes>,
+    /// The time of one read from its nearest CPUs.
+    pub latency_ns: Option<u64>,
+    /// Whether halomem measured these two. If not, they are the firmware's.
+    pub measured: bool,
+    /// `sysfs` or `hwloc`.
+    pub found_by: &'static str,
+    /// The CPUs that are nearest to it, of those that this process may run on.
+    #[serde(skip)]
+    pub(crate) near_cpus: Vec<u32>,
+}
+
+/// Tests point this at a folder with a `proc` and a `sys` of their own.
+pub(super) fn root() -> PathBuf {
+    std::env::var_os("HALOMEM_FSROOT").map_or_else(|| "/".into(), PathBuf::from)
+}
+
+pub(super) fn read(path: &Path) -> String {
+    fs::read_to_string(path).unwrap_or_default()
+}
+
+pub(super) fn field(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        (words.next()? == name).then(|| words.next()?.parse().ok())?
+    })
+}
 
 pub(super) fn nodes(root: &Path) -> Vec<Node> {
     let (mems, cpus) = (allowed(root, "Mems_allowed_list:"), allowed(root, "Cpus_allowed_list:"));
@@ -43,7 +89,7 @@ pub(super) fn memory(root: &Path, id: u32) -> (Bytes, Bytes) {
 }
 
 /// The memory of the cpuset's nodes and what is unused of it, if the cpuset leaves any node out.
-pub(in crate::backend) fn cpuset_memory(root: &Path) -> Option<(Bytes, Bytes)> {
+pub(super) fn cpuset_memory(root: &Path) -> Option<(Bytes, Bytes)> {
     let all = list(root, "has_memory");
     let mems = (all.len() > 1).then(|| allowed(root, "Mems_allowed_list:"))??;
     all.iter().find(|id| !mems.contains(id))?;

@@ -2,7 +2,7 @@
 
 use std::fmt::{Display, Formatter, Result};
 
-use super::{Recent, SiteStats, Stats, TierStats};
+use super::{Recent, SiteStats, Stats, TierStats, printable};
 use crate::Bytes;
 
 const SITES_SHOWN: usize = 3;
@@ -87,9 +87,4 @@ fn sites<'a>(
         writeln!(f, "  {title:<8} {}: {}, {idle}", printable(&site.name), site.bytes_per_pass)?;
     }
     Ok(())
-}
-
-/// A file name may hold characters that a terminal would obey.
-pub(super) fn printable(name: &str) -> String {
-    name.replace(char::is_control, "\u{fffd}")
 }

@@ -82,7 +82,7 @@ pub(crate) struct Signature {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Trace {
+pub(crate) struct PassRecord {
     pub accesses: Vec<Signature>,
     /// For each interval, the most fast memory that the job would have held with no budget.
     pub demand: Vec<Bytes>,
@@ -104,7 +104,7 @@ pub(crate) struct Trace {
     pub overflowed: bool,
 }
 
-impl Trace {
+impl PassRecord {
     pub fn peak(&self) -> Bytes {
         self.demand.iter().copied().max().unwrap_or(self.base)
     }
@@ -128,9 +128,9 @@ impl Trace {
 }
 
 #[cfg(test)]
-impl Trace {
+impl PassRecord {
     /// Saves each size in turn, then fetches them in reverse.
-    pub fn stack(sizes: &[u64]) -> Trace {
+    pub fn stack(sizes: &[u64]) -> PassRecord {
         let n = sizes.len();
         let held = |i: usize| Bytes(sizes[..=i.min(2 * n - 1 - i)].iter().sum());
         let gap = |slot: usize| {
@@ -149,12 +149,12 @@ impl Trace {
             was_last_written: false,
             lifetime: None,
         };
-        Trace {
+        PassRecord {
             demand: (0..2 * n).map(held).collect(),
             gaps: (0..n - 1).map(gap).collect(),
             fetches: (n..).zip((0..n).rev()).collect(),
             slots: sizes.iter().map(slot).collect(),
-            ..Trace::default()
+            ..PassRecord::default()
         }
     }
 }

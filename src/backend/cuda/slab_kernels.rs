@@ -8,13 +8,13 @@ use cudarc::driver::sys::{CUfunction, CUmodule};
 
 use super::driver::{Context, handle};
 use super::library::{answer, cu};
-use crate::backend::{Chore, Chores, Stream};
-use crate::{Addr, Result};
+use crate::backend::{SlabKernel, SlabKernels};
+use crate::{Addr, Result, Stream};
 
 const PTX: &str = concat!(include_str!("../../../kernels/syncmalloc.ptx"), "\0");
 const SWEEPERS: u32 = 512;
 
-pub(super) struct ChoreKernels {
+pub(super) struct CudaSlabKernels {
     context: Arc<Context>,
     module: CUmodule,
     free_block: CUfunction,
@@ -24,11 +24,11 @@ pub(super) struct ChoreKernels {
 }
 
 // SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for ChoreKernels {}
+unsafe impl Send for CudaSlabKernels {}
 // SAFETY: as above.
-unsafe impl Sync for ChoreKernels {}
+unsafe impl Sync for CudaSlabKernels {}
 
-impl ChoreKernels {
+impl CudaSlabKernels {
     /// Loading may wait for the device, so it is done before any kernel can wait for the host.
     pub fn load(context: Arc<Context>) -> Result<Self> {
         let (_entered, mut module) = (context.enter()?, null_mut());
@@ -46,8 +46,8 @@ impl ChoreKernels {
     }
 }
 
-impl Chores for ChoreKernels {
-    fn launch(&self, chore: Chore, mut heap: [u64; 8], stream: Stream) -> Result<()> {
+impl SlabKernels for CudaSlabKernels {
+    fn launch(&self, which: SlabKernel, mut heap: [u64; 8], stream: Stream) -> Result<()> {
         let _entered = self.context.enter()?;
         let mut run = |kernel, threads, Addr(mut block)| {
             let mut parameters: [*mut c_void; 2] =
@@ -70,14 +70,14 @@ impl Chores for ChoreKernels {
                 ))
             }
         };
-        match chore {
-            Chore::Free(block) => run(self.free_block, 1, block),
-            Chore::Sweep => {
+        match which {
+            SlabKernel::Free(block) => run(self.free_block, 1, block),
+            SlabKernel::Sweep => {
                 run(self.close_shards, SWEEPERS, Addr(0))?;
                 run(self.return_reserve, SWEEPERS, Addr(0))?;
                 run(self.recall_spares, SWEEPERS, Addr(0))
             }
-            Chore::RecallSpares => run(self.recall_spares, SWEEPERS, Addr(0)),
+            SlabKernel::RecallSpares => run(self.recall_spares, SWEEPERS, Addr(0)),
         }
     }
 
@@ -86,7 +86,7 @@ impl Chores for ChoreKernels {
     }
 }
 
-impl Drop for ChoreKernels {
+impl Drop for CudaSlabKernels {
     fn drop(&mut self) {
         let Ok(_entered) = self.context.enter() else { return };
         // SAFETY: the module is loaded, and the call waits for its kernels.

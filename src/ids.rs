@@ -1,0 +1,71 @@
+//! The names by which every layer refers to objects, sites and streams.
+
+use std::fmt;
+
+/// One allocation, wherever its bytes are. Ids are never reused, and rise with age.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ObjectId(pub(crate) u64);
+
+impl fmt::Display for ObjectId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "object {}", self.0)
+    }
+}
+
+/// What an object is to the job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Kind {
+    /// Anything that is not [bound](crate::Runtime::bind).
+    Activation,
+    /// A model's weights.
+    Parameter,
+    /// A parameter's gradient.
+    Gradient,
+    /// An optimizer's state.
+    State,
+    /// Any other bound object.
+    Other,
+}
+
+/// Where objects come from, such as a line of a model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SiteId(pub(crate) u32);
+
+/// A queue of work that runs in order. On the CPU, the default stream is the calling thread.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Stream(pub(crate) u64);
+
+/// A handle is an address, which leaves the bits from here on free to name another GPU.
+const GPU_SHIFT: u32 = 56;
+
+impl Stream {
+    /// CUDA's legacy default stream.
+    pub const DEFAULT: Self = Self(0);
+
+    /// Wraps a `CUstream`.
+    ///
+    /// # Safety
+    /// It must belong to the primary context of the runtime's device, and outlive the runtime.
+    #[allow(unsafe_code)]
+    pub unsafe fn from_raw(handle: u64) -> Self {
+        Self(handle)
+    }
+
+    /// The `CUstream`, for launching kernels.
+    pub fn raw(self) -> u64 {
+        self.0 & ((1 << GPU_SHIFT) - 1)
+    }
+
+    /// This handle as a stream of another GPU than the runtime's, for
+    /// [`Runtime::record_stream`](crate::Runtime::record_stream).
+    pub fn on_gpu(self, ordinal: u32) -> Self {
+        Self(self.raw() | u64::from(ordinal + 1) << GPU_SHIFT)
+    }
+
+    /// The ordinal that [`on_gpu`](Self::on_gpu) gave it.
+    pub(crate) fn other_gpu(self) -> Option<u32> {
+        ((self.0 >> GPU_SHIFT) as u32).checked_sub(1)
+    }
+}
