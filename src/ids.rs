@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// One allocation, wherever its bytes are. Ids are never reused, and rise with age.
+/// One allocation, wherever its bytes are. Ids are never reused, and later objects have higher ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectId(pub(crate) u64);
 

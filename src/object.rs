@@ -15,8 +15,8 @@ use crate::{Bytes, Error, Kind, ObjectId, Result, SiteId, Stream, Tier};
 
 const MOST_SPARE: usize = 1024;
 
-/// An object in use has exactly one block, unless it is bound. A parked one may have both, with
-/// the same content.
+/// One allocation. An object in use has exactly one block, unless it is bound. A parked one may have both,
+/// with the same content.
 #[derive(Default)]
 pub(crate) struct Object {
     pub requested: Bytes,
@@ -28,7 +28,7 @@ pub(crate) struct Object {
     pub other_streams: SmallVec<[Stream; 1]>,
     /// While it is parked, the end of its last use.
     pub parked: Option<Fence>,
-    /// Whether it would be parked, if no graph had held it.
+    /// Whether it would be parked, but for a CUDA graph or a private pool that holds its address.
     pub is_held: bool,
     /// The latest copy that its user has not waited for. It follows any earlier copy.
     pub copy: Option<Mark>,
@@ -68,11 +68,12 @@ pub(crate) struct Binding {
     pub live: Tier,
     /// Whether no use of it has been announced, so that it may be switched.
     pub idle: bool,
-    /// Whether the fast block is, or is about to be, other than the slow one.
+    /// Whether the fast block differs, or is about to differ, from the slow one.
     pub changed: bool,
     /// Whether its latest announced use writes it.
     pub is_written: bool,
-    /// Of the fast block, when it last matched the slow one. It has one only if writes may be hidden.
+    /// The fast block's checksum when it last matched the slow one.
+    /// It is kept only if writes may be hidden.
     pub fingerprint: Option<Box<dyn Fingerprint>>,
 }
 
@@ -161,7 +162,7 @@ impl Group {
 #[derive(Default)]
 pub(crate) struct Objects {
     table: FxHashMap<ObjectId, Box<Object>>,
-    /// Plain ones that were freed. Filling one in costs less than moving a new one into place.
+    /// Freed plain objects, for reuse. Filling one in costs less than moving a new one into place.
     #[expect(clippy::vec_box)]
     spare: Vec<Box<Object>>,
     /// The parked objects that could give up fast memory.
@@ -181,7 +182,7 @@ impl Objects {
         (id, self.table.entry(id).or_insert(object))
     }
 
-    /// Takes a plain object whose block has been freed.
+    /// Keeps for reuse a plain object whose block has been freed.
     #[inline]
     pub fn recycle(&mut self, object: Box<Object>) {
         if self.spare.len() < MOST_SPARE {
@@ -235,7 +236,7 @@ impl Objects {
         Ok(object)
     }
 
-    /// Call after a change to an object's idleness, its binding or its fast block.
+    /// Updates the groups that an object is in. Call it when its idleness, binding or fast block changes.
     pub fn reindex(&mut self, id: ObjectId) {
         let object = &self.table[&id];
         let is_free = object.is_idle() || object.fast.as_ref().is_some_and(Block::is_extent);

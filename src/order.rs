@@ -59,7 +59,8 @@ impl Order {
         Ok(mark)
     }
 
-    /// Likewise for a caller that must not fail. Without the event, the point covers more work.
+    /// As `seal`, for a caller that must not fail. If no event can be recorded,
+    /// the point covers more work.
     pub fn seal_if_possible(&mut self, stream: Stream) -> Mark {
         self.seal(stream).unwrap_or_else(|_| self.mark(stream))
     }

@@ -32,7 +32,7 @@ pub(crate) trait Client: Send + Sync {
 
 pub(crate) struct Service {
     backend: Arc<dyn Backend>,
-    /// None on a backend that is only a model, whose callers carry out their own orders.
+    /// The service's thread. `None` on a backend that is only a model, whose callers run their own orders.
     worker: Option<Worker>,
     clients: Arc<Clients>,
     orders_done: AtomicU64,
@@ -68,7 +68,7 @@ impl Service {
         &self.backend
     }
 
-    /// Has the service make a call that gets memory, and waits for it. A panic is the caller's.
+    /// Has the service make a call that gets memory, and waits for it. A panic is passed on to the caller.
     pub fn order<T: Send + 'static>(
         &self,
         call: impl FnOnce(&dyn Backend) -> T + Send + 'static,
@@ -89,7 +89,7 @@ impl Service {
         self.orders_done.load(Ordering::Relaxed)
     }
 
-    /// Takes a lock whose holder may be waiting for an order.
+    /// Takes a lock whose holder may be waiting for an order. The service runs orders while it waits.
     pub fn lock<'a, T>(&self, mutex: &'a Mutex<T>) -> MutexGuard<'a, T> {
         let Some(worker) = self.worker.as_ref().filter(|worker| worker.is_current()) else {
             return mutex.lock();
@@ -112,7 +112,7 @@ impl Service {
         self.clients.lock().retain(|other| !std::ptr::addr_eq(Arc::as_ptr(other), client));
     }
 
-    /// Has it attend to its clients now.
+    /// Has the service attend to its clients now.
     pub fn wake(&self) {
         if let Some(worker) = self.worker.as_ref().filter(|worker| worker.orders.is_empty()) {
             _ = worker.orders.send(Box::new(|| {}));

@@ -14,7 +14,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use crate::Stream;
 use crate::backend::{Backend, Stopwatch};
 
-/// Bounds what one spell of timing costs a job whose passes never end.
+/// The most laps in one spell of timing, in case the job's passes never end.
 const MOST_LAPS: usize = 1 << 17;
 /// How long a stream that has run dry is held back, and how often in a pass at most. That costs
 /// nothing where the host is the slower anyway.
@@ -32,13 +32,13 @@ pub struct Cost {
 }
 
 impl Cost {
-    /// The better of each.
+    /// The smaller of each time.
     pub(crate) fn min(self, other: Self) -> Self {
         Self { device: self.device.min(other.device), host: self.host.min(other.host) }
     }
 }
 
-/// What was done between two marks. Equal ones had the same marks before and after them.
+/// Identifies the work between two marks. Equal values had the same marks before and after them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Work(u64);
 
@@ -59,19 +59,19 @@ pub(crate) struct Timer {
     stream: Option<Stream>,
     laps_left: usize,
     running: Option<Box<dyn Stopwatch>>,
-    /// Those of the current work.
+    /// The stopwatches of the current piece of work, one for each stretch between pauses.
     laps: Laps,
-    /// The host's seconds in them, which are infinite if they don't count.
+    /// The host's seconds in those laps, or infinity if they don't count.
     host: f64,
     /// On the host's clock: when the latest lap began, and when the stream last ran dry.
     began: Duration,
     ran_dry: Option<Duration>,
     wants_head_start: bool,
     head_starts_left: u32,
-    /// Each with the host's seconds.
+    /// The pieces of work whose laps have not been read yet, each with the host's seconds.
     unread: VecDeque<(Work, Laps, f64)>,
     best: FxHashMap<Work, Cost>,
-    /// It changes when a time might.
+    /// Bumped whenever a new measurement is read, since that could change a time.
     pub edition: u64,
 }
 
@@ -167,7 +167,7 @@ impl Timer {
         {
             if std::mem::take(&mut self.wants_head_start) && self.head_starts_left > 0 {
                 self.head_starts_left -= 1;
-                // Without it the time is only rougher.
+                // A failure only makes the time rougher.
                 _ = self.backend.pause(stream, HEAD_START);
             }
             self.running = self.backend.stopwatch(stream).filter(|_| self.laps_left > 0);
@@ -194,7 +194,7 @@ impl Timer {
 
     pub fn cost(&self, work: Work) -> Option<Cost> {
         let &Cost { device, host } = self.best.get(&work)?;
-        // Any more than that, the host has spent waiting for earlier work.
+        // Any host time beyond this was spent waiting for earlier work.
         let most = device + HEAD_START.as_secs_f64();
         Some(Cost { device, host: if host.is_finite() { host.min(most) } else { 0.0 } })
     }

@@ -18,7 +18,7 @@ use crate::{Addr, Bytes, Error, Result};
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// Stream `n` is worker `n - 1`.
+/// The worker threads. Stream `n` is worker `n - 1`.
 #[derive(Default)]
 struct Workers(RwLock<Vec<(Sender<Job>, JoinHandle<()>)>>);
 
@@ -142,7 +142,7 @@ impl Cpu {
         Self { spec, workers: Arc::default(), epoch: Instant::now(), chain: None }
     }
 
-    /// Two arenas, for a reason that the summary gives.
+    /// A backend of two DRAM arenas. `why` there are no nodes goes into its name, for the summary.
     pub fn without_nodes(why: &str) -> Self {
         let mut cpu = Self::new();
         cpu.spec.name += &format!(" ({why})");

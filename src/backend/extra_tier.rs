@@ -15,7 +15,8 @@ pub(crate) enum Advice {
     Leave,
 }
 
-/// [`Backend::copy`](super::Backend::copy) reaches all of it, through the host if need be.
+/// Managed memory, or another GPU's. [`Backend::copy`](super::Backend::copy) reaches all of it, through
+/// the host if need be.
 pub(crate) trait ExtraTier: Send + Sync {
     /// Whether our kernels can use it in place.
     fn is_reachable(&self) -> bool;
@@ -23,7 +24,7 @@ pub(crate) trait ExtraTier: Send + Sync {
     fn total(&self) -> Bytes;
     /// What that card has free, less a margin.
     fn room(&self) -> Result<Bytes>;
-    /// `None` if there is not enough memory.
+    /// Allocates a segment. `None` if there is not enough memory.
     fn get(&self, len: Bytes) -> Result<Option<Addr>>;
     fn put(&self, span: Span) -> Result<()>;
     fn advise(&self, _span: Span, _advice: Advice, _stream: Stream) -> Result<()> {

@@ -6,7 +6,7 @@ use std::io;
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, Result};
 
-/// `platform` refuses a kernel with other pages.
+/// The base page size. `platform` refuses a kernel with another.
 pub(super) const SMALL_PAGE: Bytes = Bytes::kib(4);
 pub(super) const HUGE_PAGE: Bytes = Bytes::mib(2);
 /// Left mapped after each range so that no two are adjacent. A multiple of any base page size.
@@ -80,7 +80,7 @@ pub(super) fn prefer(span: Span, nodes: &[u32]) -> io::Result<()> {
     }
 }
 
-/// The result of a system call that fails with a negative one.
+/// Turns a system call's negative result into the error in `errno`.
 pub(super) fn checked(result: i64) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -62,10 +62,10 @@ pub(crate) trait Signal: Send + Sync {
 
 pub(crate) type Event = Arc<dyn Signal>;
 
-/// It runs from a point in a stream until a later one.
+/// Times a stream from one point to a later one.
 pub(crate) trait Stopwatch: Send {
     fn stop(&mut self);
-    /// `None` until the stream has reached the stop.
+    /// The time from start to stop, or `None` until the stream has reached the stop.
     fn seconds(&self) -> Option<f64>;
     /// Whether the stream has reached the start, on a backend whose work the host queues ahead.
     fn has_begun(&self) -> bool {
@@ -89,7 +89,7 @@ pub(crate) enum SlabKernel {
     Free(Addr),
     /// Sends the host every slab that holds no block.
     Sweep,
-    /// Likewise, but leaves the reserve, and the slabs that are being handed out.
+    /// As `Sweep`, but leaves the reserve, and the slabs that are being handed out.
     RecallSpares,
 }
 
@@ -125,11 +125,11 @@ pub(crate) trait Backend: Send + Sync {
     fn spec(&self) -> &Spec;
     /// The fast memory that nobody holds now.
     fn fast_free(&self) -> Result<Bytes>;
-    /// How much of that is left to libraries that take memory from the driver.
+    /// How much of the free fast memory is left to libraries that allocate from the driver.
     fn fast_margin(&self) -> Bytes {
         Bytes::ZERO
     }
-    /// How much more of it managed memory may come to take.
+    /// How much more of the free fast memory is kept for managed memory.
     fn fast_promised(&self) -> Bytes {
         Bytes::ZERO
     }
@@ -147,11 +147,11 @@ pub(crate) trait Backend: Send + Sync {
     fn is_model(&self) -> bool {
         false
     }
-    /// `None` if it has no graphs.
+    /// The backend's support for capturing graphs, if it has any.
     fn captures(&self) -> Option<&dyn Captures> {
         None
     }
-    /// `None` if this is no GPU.
+    /// The backend's support for other GPUs and processes, or `None` if this is no GPU.
     fn peering(&self) -> Option<&dyn Peering> {
         None
     }
@@ -190,7 +190,7 @@ pub(crate) trait Backend: Send + Sync {
     fn shared_words(&self, count: usize) -> Result<SharedWords> {
         Ok(Box::new((0..count).map(|_| AtomicU64::new(0)).collect::<Vec<_>>()))
     }
-    /// `None` if the backend runs no kernels.
+    /// Loads a kernel heap's helper kernels. `None` if the backend runs no kernels.
     fn slab_kernels(&self) -> Result<Option<Box<dyn SlabKernels>>> {
         Ok(None)
     }
@@ -217,11 +217,11 @@ pub(crate) trait Backend: Send + Sync {
     /// A stream that does not wait for the default one. It lives as long as the backend.
     fn create_stream(&self) -> Result<Stream>;
     fn record(&self, stream: Stream) -> Result<Event>;
-    /// `None` if it can't time that stream.
+    /// Starts a stopwatch on `stream`. `None` if the backend can't time that stream.
     fn stopwatch(&self, _stream: Stream) -> Option<Box<dyn Stopwatch>> {
         None
     }
-    /// The host's time, if queueing work takes some and goes on beside the work itself.
+    /// The host's clock, on a backend whose host queues work ahead of the device and takes time to do so.
     fn host_clock(&self) -> Option<Duration> {
         None
     }

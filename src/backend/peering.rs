@@ -12,7 +12,7 @@ use crate::{Addr, Bytes, Result};
 
 /// A page of fast memory that another process can map, given this file descriptor.
 pub(crate) struct ExportedPage {
-    /// No other page of this process has had this number.
+    /// A number that no other page of this process has had.
     pub number: u64,
     pub file: OwnedFd,
 }
@@ -49,7 +49,7 @@ pub(crate) trait Peering {
     fn copy_between(&self, from: (Span, u32), to: (Addr, u32), stream: Stream) -> Result<()>;
     /// A copy within pinned memory that only queues work. The driver's own would block the host.
     fn copy_pinned(&self, from: Span, to: Addr, stream: Stream) -> Result<()>;
-    /// `None` unless the range is in fast memory.
+    /// The pages under a range, for another process to map. `None` unless it is in fast memory.
     fn export(&self, span: Span) -> Result<Option<Exported>>;
     fn import(&self, pages: &[OwnedFd], page: Bytes) -> Result<Imported>;
 }

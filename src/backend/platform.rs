@@ -3,8 +3,8 @@
 use super::mapping::SMALL_PAGE;
 use crate::{Bytes, Error, Result};
 
-/// Refuses any other. The samplers and the moves between NUMA nodes count in pages of 4 KiB, and
-/// the rings that kernels share with the host have been checked on x86-64 alone.
+/// Refuses an unsupported processor or page size. The samplers and the moves between NUMA nodes count in
+/// pages of 4 KiB, and the rings that kernels share with the host have been checked on x86-64 alone.
 pub(crate) fn check_platform() -> Result<()> {
     // SAFETY: it only reads a setting.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };

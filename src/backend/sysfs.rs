@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::Bytes;
 
-/// More than the kernel allows of nodes or CPUs.
+/// An upper bound on the kernel's numbers for nodes and CPUs.
 const LARGEST_NUMBER: u32 = 1 << 14;
 
 /// A NUMA node that has memory.
@@ -30,7 +30,7 @@ pub struct Node {
     pub bandwidth: Option<Bytes>,
     /// The time of one read from its nearest CPUs.
     pub latency_ns: Option<u64>,
-    /// Whether halomem measured these two. If not, they are the firmware's.
+    /// Whether halomem measured the bandwidth and the latency. If not, they are the firmware's.
     pub measured: bool,
     /// `sysfs` or `hwloc`.
     pub found_by: &'static str,
@@ -39,7 +39,7 @@ pub struct Node {
     pub(crate) near_cpus: Vec<u32>,
 }
 
-/// Tests point this at a folder with a `proc` and a `sys` of their own.
+/// The root of the file system. Tests point it at a folder with a `proc` and a `sys` of their own.
 pub(super) fn root() -> PathBuf {
     std::env::var_os("HALOMEM_FSROOT").map_or_else(|| "/".into(), PathBuf::from)
 }
@@ -103,7 +103,7 @@ pub(super) fn distances(root: &Path, id: u32) -> Vec<(u32, u32)> {
     list(root, "online").into_iter().zip(row).collect()
 }
 
-/// Page cache counts as unused, since the kernel drops it for a page that is moved to the node.
+/// A node's total and unused memory. Page cache counts as unused, since the kernel drops it for room.
 fn accounts(root: &Path, id: u32) -> (Bytes, Bytes) {
     let text = read(&folder(root, id).join("meminfo")).replace(&format!("Node {id} "), "");
     let kib = |name| Bytes::kib(field(&text, name).unwrap_or(0));
@@ -129,7 +129,7 @@ fn nearest(root: &Path, id: u32) -> Vec<u32> {
     distances.iter().filter(|&&(_, distance)| distance == least).map(|&(id, _)| id).collect()
 }
 
-/// Class 1 counts only CPUs as initiators. Older kernels have only class 0.
+/// The sysfs folder of a node's nearest initiators: class 1 (CPUs only), or class 0 on older kernels.
 fn initiators(root: &Path, id: u32) -> PathBuf {
     let of = |class: &str| folder(root, id).join(class).join("initiators");
     Some(of("access1")).filter(|path| path.exists()).unwrap_or_else(|| of("access0"))

@@ -23,7 +23,7 @@ pub struct Topology {
     pub host: Host,
     /// Its NUMA nodes, with the tiers that a job on the CPU gives them by default.
     pub nodes: Vec<Node>,
-    /// Why they are not tiered, or what is off, if so.
+    /// Why the nodes are not tiered, or why pages can't move, if so.
     pub numa_problem: Option<String>,
     /// The ways to see which memory a job on the CPU uses, the best first.
     pub samplers: Vec<SamplerStatus>,

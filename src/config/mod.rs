@@ -31,7 +31,7 @@ pub enum BackendKind {
     Auto,
     /// A GPU's memory over pinned host memory.
     Cuda,
-    /// Two arenas of the CPU's memory.
+    /// The CPU's memory: its NUMA nodes if they can be tiered, or else two arenas.
     Cpu,
 }
 

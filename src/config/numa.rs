@@ -14,7 +14,7 @@ pub(crate) enum SamplerKind {
 }
 
 impl SamplerKind {
-    /// The best first.
+    /// All samplers, the best first.
     pub const ALL: [Self; 3] = [Self::Hardware, Self::Referenced, Self::Faults];
 
     pub fn name(self) -> &'static str {
@@ -51,7 +51,7 @@ impl FromStr for Samplers {
 #[derive(Clone, Debug)]
 pub(crate) struct NodeList {
     pub ids: Vec<u32>,
-    /// Its file, line and key. Only the machine knows whether the nodes exist.
+    /// The list's file, line and key, for the error if the machine lacks one of the nodes.
     pub origin: String,
 }
 
@@ -62,7 +62,7 @@ pub(crate) struct Numa {
     pub samplers: Samplers,
     /// The share of one core that watching the memory may take.
     pub sampling_cost: f64,
-    /// The most that moves in the background in a second.
+    /// The most bytes that are moved in the background in a second.
     pub move_rate: Bytes,
 }
 

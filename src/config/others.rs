@@ -12,7 +12,7 @@ pub(crate) struct Others {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Peers {
-    /// `None` for all that are visible.
+    /// The ordinals of the GPUs, or `None` for all that are visible.
     pub devices: Option<Vec<u32>>,
     pub budget: Option<Size>,
     pub origin: String,

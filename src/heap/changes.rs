@@ -1,4 +1,4 @@
-//! A running account of the fast tier's addresses, for whoever has to describe them.
+//! The changes to the fast tier's layout, reported to an observer that keeps statistics and snapshots.
 
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ pub(crate) enum Cause {
     Driver,
     /// The same memory goes on under other addresses or another owner: a stitch's, or a pool's.
     Handover,
-    /// It is a pool's, and no part of the fast tier.
+    /// The range is a private pool's, and no part of the fast tier.
     Outside,
 }
 
@@ -31,14 +31,14 @@ pub(crate) enum Change {
     /// A new object, with its place unless it was put in the slow tier.
     Allocated(ObjectId, Option<Place>),
     Arrived(ObjectId, Place),
-    /// It was evicted or dropped, and lives on.
+    /// The object was evicted or dropped, and lives on.
     Left(ObjectId),
     Freed(ObjectId),
     Gained(Span, Option<GraphPool>, Cause),
     Lost(Span, Option<GraphPool>, Cause),
 }
 
-/// It is called under the runtime's lock, on any thread.
+/// Hears of each change to the fast tier. It is called under the runtime's lock, on any thread.
 pub(crate) trait Observer: Send + Sync {
     fn changed(&self, change: Change);
 }

@@ -40,7 +40,7 @@ pub(crate) struct Extent {
     pub is_moving: bool,
     /// Whether some of its pages may be on another level.
     pub is_mixed: bool,
-    /// It should not move again before this round.
+    /// The extent should not move again before this round.
     pub rests_until: u64,
     pub last_rest: u64,
 }
@@ -49,7 +49,7 @@ pub(crate) struct Extent {
 struct Level {
     /// Free ranges that still have their pages.
     holes: FreeList,
-    /// Its extents and holes, and the room that is set aside for a move to it.
+    /// The bytes of its extents and holes, and of the room that is set aside for moves to it.
     held: Bytes,
     most_live: Bytes,
     /// What its nodes could hold of ours, at the last census.
@@ -94,7 +94,7 @@ impl Block {
 }
 
 impl Extents {
-    /// For at most `most` bytes, in multiples of `unit`.
+    /// Reserves addresses for extents of at most `most` bytes in all, each a multiple of `unit`.
     pub fn new(chain: Arc<dyn Chain>, most: Bytes, unit: Bytes) -> Result<Self> {
         // Spare addresses cost nothing, and keep their fragmentation from mattering.
         let mut len = (most * 4).round_up(unit);
@@ -146,7 +146,7 @@ impl Extents {
         self.levels[level].capacity = self.levels[level].held;
     }
 
-    /// In address order.
+    /// The extents, in address order.
     pub fn iter(&self) -> impl Iterator<Item = &Extent> {
         self.table.values()
     }
@@ -217,8 +217,8 @@ impl Extents {
         Some(transit)
     }
 
-    /// Frees the room on the level that the extent is not on now. `block` is its object's, unless
-    /// that has been freed.
+    /// Ends a move, and frees the room on the level that the extent is not on now. `block` is its
+    /// object's, or `None` if that has been freed.
     pub fn end_move(
         &mut self,
         transit: Transit,

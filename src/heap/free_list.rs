@@ -105,7 +105,7 @@ impl FreeList {
         self.by_start.before(self.by_start.find((addr.0, 0))).map(|(_, hole)| from_start(hole))
     }
 
-    /// Leaves only `rest` of the `hole` that is at `place` among the sizes.
+    /// Shrinks `hole`, which is at `place` in `by_len`, to `rest`.
     #[inline(always)]
     fn shrink(&mut self, place: Place, hole: Span, rest: Span) {
         self.total -= hole.len - rest.len;

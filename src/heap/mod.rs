@@ -27,12 +27,12 @@ use crate::stats::Gauge;
 use crate::units::{Span, Spans};
 use crate::{Addr, Bytes, Stream};
 
-/// What PyTorch's own allocator guarantees. Libraries choose kernels by alignment, so anything
-/// less could change results.
+/// The alignment that PyTorch's own allocator guarantees. Libraries choose kernels by alignment, so
+/// anything less could change results.
 pub(crate) const ALIGNMENT: Bytes = Bytes(512);
 
-/// Graphs that are captured with the same number share memory. They must not run at the same time,
-/// and one may overwrite what another has freed.
+/// The id of a private pool. Graphs that are captured with the same id share memory. They must not run at
+/// the same time, and one may overwrite what another has freed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct GraphPool(pub u64);
 
@@ -55,7 +55,7 @@ enum Source {
     Private(GraphPool),
     /// The spans are also mapped as one range that starts here.
     Stitch(Addr),
-    /// It has pages of its own, which move between NUMA nodes.
+    /// An extent: pages of its own, which move between NUMA nodes.
     Extent,
 }
 

@@ -23,18 +23,18 @@ use crate::service::Service;
 use crate::units::{Span, Spans, prefix};
 use crate::{Bytes, Result, Stream};
 
-/// A compact heap grows without joining holes until it is this share above its peak use.
+/// A compact heap grows rather than stitch only while within one part in this many above its peak use.
 const COMPACT_SLACK: u64 = 128;
 
 pub(crate) struct PagedHeap {
     backend: Arc<dyn Backend>,
     service: Arc<Service>,
-    /// A budget that is raised beyond them gets one more.
+    /// The reserved address ranges. Raising the budget beyond them adds another.
     windows: Vec<Span>,
     /// The budget that was asked for.
     largest_budget: Bytes,
     page: Bytes,
-    /// That, or the job's share of the card if it is less.
+    /// The budget that was asked for, or the job's share of the card if that is less.
     budget: Bytes,
     /// The budget, or less while others hold part of the memory.
     capacity: Bytes,
@@ -44,7 +44,7 @@ pub(crate) struct PagedHeap {
     /// Small blocks get pages of their own. Scalars that outlive a step would otherwise split
     /// holes, and shift the layout of every later step.
     small: Pools,
-    /// Likewise for the small blocks that are predicted to be permanent.
+    /// Pages of their own for the small blocks that are predicted to be permanent.
     permanent: Pools,
     /// Whether the request that is being served is predicted to be permanent.
     pub serves_permanent: bool,
@@ -94,7 +94,7 @@ impl PagedHeap {
         })
     }
 
-    /// Swaps the rules of an unused heap, on a backend that has no memory behind its addresses.
+    /// Makes an unused heap follow Umpire's QuickPool, on a backend with no memory behind its addresses.
     pub fn follow_quickpool(&mut self, first_block: Bytes) {
         self.baseline = Some(Box::new(QuickPools::new(first_block)));
     }
@@ -128,7 +128,7 @@ impl PagedHeap {
     /// What can surely be allocated, in pieces of any size: the free whole pages.
     pub fn assured_room(&self) -> Bytes {
         if self.baseline.is_some() {
-            // Nothing is sure there, and its holes are most of what it has.
+            // QuickPool can assure nothing, and most of its free memory is in holes, so count it all.
             return self.capacity - self.used();
         }
         (self.free_pages() + self.capacity).saturating_sub(self.committed())
@@ -178,7 +178,7 @@ impl PagedHeap {
         Some(Block::new(span, source))
     }
 
-    /// Frees a block that only `stream` has used. False if that takes [`free`](Self::free).
+    /// Frees a block that only `stream` has used. False if it needs the general [`free`](Self::free).
     #[inline]
     pub fn free_at_once(&mut self, block: &Block, stream: Stream) -> bool {
         let (Some(pools), &[span]) = (self.pools(block.source), &block.spans[..]) else {
@@ -271,7 +271,7 @@ impl PagedHeap {
         }
     }
 
-    /// Those that blocks from `source` are plain ranges of.
+    /// The pools that blocks from `source` go back to, if they are plain ranges.
     #[inline]
     fn pools(&mut self, source: Source) -> Option<&mut Pools> {
         match source {
@@ -396,7 +396,7 @@ impl PagedHeap {
 }
 
 impl Drop for PagedHeap {
-    /// The owner has drained the streams.
+    /// Releases all memory. The runtime has drained the streams before this.
     fn drop(&mut self) {
         _ = self.stitches.clear(true, &*self.backend);
         let mut backed = FreeList::default();

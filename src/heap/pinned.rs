@@ -27,7 +27,7 @@ pub(crate) struct PinnedHeap {
     /// Whether a request may trim to make room, which waits for the device.
     pub may_wait: bool,
     pub usage: Usage,
-    /// The most that has been in use since somebody took this.
+    /// The most that has been in use since this was last reset.
     pub recent_use: Bytes,
 }
 
@@ -132,7 +132,7 @@ impl PinnedHeap {
         self.trim_to(Bytes::ZERO, stream, order)
     }
 
-    /// Likewise, until no more than `keep` is pinned.
+    /// As `trim`, but stops once no more than `keep` is pinned.
     pub fn trim_to(&mut self, keep: Bytes, stream: Stream, order: &mut Order) -> Result<bool> {
         self.pools.claim_all(stream, order)?;
         let pool = self.pools.of(stream);
@@ -176,7 +176,7 @@ impl PinnedHeap {
 }
 
 impl Drop for PinnedHeap {
-    /// The owner has drained the streams.
+    /// Unpins all segments. The runtime has drained the streams before this.
     fn drop(&mut self) {
         self.segments.iter().for_each(|&segment| _ = self.backend.unpin(segment));
     }

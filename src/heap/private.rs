@@ -31,7 +31,7 @@ impl Backing {
         }
     }
 
-    /// Two pieces of the same mapping may be used as one range, and no others.
+    /// Identifies the mapping that this piece lies in. Only pieces of one mapping may be merged.
     fn mapping(&self) -> Option<Addr> {
         match self {
             Self::Fast(block) if !matches!(block.source, Source::Stitch(_)) => None,
@@ -44,9 +44,9 @@ impl Backing {
 #[derive(Clone, PartialEq)]
 pub(crate) enum Wait {
     Nothing,
-    /// Other streams have used it.
+    /// The work of the other streams that have used it.
     Streams(Fence),
-    /// Likewise, in a capture, which allows no event.
+    /// The end of the capture in which it was freed: other streams used it, and no event is allowed.
     EndOfCapture,
 }
 

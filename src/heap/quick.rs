@@ -43,11 +43,11 @@ impl QuickPools {
             let least =
                 if self.pools[index].size == Bytes::ZERO { self.first_block } else { LATER_BLOCK };
             let wanted = len.max(least.round_up(ALIGNMENT));
-            // When upstream refuses, it releases its empty blocks and asks again.
+            // When upstream refuses, QuickPool releases its empty blocks and asks again.
             if Bytes(usage.reserved.current) + wanted > budget {
                 self.release(usage);
             }
-            // It would fail where its least block is over the budget. Here it takes what is left.
+            // QuickPool would fail if its least block is over the budget. Here it takes what is left.
             let room = budget.saturating_sub(Bytes(usage.reserved.current)).round_down(ALIGNMENT);
             self.grow(index, Some(wanted.min(room)).filter(|&block| block >= len)?, usage);
         }

@@ -12,8 +12,8 @@ const LONGEST: usize = 32;
 #[derive(Clone, Copy)]
 pub(super) struct Place(usize, usize);
 
-/// There is always an array, and only the sole one can be empty. A pair is packed into one number,
-/// which compares without a branch.
+/// The set. It always has an array, which can be empty only if it is the only one. A pair is packed into
+/// one number, which compares without a branch.
 pub(super) struct Sorted(Vec<Vec<u128>>);
 
 impl Default for Sorted {
@@ -76,7 +76,7 @@ impl Sorted {
         self.insert(self.find(pair), pair);
     }
 
-    /// `place` is where [`find`](Self::find) says that the pair belongs.
+    /// Inserts a pair at the place where [`find`](Self::find) says that it belongs.
     #[inline]
     pub fn insert(&mut self, Place(array, index): Place, pair: Pair) {
         let items = &mut self.0[array];

@@ -18,7 +18,7 @@ use crate::{Addr, Bytes, Result};
 struct Stitch {
     len: Bytes,
     pages: Spans,
-    /// How many were made before it.
+    /// How many stitches were made before this one.
     number: u64,
     /// While it is not in use, the number of the free that ended its use.
     idle_since: Option<u64>,
@@ -33,14 +33,14 @@ struct Candidate {
 
 pub(super) struct Stitches {
     all: FxHashMap<Addr, Stitch>,
-    /// Those that are not in use, longest idle first, each with the end of its last use.
+    /// The stitches that are not in use, longest idle first, each with the end of its last use.
     idle: BTreeMap<u64, (Addr, Fence)>,
-    /// The same by their first page, which has to be free, and their number.
+    /// The idle stitches again, by their first page, which has to be free for reuse, and their number.
     candidates: BTreeMap<(Addr, u64), Candidate>,
     frees: u64,
     idle_limit: usize,
     pub made: u64,
-    /// What the host has spent making them, if the backend has a clock for that.
+    /// The host's time spent making stitches, if the backend has a clock for that.
     pub time: Duration,
 }
 
@@ -51,7 +51,7 @@ impl Stitches {
         Self { all, idle, candidates, frees: 0, idle_limit, made: 0, time: Duration::ZERO }
     }
 
-    /// Takes `len` bytes out of `pool`, which has that many in whole pages.
+    /// Stitches `len` bytes out of `pool`, which has that many in whole pages. Reuses a stitch if it can.
     pub fn take(
         &mut self,
         len: Bytes,

@@ -115,7 +115,7 @@ impl OtherTier {
 }
 
 impl Drop for OtherTier {
-    /// The owner has drained the streams.
+    /// Releases all segments. The runtime has drained the streams before this.
     fn drop(&mut self) {
         self.segments.iter().for_each(|&segment| _ = self.memory.put(segment));
     }
@@ -125,7 +125,8 @@ impl Drop for OtherTier {
 pub(crate) struct OtherTiers(Vec<OtherTier>);
 
 impl OtherTiers {
-    /// This comes before the fast tier is sized, since managed memory takes from the same card.
+    /// Opens the configured tiers. Managed memory takes from the same card as the fast tier, so this has
+    /// to come before that is sized.
     pub fn open(settings: &Others, service: &Arc<Service>) -> Result<Self> {
         let (backend, mut tiers) = (service.backend(), Vec::new());
         if let Some((size, origin)) = &settings.unified {
@@ -164,7 +165,7 @@ impl OtherTiers {
     }
 }
 
-/// What it does not do itself concerns the host's heap alone.
+/// The host's heap and the other slow tiers. It derefs to the host's heap for what concerns only that.
 pub(crate) struct SlowTiers {
     host: PinnedHeap,
     others: Vec<OtherTier>,

@@ -55,7 +55,7 @@ impl Mean {
         self.weight += weight.0 as f64;
     }
 
-    /// Old observations fade only as new ones arrive: the mean itself stays.
+    /// Lowers the weight of past observations. The mean itself stays until new ones arrive.
     fn decay(&mut self) {
         if self.weight > 1.0 {
             self.sum *= DECAY;

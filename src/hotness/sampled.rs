@@ -3,9 +3,9 @@
 /// About how many of the latest readings count for noticing a change, and for the score.
 const SHORT_MEMORY: u32 = 16;
 const LONG_MEMORY: u32 = 128;
-/// Fewer readings could all agree by chance.
+/// The fewest readings that a mean is trusted after. Fewer could all agree by chance.
 const LEAST_READINGS: u32 = 12;
-/// In standard errors. Many objects are compared many times, so it has to be wide.
+/// The margin of doubt, in standard errors. It is wide, since many objects are compared many times.
 const DOUBT: f64 = 3.5;
 
 /// A decaying mean of a sampler's readings, and how far it can be trusted. A referenced bit is
@@ -13,9 +13,9 @@ const DOUBT: f64 = 3.5;
 /// [`at_least`](Self::at_least) with [`at_most`](Self::at_most), and they won't trade places.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Score {
-    /// Tells small differences, in time.
+    /// The long-term mean, which comes to tell small differences.
     steady: Mean,
-    /// If it disagrees with `steady`, the use has changed, and what came before is forgotten.
+    /// The short-term mean. If it disagrees with `steady`, the use has changed and the score starts over.
     recent: Mean,
 }
 

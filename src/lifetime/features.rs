@@ -5,7 +5,7 @@
 use crate::Bytes;
 use crate::trace::stacks::StackId;
 
-/// Later steps are all alike.
+/// Steps from this number on are not told apart.
 const LAST_DISTINCT_STEP: u64 = 3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -39,7 +39,7 @@ impl Question {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(untagged)]
 pub(super) enum Node {
-    /// The share of permanent objects.
+    /// A leaf, with the share of its objects that are permanent.
     Leaf(f32),
     /// For no, go on to the next node. For yes, go to the one with this index.
     Split(Question, usize),
@@ -169,7 +169,7 @@ fn plus(a: [f64; 2], b: [f64; 2]) -> [f64; 2] {
     [a[0] + b[0], a[1] + b[1]]
 }
 
-/// Gini's, times the weight.
+/// The Gini impurity of two classes, times their total weight.
 fn impurity([a, b]: [f64; 2]) -> f64 {
     if a > 0.0 && b > 0.0 { 2.0 * a * b / (a + b) } else { 0.0 }
 }

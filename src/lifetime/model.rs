@@ -20,7 +20,7 @@ pub struct Model(Stored);
 #[derive(Debug, Serialize, Deserialize)]
 struct Stored {
     halomem_model: u32,
-    /// Sorted. The trees name them by their index.
+    /// The names of the frames, sorted. The trees refer to them by index.
     frames: Vec<String>,
     trees: Vec<Tree>,
 }

@@ -39,7 +39,7 @@ impl Origin {
 pub(crate) struct Origins {
     pub stacks: Arc<Mutex<Stacks>>,
     has_model: bool,
-    /// `None` if nobody needs stacks.
+    /// The stacks and frames seen so far, or `None` if nobody needs stacks.
     cache: Option<Mutex<Cache>>,
 }
 
@@ -54,7 +54,7 @@ struct Cache {
 enum Native {
     Frame(FrameId),
     Skipped,
-    /// Its frames change as it specialises the code that it runs. Python's own stand for them.
+    /// A frame of the interpreter, which changes as that specialises code. Python's frames replace it.
     Interpreter,
 }
 
@@ -78,7 +78,8 @@ impl Origins {
         if self.has_model { Origin::Stack(stack) } else { Origin::Traced(height, stack) }
     }
 
-    /// Permanent objects are mostly made in the first steps. Later, a stack's height stands for it.
+    /// Notes a step's end. After the second, unless tracing, a known height stands in for its stack:
+    /// permanent objects are mostly made in the first steps.
     pub fn step(&self, steps: u64) {
         if let Some(cache) = self.cache.as_ref().filter(|_| steps == 2) {
             let left = &mut cache.lock().captures_left;

@@ -1,7 +1,8 @@
-//! The live prediction: a first guess, which what becomes of the objects overturns.
+//! The live prediction: a first guess, which the lifetimes that are then seen can overturn.
 //!
 //! The guess is a model's or, with none, that what the first step allocates outside its forward and
-//! backward is permanent. A replay tells those by the stack too. Evidence is kept for each origin, size class and guess.
+//! backward is permanent. A replay also recognises those by their stacks. Evidence is kept for each
+//! origin, size class and guess.
 
 use std::sync::Arc;
 
@@ -23,7 +24,7 @@ const MOST_SITES: usize = 1 << 18;
 /// What an object carries for the predictor.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Birth {
-    /// 0 if it is not followed.
+    /// The index of the predictor's site, or 0 if the object is not followed.
     site: u32,
     epoch: u32,
     pub permanent: bool,
@@ -45,7 +46,7 @@ pub(crate) struct Predictor {
     stacks: Arc<Mutex<Stacks>>,
     /// For each stack so far, whether it is inside a forward or a backward.
     are_of_passes: Vec<bool>,
-    /// By origin, size class and guess, packed into one word.
+    /// Each site's index, by origin, size class and guess, packed into one word.
     index: FxHashMap<usize, u32>,
     sites: Vec<Site>,
     /// The sites that may have undecided objects.
@@ -87,7 +88,7 @@ impl Predictor {
         }
     }
 
-    /// `in_pass` says whether anything is saved for backward.
+    /// Predicts whether a new object is permanent. `in_pass` says whether anything is saved for backward.
     #[inline]
     pub fn predict(&mut self, origin: Origin, size: Bytes, in_pass: bool) -> Birth {
         let (key, stack) = match origin {
@@ -141,7 +142,8 @@ impl Predictor {
         self.are_of_passes.get(stack.0 as usize) == Some(&true)
     }
 
-    /// Only a replay goes by stacks with no model, and it has them all from the start.
+    /// Finds the stacks that are inside a pass. Only a replay needs that,
+    /// and it has all stacks from the start.
     #[cold]
     fn read_stacks(&mut self) {
         let stacks = self.stacks.lock();

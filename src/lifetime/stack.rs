@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_int, c_void};
 
-/// The cost of unwinding grows with each frame, and the innermost ones say the most.
+/// The most frames unwound. Each costs time, and the innermost ones say the most.
 const DEEPEST: usize = 40;
 
 /// How deep the stack is. It tells most callers apart for nothing, but only within one run.

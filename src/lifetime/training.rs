@@ -25,7 +25,7 @@ pub struct Training {
     pub is_held_out: bool,
     /// The forest's score.
     pub forest: Score,
-    /// That of a table from each whole stack to its commoner class, with temporary for the unknown.
+    /// The score of a table from each whole stack to its commoner class, with unknown stacks as temporary.
     pub stack_table: Score,
     /// What the forest goes by.
     pub importance: Importance,

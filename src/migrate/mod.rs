@@ -21,7 +21,7 @@ use crate::{Addr, Bytes, Result, Stream, Tier};
 use monitor::Monitor;
 pub(crate) use verify::verify;
 
-/// A shorter wait can't be told from the time that a watching thread takes to wake.
+/// The shortest stall counted. Less can't be told from the time that a watching thread takes to wake.
 const SHORTEST_STALL: Duration = Duration::from_micros(50);
 
 /// Other users of the link get their turn about once in this many bytes of ours.
@@ -33,7 +33,7 @@ pub(crate) struct Lane {
     pub stream: Stream,
     to: Tier,
     pub bytes: Bytes,
-    /// Put before each copy, by tests.
+    /// A delay before each copy, which tests set.
     pub delay: Duration,
     verifies: bool,
     monitor: Monitor,

@@ -16,7 +16,7 @@ use crate::{Bytes, Result};
 /// A speed is taken over at least this much copying, beside which the polling of events is brief.
 const SPELL: Duration = Duration::from_millis(5);
 
-/// Its two ends, and the bytes that moved in it.
+/// An interval's start and end, and the bytes that moved in it.
 type Interval = (Event, Event, Bytes);
 
 /// Times the intervals of one queue, which finish in the order in which they are sent.
@@ -55,7 +55,8 @@ impl Times {
         (!time.is_zero()).then(|| bytes.0 as f64 / time.as_secs_f64())
     }
 
-    /// The median over the bytes, since the first copies are held up while pages are mapped.
+    /// The speed in bytes a second. It is a median,
+    /// since the first copies are held up while pages are mapped.
     fn speed(&self) -> Option<f64> {
         if self.speeds.is_empty() {
             return self.speed_of_spell();
@@ -65,7 +66,7 @@ impl Times {
 }
 
 impl Monitor {
-    /// Intervals shorter than `least` are left out.
+    /// Starts the worker, which leaves out intervals shorter than `least`.
     pub fn start(name: &str, least: Duration) -> Result<Self> {
         let times = Arc::new(Mutex::new(Times::new()));
         let (sender, intervals) = crossbeam_channel::unbounded::<Interval>();
@@ -101,7 +102,7 @@ impl Monitor {
         }
     }
 
-    /// Bytes a second, once there is something to go by.
+    /// The speed of the copies in bytes a second, once any has been timed.
     pub fn speed(&self) -> Option<f64> {
         self.times.lock().speed()
     }

@@ -19,7 +19,8 @@ pub struct Resident {
     pub level: usize,
     /// Its use, as sampled.
     pub score: Score,
-    /// Whether it is neither on its way nor resting after a move. Each rest is twice the last.
+    /// Whether it is neither moving nor resting after a move.
+    /// An object that keeps moving rests ever longer.
     pub is_settled: bool,
 }
 
@@ -29,7 +30,7 @@ impl View<'_> {
         self.levels.map_or(0, |levels| levels.extents.depth())
     }
 
-    /// What could still move to a level.
+    /// The bytes that could still move to a level.
     pub fn room_on(&self, level: usize) -> Bytes {
         let Some(levels) = self.levels.filter(|_| level < self.levels()) else {
             return Bytes::ZERO;

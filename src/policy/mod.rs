@@ -50,10 +50,10 @@ pub trait Policy: Send {
     /// Sees each event after it has happened, and may ask for copies ahead of need.
     fn observe(&mut self, _event: Event, _view: &View<'_>, _moves: &mut Vec<Move>) {}
 
-    /// On a chain of NUMA nodes: the scores of [`View::residents`] have new samples in them.
+    /// Called on a chain of NUMA nodes when the scores of [`View::residents`] have new samples in them.
     fn rebalance(&mut self, _view: &View<'_>, _moves: &mut Vec<Move>) {}
 
-    /// Whether it goes by the times of the job's work, which are measured only then.
+    /// Whether the policy uses the times of the job's work. They are measured only if so.
     #[doc(hidden)]
     fn wants_times(&self) -> bool {
         false
@@ -65,7 +65,7 @@ pub trait Policy: Send {
         None
     }
 
-    /// Whether it will send a bound object away again, so that the slow copy of that should be kept.
+    /// Whether the policy will send a bound object away again, so that its slow copy should be kept.
     #[doc(hidden)]
     fn counts_on_copy(&self, _id: ObjectId) -> bool {
         true
@@ -94,9 +94,9 @@ pub type Task = Box<dyn FnOnce() + Send>;
 
 #[doc(hidden)]
 pub struct Outlook {
-    /// The bytes a second that it goes by.
+    /// The link's speed that the forecasts assume, in bytes a second.
     pub link: f64,
-    /// It plans for a budget, and borrows nothing.
+    /// Plans for a budget and forecasts the result. It borrows nothing, so it can run outside the lock.
     pub at: Box<dyn Fn(Bytes) -> Point>,
 }
 
@@ -104,7 +104,7 @@ pub struct Outlook {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Request {
-    /// How much.
+    /// The bytes needed.
     pub size: Bytes,
     /// The object that is being fetched from the slow tier, or `None` for a new one.
     pub fetching: Option<ObjectId>,

@@ -12,7 +12,7 @@ pub struct Quote {
     pub signature: u64,
     pub inputs: Vec<ObjectId>,
     pub cost: Cost,
-    /// The most that it has allocated at once, the result included.
+    /// The most that the rebuild has allocated at once, the result included.
     pub peak: Bytes,
 }
 
@@ -25,10 +25,11 @@ pub struct Answer {
 }
 
 pub trait Recomputer {
-    /// Whether it wants to know what it takes to rebuild an object that has just been saved.
+    /// Whether the policy wants to know what it takes to rebuild an object that has just been saved.
     fn wants_quote(&mut self, id: ObjectId, view: &View<'_>) -> bool;
-    /// `None` if the object can't be rebuilt.
+    /// Gives the policy the quote that it asked for, or `None` if the object can't be rebuilt.
     fn quoted(&mut self, id: ObjectId, quote: Option<&Quote>, view: &View<'_>) -> Answer;
-    /// Room is needed now: an object to drop, if that is cheaper than its policy's victim.
+    /// An object to drop for room that is needed now,
+    /// if that is cheaper than evicting the policy's victim.
     fn victim_to_drop(&mut self, view: &View<'_>) -> Option<ObjectId>;
 }

@@ -39,7 +39,7 @@ pub struct Object {
 }
 
 impl Object {
-    /// Of one that has only been allocated, in `tier`.
+    /// The view of an object in `tier` that has only been allocated: never saved or bound.
     #[inline]
     pub(crate) fn plain(id: ObjectId, object: &crate::object::Object, tier: Tier) -> Self {
         Self {
@@ -105,7 +105,7 @@ pub struct View<'a> {
     pub(crate) is_attended: bool,
     /// Whether the job runs only to show what other budgets would do.
     pub(crate) is_survey: bool,
-    /// All that has found no room so far.
+    /// The bytes that have found no room so far.
     pub(crate) spilled: Bytes,
     pub(crate) timer: &'a Timer,
     pub(crate) need: Need,
@@ -129,7 +129,7 @@ impl View<'_> {
         self.fast.used()
     }
 
-    /// What it can hold now, whatever the sizes: its capacity less the fragments of pages.
+    /// What the fast tier can hold now, whatever the sizes: its capacity less the fragments of pages.
     pub(crate) fn usable(&self) -> Bytes {
         self.fast.used() + self.fast.assured_room()
     }

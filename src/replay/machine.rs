@@ -19,14 +19,14 @@ pub(super) const UNLIMITED: Bytes = Bytes(1 << 50);
 
 pub(super) struct Machine {
     spec: Spec,
-    /// In bytes a second.
+    /// The link's speed in bytes a second.
     link: f64,
     clock: Arc<Mutex<Clock>>,
     next_address: Mutex<u64>,
     pub chain: Option<Arc<dyn Chain>>,
 }
 
-/// In seconds.
+/// The simulated time of the host and of each stream, in seconds.
 struct Clock {
     host: f64,
     streams: Vec<f64>,
@@ -104,7 +104,7 @@ impl Signal for Point {
     }
 }
 
-/// In a replay, only the writes that the trace announces happen.
+/// A fingerprint that never finds a change: in a replay, only the announced writes happen.
 struct Unchanged;
 
 impl Fingerprint for Unchanged {

@@ -54,11 +54,11 @@ pub enum Lifetimes {
 /// once before it is freed. A use that writes counts twice.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub struct Speeds {
-    /// Of an access to the fast tier.
+    /// The speed of an access to the fast tier.
     pub fast: Bytes,
-    /// Of an access to the slow tier.
+    /// The speed of an access to the slow tier.
     pub slow: Bytes,
-    /// Of copies, in each direction.
+    /// The speed of copies, in each direction.
     pub link: Bytes,
 }
 
@@ -97,7 +97,8 @@ impl Replay {
         self.run_watched(trace, registry, |_| ControlFlow::Continue(()))
     }
 
-    /// Likewise, telling `progress` how many events are done. If that breaks, the outcome is of those.
+    /// As [`run`](Self::run), telling `progress` how many events are done. If that breaks, the replay
+    /// stops, and the outcome covers the events so far.
     pub fn run_watched(
         &self,
         trace: &Trace,

@@ -37,7 +37,7 @@ pub struct Outcome {
     pub remaps: u64,
     /// Bytes copied, in both directions.
     pub bytes_moved: Bytes,
-    /// Of those, the ones that moved only when they or their room were needed.
+    /// Of `bytes_moved`, those that moved only when they or their room were needed.
     pub bytes_on_demand: Bytes,
     /// Bytes served from the slow tier because no room could be made in the fast one.
     pub bytes_spilled: Bytes,
@@ -45,7 +45,7 @@ pub struct Outcome {
     pub speeds: Speeds,
     /// The time of all accesses and waits, by that model.
     pub simulated_seconds: f64,
-    /// Of that, the waits for copies.
+    /// Of `simulated_seconds`, the waits for copies.
     pub simulated_stall_seconds: f64,
     /// The trace's steps.
     pub steps: Vec<Step>,

@@ -17,7 +17,7 @@ pub(super) struct Player<'a> {
     objects: Vec<Played>,
     /// For the next switch point: each object's index, and whether it is written.
     uses: Vec<(usize, bool)>,
-    /// The owner, once the trace has shown that it attends each call.
+    /// The owner to pass to each call, once the trace has shown that the recorded job did so.
     attending: Option<Obliging>,
     /// The time spent on accesses. The rest was spent waiting for copies.
     busy: f64,
@@ -35,7 +35,7 @@ struct Played {
     predicted_permanent: bool,
 }
 
-/// A trace doesn't say which objects could not be switched, or were written unannounced.
+/// An owner that can switch any object and sees no unannounced write, since a trace records neither.
 struct Obliging;
 
 impl Owner for Obliging {
@@ -105,7 +105,7 @@ impl<'a> Player<'a> {
         let object = &self.trace.objects[index];
         let origin = match self.replay.lifetimes {
             Lifetimes::Oracle => Origin::Known(self.labels[index] == Some(true)),
-            // It has lasted until the recording began.
+            // An inherited object has already lasted until the recording began, so call it permanent.
             Lifetimes::Predicted if object.inherited => Origin::Known(true),
             _ => Origin::Stack(object.stack),
         };

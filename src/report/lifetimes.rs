@@ -9,9 +9,9 @@ const BINS: usize = 16;
 
 #[derive(Serialize)]
 pub(super) struct Lifetimes {
-    /// `None` if the trace has no predictions.
+    /// How good the predictions were, or `None` if the trace has none.
     score: Option<Score>,
-    /// Shortest first. Each reaches twice as far as the one before, and the last spans the trace.
+    /// A histogram of lifetimes, shortest first. Each bin reaches twice as far; the last spans the trace.
     bins: Vec<Bin>,
 }
 

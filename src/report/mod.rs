@@ -29,7 +29,7 @@ pub(crate) struct Analysis<'a> {
     notes: &'a [String],
     objects: usize,
     events: usize,
-    /// Without them, a time is a number of events and not of seconds.
+    /// Whether the trace has times. If not, a time here is a number of events and not of seconds.
     has_times: bool,
     has_accesses: bool,
     has_lifetimes: bool,
@@ -42,7 +42,7 @@ pub(crate) struct Analysis<'a> {
     peak_by_kind: BTreeMap<Class, u64>,
     moves: Moves,
     step_count: usize,
-    /// The latest ones.
+    /// The latest steps, at most `MOST_STEPS`.
     steps: Vec<Step>,
     window: Window,
     sites: Vec<Site>,
@@ -76,7 +76,7 @@ impl Flow {
 
 #[derive(Serialize)]
 struct Step {
-    /// From 1.
+    /// The step's number, from 1.
     number: usize,
     time: f64,
     stalls: u64,
@@ -111,7 +111,7 @@ impl<'a> Timeline<'a> {
         Self { trace, has_times, step_ends, peak: peak.unwrap_or(0) }
     }
 
-    /// Of an event, or of the last one if there are fewer.
+    /// The time of an event, or of the last one if there are fewer.
     fn time(&self, event: usize) -> f64 {
         let event = event.min(self.trace.events.len().saturating_sub(1));
         if self.has_times { self.trace.events[event].nanos as f64 / 1e9 } else { event as f64 }

@@ -9,12 +9,12 @@ use super::places::Places;
 use super::sites::Sites;
 use crate::trace::{Action, Trace};
 
-/// Each takes about 150 bytes, and a browser has to load them all.
+/// The most events exported. Each takes about 150 bytes, and a browser has to load them all.
 const MOST_EVENTS: usize = 500_000;
 const STEPS: u32 = 1;
 const MOVES: u32 = 2;
 
-/// In a trace without times, an event takes a microsecond.
+/// The trace as JSON for Perfetto. In a trace without times, an event takes a microsecond.
 pub(crate) fn export(trace: &Trace) -> String {
     let (timeline, permanence) = (Timeline::of(trace), trace.permanence());
     let mut places = Places::new(trace, &permanence);

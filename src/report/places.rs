@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::trace::{Action, Object, Trace};
 use crate::{Bytes, Kind, Tier};
 
-/// An object with a copy in both tiers is in the fast one.
+/// Where an object is. One with a copy in both tiers counts as in the fast one.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Place {
     Fast,
@@ -81,7 +81,7 @@ pub(super) struct Move {
 
 #[derive(Clone, Copy, Default)]
 struct State {
-    /// `None` unless it is alive.
+    /// Where the object is, or `None` unless it is alive.
     place: Option<Place>,
     has_slow_copy: bool,
     is_bound: bool,
@@ -92,7 +92,7 @@ struct State {
 pub(super) struct Places<'a> {
     trace: &'a Trace,
     pub classes: Vec<Class>,
-    /// By place, then by class.
+    /// The bytes that are alive, by place and then by class.
     pub bytes: [[u64; Class::ALL.len()]; 3],
     states: Vec<State>,
     /// The first event of the job's latest call.
@@ -129,7 +129,7 @@ impl<'a> Places<'a> {
         Class::ALL.into_iter().map(|class| (class, total(class))).filter(|it| it.1 > 0).collect()
     }
 
-    /// Takes the events in order.
+    /// Applies one event, and returns the move that it shows, if any. Call it for each event in order.
     pub fn apply(&mut self, index: usize) -> Option<Move> {
         let events = &self.trace.events;
         let (event, next) = (events[index], events.get(index + 1));
@@ -189,7 +189,7 @@ impl<'a> Places<'a> {
         cause.map(|cause| Move { cause, object: Some(object), size })
     }
 
-    /// A spill names no object. It is that of the next event, or of the fetch that is under way.
+    /// The move for a spill, whose event names no object: it is the next event's, or the current fetch's.
     fn spill(&self, index: usize, size: Bytes) -> Move {
         let object_if = |event: usize, action: Action| {
             let event = self.trace.events.get(event).filter(|event| event.action == action)?;

@@ -33,7 +33,7 @@ pub(super) struct Site {
 
 pub(super) struct Sites {
     rows: Vec<Site>,
-    /// For each object.
+    /// The index of each object's row.
     row_of: Vec<usize>,
 }
 
@@ -118,7 +118,7 @@ fn site_of(object: &Object) -> Option<SiteId> {
     object.site.or(object.origin)
 }
 
-/// Its site, or else its innermost line of Python, or else its innermost frame.
+/// The name for an object: its site, or else its innermost line of Python, or else its innermost frame.
 fn name<'a>(trace: &'a Trace, object: &Object) -> &'a str {
     let site = site_of(object).map(|site| trace.site_name(site));
     let frames = || trace.stacks.names(object.stack);

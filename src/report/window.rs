@@ -16,7 +16,7 @@ const MOST_ROWS: usize = 200;
 
 #[derive(Serialize)]
 pub(super) struct Window {
-    /// From 1. `None` for what follows the last step, which is all of a trace that has none.
+    /// The step's number, from 1. `None` for what follows the last step, or for a trace that has none.
     step: Option<usize>,
     time: f64,
     kinds: [Class; Class::ALL.len()],
@@ -24,7 +24,7 @@ pub(super) struct Window {
     memory: Vec<[[u64; Class::ALL.len()]; 3]>,
     /// The number of objects that are alive in it.
     objects: usize,
-    /// Those that hold the most for the longest, oldest first.
+    /// The objects that hold the most memory for the longest, oldest first.
     heat: Vec<Row>,
 }
 
@@ -37,7 +37,7 @@ struct Row {
     cells: String,
 }
 
-/// A later one hides an earlier one in the same column.
+/// What an object is doing in one column. A later variant hides an earlier one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Cell {
     Absent,
@@ -83,7 +83,7 @@ impl<'a> Painter<'a> {
         Self { timeline, events: first..=last, window, rows }
     }
 
-    /// Before an event: fills the columns up to its own with things as they are.
+    /// Called before an event, to fill the columns up to its own with things as they are.
     pub fn advance(&mut self, event: usize, places: &Places<'_>) {
         if !self.events.contains(&event) {
             return;
@@ -103,7 +103,7 @@ impl<'a> Painter<'a> {
         }
     }
 
-    /// After it.
+    /// Called after an event, to add its effect to the current column.
     pub fn paint(&mut self, index: usize, places: &Places<'_>) {
         let Some(column) = self.window.memory.last_mut().filter(|_| self.events.contains(&index))
         else {

@@ -84,7 +84,7 @@ impl State {
         block.map(|block| (block, Tier::Fast)).ok_or_else(|| self.out_of_memory(size))
     }
 
-    /// A block of a heap's, during a capture. Nothing can be evicted then.
+    /// Takes a block from the fast or else the slow heap during a capture, when nothing can be evicted.
     pub(super) fn place_in_capture(&mut self, size: Bytes) -> Result<(Block, Tier)> {
         let (idle, _relaxed) = (self.idle_stream_of_capture(), self.relax_capture()?);
         if let Some(block) = self.fast.allocate(size, idle, &mut self.order)? {

@@ -22,7 +22,7 @@ impl State {
         self.residency.enlist(self, id, at)
     }
 
-    /// Asks the owner for more objects that could make room for `size`. False if that is no use.
+    /// Has the owner bind more objects, to make room for `size`. False if none of them can move now.
     pub(super) fn enlist_more(&mut self, size: Bytes, at: &mut At<'_>) -> Result<bool> {
         let more = at.owner.as_mut().map(|owner| owner.enlist_more()).unwrap_or_default();
         // The owner counts on all of them being bound, whatever fails.
@@ -43,7 +43,7 @@ impl State {
         self.unsave(id)?;
         let object = self.objects.get_mut(id)?;
         let live = if object.fast.is_some() { Tier::Fast } else { Tier::Slow };
-        // A rebuild may have borrowed it, and it is never parked again.
+        // A rebuild may have left it borrowed, and a bound object is never parked to reset that.
         (object.role, object.may_drop) = (Role::Job, false);
         object.binding = Some(Binding {
             kind: Kind::Other,
@@ -66,7 +66,7 @@ impl State {
     pub(super) fn pin(&mut self, id: ObjectId, tier: Tier) -> Result<()> {
         let object = self.objects.in_use(id)?;
         let is_news = object.pin.replace(tier) != Some(tier) && object.binding.is_some();
-        // It obeys as it goes out of use.
+        // Mark it busy, since a pin takes effect when an object next goes out of use.
         if is_news { self.occupy(id) } else { Ok(()) }
     }
 }

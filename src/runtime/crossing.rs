@@ -1,5 +1,5 @@
-//! The work that operators do on objects in the slow tier, across the link: how much, and why.
-//! The operator that needs the most at once tells the budget below which some must be done there.
+//! The work that operators do across the link, on objects in the slow tier: how much, and why.
+//! The operator with the largest working set gives the least budget that avoids such work.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 use std::cmp::Reverse;
@@ -18,12 +18,12 @@ use crate::{Bytes, Crossing, ObjectId, SiteId, Tier};
 
 const TENSORS_NAMED: usize = 3;
 
-/// They are read without the lock, before each operator.
+/// Flags that say what to report about each operator. They are read without the lock.
 #[derive(Default)]
 pub(super) struct Alarms {
     /// Whether an object that can be used may be in the slow tier, or a trace is being recorded.
     may_cross: AtomicBool,
-    /// Whether one was used in a recent round, or a trace is being recorded.
+    /// Whether an object was used in the slow tier in a recent round, or a trace is being recorded.
     wants_lines: AtomicBool,
 }
 
@@ -33,10 +33,10 @@ impl Alarms {
     }
 }
 
-/// Those of one round.
+/// The uses of objects in the slow tier during one round.
 #[derive(Default)]
 pub(super) struct Crossings {
-    /// By the reason, the object's site and the operator's line.
+    /// The bytes used, by the reason, the object's site and the operator's line.
     bytes: FxHashMap<(Reason, Option<SiteId>, Option<SiteId>), Bytes>,
     /// The latest operator, and the one that has needed the most.
     latest: Operator,
@@ -50,11 +50,11 @@ struct Operator {
     /// What it was given, and the most by which the job's memory has grown since it began.
     operands: Bytes,
     growth: Bytes,
-    /// `None` if it began before anybody was looking.
+    /// The job's live bytes when the operator began, or `None` if its start was not reported.
     live_before: Option<Bytes>,
-    /// Of its operands, those that can't move anyway.
+    /// The bytes of its operands that are fixed.
     fixed: Bytes,
-    /// The largest of them and of its results.
+    /// The largest of its operands and results.
     tensors: SmallVec<[(Bytes, SiteId); TENSORS_NAMED + 1]>,
 }
 
@@ -74,12 +74,13 @@ impl Runtime {
         self.alarms.may_cross.load(Ordering::Relaxed)
     }
 
-    /// Whether the lines of operators are wanted, for those and for [`describe`](Self::describe).
+    /// Whether operators' source lines are wanted, for `note_operands` and [`describe`](Self::describe).
     pub(crate) fn wants_lines(&self) -> bool {
         self.alarms.wants_lines.load(Ordering::Relaxed)
     }
 
-    /// An operator begins on these objects, each with whether it is fixed. `fixed` bytes are in all.
+    /// Notes an operator's operands, each with whether it is fixed.
+    /// `fixed` is the size of all fixed objects.
     pub(crate) fn note_operands(
         &self,
         operands: &[(ObjectId, bool)],
@@ -98,7 +99,7 @@ impl Runtime {
         }
     }
 
-    /// An object has been allocated, by the latest operator or, if not `is_inside`, after it.
+    /// Notes an object that was allocated by the latest operator or, if not `is_inside`, after it.
     pub(crate) fn note_result(&self, id: ObjectId, is_inside: bool) {
         let state = &mut *self.state.lock();
         let (live, latest) = (state.counts.live, &mut state.crossings.latest);
@@ -113,7 +114,7 @@ impl Runtime {
 }
 
 impl State {
-    /// Call it when an object that can be used is left in the slow tier.
+    /// Turns on the reporting of operands. Call it when a usable object is left in the slow tier.
     pub(super) fn expect_crossing(&self) {
         self.alarms.may_cross.store(self.residency.copies(), Ordering::Relaxed);
     }
@@ -142,7 +143,7 @@ impl State {
         self.observers.note(Action::UseInHost, Some(id), None);
     }
 
-    /// As a round ends.
+    /// Returns the crossings of the round that is ending, and updates the alarms for the next.
     pub(super) fn take_crossings(&mut self) -> Crossings {
         let Alarms { may_cross, wants_lines } = &*self.alarms;
         let crossed = !self.crossings.bytes.is_empty();

@@ -5,16 +5,16 @@ use std::time::Duration;
 use super::State;
 use crate::Forecast;
 
-/// The steps that are timed. By the last, any bound objects have had a whole pass.
+/// How many of the first steps are timed. By the last, any bound objects have had a whole pass.
 const TIMED_STEPS: u64 = 3;
-/// For a job that marks no steps.
+/// How many of the first passes are timed, in a job that marks no steps.
 const MOST_TIMED_PASSES: u64 = 64;
 
 #[derive(Default)]
 pub(super) struct Forecasts {
     /// Whether this pass has found new recipes, so that its kind is new and the next is timed.
     pub had_new_recipes: bool,
-    /// Of the passes of this step so far, unless one of them had none.
+    /// The sum of the forecasts of this step's passes so far, or `None` if one of them had none.
     passes: Option<Forecast>,
     pub latest_step: Option<Forecast>,
     /// The host's time for stitches until this pass began, and what this one is expected to add.
@@ -23,7 +23,7 @@ pub(super) struct Forecasts {
 }
 
 impl State {
-    /// As a pass begins.
+    /// Decides whether to time the pass that is beginning.
     pub(super) fn time_pass(&mut self) {
         if self.graphs.is_capturing() {
             return;
@@ -47,7 +47,7 @@ impl State {
         }
     }
 
-    /// As a pass ends.
+    /// Adds the forecast of the pass that is ending to the step's.
     pub(super) fn forecast_pass(&mut self) {
         self.timer.mark(Some("pass"), self.streams[0]);
         let remapping = Forecast::new(0.0, 0.0, 0.0, self.forecasts.remapping.as_secs_f64());
@@ -55,7 +55,7 @@ impl State {
         self.forecasts.passes = self.forecasts.passes.zip(pass).map(|(sum, pass)| sum + pass);
     }
 
-    /// As a step ends. The optimizer's work may have come after its last pass.
+    /// Completes the forecast of the step that is ending. The optimizer may have run after its last pass.
     pub(super) fn forecast_step(&mut self) {
         let Some(&stream) = self.streams.first() else { return };
         self.timer.mark(Some("step"), stream);

@@ -10,7 +10,7 @@ use super::{Owner, Runtime, State};
 use crate::policy::Need;
 use crate::{Bytes, Result, Size, Stream};
 
-/// The rounds whose use of the slow tier is taken for the job's.
+/// The rounds in which the slow tier's use is measured, to decide how much pinned memory to keep.
 const HOST_WATCHED: Range<u64> = 8..16;
 
 impl Runtime {
@@ -35,14 +35,14 @@ impl Runtime {
         })
     }
 
-    /// What the job's objects take, and what the card has room for, if that is less.
+    /// The size of the job's objects and the room on the card, if the objects don't fit there.
     pub(crate) fn excess_over_the_card(&self) -> Result<Option<(Bytes, Bytes)>> {
         let State { fast, counts, .. } = &mut *self.state.lock();
         fast.measure_capacity()?;
         Ok(Some((counts.live, fast.possible_budget())).filter(|(live, room)| live > room))
     }
 
-    /// Gives back what is beyond the budget, for which bound objects leave too.
+    /// Gives back the memory beyond the budget, evicting bound objects too if need be.
     pub(crate) fn repay_beside(&self, stream: Stream, owner: &mut dyn Owner) -> Result<()> {
         self.state.lock().beside_graphs(stream, owner, State::repay_unless_lending)
     }
@@ -75,8 +75,8 @@ impl State {
         self.fast.possible_budget() > self.fast.capacity() + self.fast.capacity() / 8
     }
 
-    /// As a round ends. Once, it gives back the pinned memory that only the first rounds have needed.
-    /// That waits for the stream, which a kernel heap's kernels may hold up.
+    /// Gives back, once, the pinned memory that only the first rounds needed. Called as each round ends.
+    /// It waits for the stream, so it does nothing beside a kernel heap, whose kernels may hold that up.
     pub(super) fn mind_the_host(&mut self, round: u64) -> Result<()> {
         let may_wait = self.slow.may_wait && self.residency.copies() && !self.graphs.is_capturing();
         let Some(&stream) = self.streams.first().filter(|_| may_wait) else { return Ok(()) };
@@ -91,7 +91,7 @@ impl State {
         Ok(())
     }
 
-    /// Before an allocation on a card that is nearly full.
+    /// Before an allocation on a nearly full card, gives memory back if others have taken the margin.
     #[cold]
     pub(super) fn mind_the_card(&mut self, stream: Stream) -> Result<()> {
         if self.graphs.is_capturing()
@@ -103,7 +103,7 @@ impl State {
         self.repay_unless_lending(&mut At::on(stream))
     }
 
-    /// A kernel heap's kernels may be waiting for the lock, so beside one this is left to `step`.
+    /// Calls `repay`, unless a kernel heap's kernels may be waiting for the lock. Then `step` does it.
     pub(super) fn repay_unless_lending(&mut self, at: &mut At<'_>) -> Result<()> {
         if self.lending.is_some() { Ok(()) } else { self.repay(at) }
     }

@@ -58,8 +58,8 @@ impl Runtime {
         Ok(())
     }
 
-    /// Likewise for a caller that has [retained](Self::retain_pool) the pool, and names it in each
-    /// allocation. Several such captures may overlap, and one `end_capture` ends them all.
+    /// As `begin_capture`, for a caller that has [retained](Self::retain_pool) the pool and names it in
+    /// each allocation. Several such captures may overlap, and one `end_capture` ends them all.
     #[cfg_attr(not(feature = "python"), allow(dead_code))]
     pub(crate) fn join_capture(&self, pool: GraphPool) -> Result<()> {
         self.let_kernels_end(|_| true)?;
@@ -116,7 +116,7 @@ impl State {
         Ok(())
     }
 
-    /// During a capture all free memory is this stream's, and idle, so taking some needs no event.
+    /// The idle stream that owns all free memory during a capture, so that taking some needs no event.
     pub(super) fn idle_stream_of_capture(&self) -> Stream {
         self.engine.inbound.stream
     }

@@ -1,6 +1,7 @@
-//! What a kernel heap gets from the runtime: pages within both budgets, and the policy's word.
+//! What a kernel heap gets from the runtime: pages within both budgets, and the policy's decisions.
 //!
-//! Its lock comes before the runtime's. Nothing here evicts, or waits for the GPU under the lock.
+//! A kernel heap's lock is taken before the runtime's. Nothing here evicts,
+//! or waits for the GPU under the lock.
 
 use std::sync::{Arc, Weak};
 
@@ -20,7 +21,7 @@ pub(crate) trait Borrower: Send + Sync {
 }
 
 pub(super) struct Lending {
-    /// Nothing is ever queued on it.
+    /// A stream on which nothing is ever queued, for taking and returning lent pages.
     idle: Stream,
     borrowers: Vec<Weak<dyn Borrower>>,
 }
@@ -43,7 +44,7 @@ impl Runtime {
         Terms { page: fast.page(), budget: fast.largest_budget(), host_budget }
     }
 
-    /// It comes before any other call below.
+    /// Registers a borrower. Call it before any of the methods below.
     pub(crate) fn add_borrower(&self, borrower: Weak<dyn Borrower>) -> Result<()> {
         let mut state = self.state.lock();
         if state.streams.is_empty() {
@@ -88,7 +89,7 @@ impl Runtime {
         Ok(rest == Bytes::ZERO || rest <= state.host_room())
     }
 
-    /// As much of `len` as the fast tier has, in multiples of `unit`.
+    /// Lends as much of `len` as the fast tier has, in multiples of `unit`.
     pub(crate) fn lend_fast(&self, len: Bytes, unit: Bytes) -> Result<Spans> {
         let state = &mut *self.lock_for_borrower();
         state.fast.lend(len, unit, state.idle_stream(), &mut state.order)
@@ -144,8 +145,8 @@ impl Runtime {
         self.let_kernels_end(|_| true)
     }
 
-    /// Attempts a call that needs memory. Beside a kernel heap, the remedy for a full host tier
-    /// that waits for the device comes only in a second attempt, once the kernels have ended.
+    /// Runs a call that needs memory. Beside a kernel heap, a full host tier may not wait for the device,
+    /// so a call that runs out of memory is tried again once the kernels have ended.
     #[inline]
     pub(super) fn insist<T>(
         &self,
@@ -165,8 +166,9 @@ impl Runtime {
         }
     }
 
-    /// Before a call that waits for the device under the lock, if `will_wait` says that it will.
-    /// A running kernel may be waiting for pages, which takes the lock, so it has to end first.
+    /// Waits for running kernels, if `will_wait` says that the caller is about to wait for the device
+    /// under the lock. A kernel may be waiting for pages, which takes that lock,
+    /// so the two would deadlock.
     pub(super) fn let_kernels_end(&self, will_wait: impl FnOnce(&State) -> bool) -> Result<()> {
         let state = self.state.lock();
         if state.lending.is_none() || state.graphs.is_capturing() || !will_wait(&state) {
@@ -188,7 +190,7 @@ impl State {
         any
     }
 
-    /// None while a graph is captured, which an event on its streams would break.
+    /// The job's streams, or none during a graph's capture, which an event on them would break.
     fn streams_to_wait_for(&self) -> Vec<Stream> {
         if self.graphs.is_capturing() { Vec::new() } else { self.streams.clone() }
     }

@@ -113,7 +113,7 @@ struct State {
     crossings: Crossings,
     alarms: Arc<Alarms>,
     residency: &'static dyn Residency,
-    /// What `Copying` keeps, and what `InPlace` does.
+    /// The state of `Copying` and of `InPlace`, respectively.
     switching: Switching,
     levels: Option<Levels>,
     rebuilding: Rebuilding,
@@ -137,7 +137,7 @@ struct PassState {
     saved: usize,
     /// Whether the fast tier has ever run out of room.
     has_overflowed: bool,
-    /// Whether the job has ever been kept from that by tiles.
+    /// Whether any operator has been deferred or run in tiles.
     has_tiles: bool,
     is_survey: bool,
     /// The latest pass that wrote an object back only when its room was needed.
@@ -155,7 +155,7 @@ struct Counts {
     recomputed: Bytes,
     tiled: Bytes,
     across_link: Bytes,
-    /// An estimate, in seconds.
+    /// The estimated seconds spent on rebuilds.
     rebuilding: f64,
     out_of_memory: u64,
     /// What the job would hold with no budget: now, at most, and at most in this round.
@@ -239,7 +239,7 @@ impl Runtime {
         Ok(Self { backend, service, alarms, verifies: config.verify, origins, numa_threads, state })
     }
 
-    /// Has `observer` told of every change to the fast tier. It comes before any allocation.
+    /// Has `observer` told of every change to the fast tier. Call it before any allocation.
     #[cfg_attr(not(feature = "python"), allow(dead_code))]
     pub(crate) fn observe(&self, observer: Arc<dyn Observer>) {
         self.state.lock().fast.changes.0 = Some(observer);

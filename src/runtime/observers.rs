@@ -24,7 +24,7 @@ pub(super) struct Observers {
     pub newest: u64,
     predictor: Predictor,
     recorder: Option<Box<Recorder>>,
-    /// The recorder's, even once it has ended.
+    /// The trace's path, kept even after the recorder has ended.
     #[cfg_attr(not(feature = "python"), allow(dead_code))]
     file: Option<PathBuf>,
     is_light: bool,
@@ -156,7 +156,7 @@ impl State {
 }
 
 impl Runtime {
-    /// The state, once the call that is about to be made on it is in the trace.
+    /// Locks the state, and records in the trace the call that is about to be made on it.
     #[inline]
     pub(super) fn noting(
         &self,
@@ -182,7 +182,7 @@ impl Runtime {
         state
     }
 
-    /// With their `owner`, bound objects can be evicted for it.
+    /// Allocates an object. If `owner` is given, bound objects can be evicted to make room.
     pub(crate) fn allocate_from(
         &self,
         origin: Origin,
@@ -210,7 +210,7 @@ impl Runtime {
         self.state.lock().observers.is_recording()
     }
 
-    /// The trace's file, if there is one, once all that has happened is in it.
+    /// Flushes the trace, if there is one, and returns its path.
     #[cfg(feature = "python")]
     pub(crate) fn flush_trace(&self) -> Option<PathBuf> {
         let observers = &mut self.state.lock().observers;
@@ -218,14 +218,14 @@ impl Runtime {
         observers.file.clone()
     }
 
-    /// For a replay: an object's tier, unless it is parked, and whether it is said to be permanent.
+    /// An object's tier, and whether it was predicted to be permanent.
     pub(crate) fn whereabouts(&self, id: ObjectId) -> Result<(Tier, bool)> {
         let state = self.state.lock();
         let object = state.objects.get(id)?;
         Ok((object.live().map_or(Tier::Slow, |(_, tier)| tier), object.birth.permanent))
     }
 
-    /// For a replay, which swaps the fast heap's rules and follows its figures.
+    /// Runs `work` on the fast heap, so that a replay can swap its rules and read its figures.
     pub(crate) fn with_fast_heap<T>(&self, work: impl FnOnce(&mut PagedHeap) -> T) -> T {
         work(&mut self.state.lock().fast)
     }

@@ -1,4 +1,4 @@
-//! What an owner needs that sees each of the job's operators.
+//! The calls for an owner that sees each of the job's operators, as the PyTorch adapter does.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 use super::owner::At;
@@ -6,7 +6,7 @@ use super::{Allocation, Owner, Runtime, State, consulting};
 use crate::trace::Action;
 use crate::{Bytes, ObjectId, Result, Stream};
 
-/// What has made the job's memory short so far.
+/// Running totals that show how short of memory the job has been.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Pressure {
     pub moved: Bytes,
@@ -15,8 +15,8 @@ pub(crate) struct Pressure {
 }
 
 impl Runtime {
-    /// Binds an object, as of no kind, for an owner that is at hand in each allocation and fetch. So no
-    /// room has to be kept free for those. It is bound even if this fails.
+    /// Binds an object without a kind, for an owner that is passed to every allocation and fetch, so that
+    /// no room has to be kept free for those. The object is bound even if this fails.
     pub(crate) fn enlist(&self, id: ObjectId, stream: Stream, owner: &mut dyn Owner) -> Result<()> {
         let state = &mut *self.state.lock();
         let at = &mut state.at(stream, Some(owner));
@@ -24,14 +24,14 @@ impl Runtime {
         state.attempt(|_| outcome)
     }
 
-    /// Leaves a bound object for good where its owner points.
+    /// Unbinds an object, which stays for good at the address that its owner has.
     pub(crate) fn unbind(&self, id: ObjectId, stream: Stream) -> Result<()> {
         self.noting(Action::Unbind, Some(id), Some(stream))
             .attempt(|it| it.residency.unbind(it, id, stream))
     }
 
-    /// As [`switch`](Self::switch). `operators` is a hash of those since the last such call, which tells
-    /// work apart that has the same kinds of objects around it.
+    /// As [`switch`](Self::switch). `operators` is a hash of the operators since the last such call, by
+    /// which the timer tells apart different work on the same kinds of objects.
     pub(crate) fn switch_after(
         &self,
         operators: u64,
@@ -56,7 +56,7 @@ impl Runtime {
         )
     }
 
-    /// As [`fetch`](Self::fetch). With their `owner`, bound objects can be evicted for it.
+    /// As [`fetch`](Self::fetch). If `owner` is given, bound objects can be evicted to make room.
     pub(crate) fn fetch_beside(
         &self,
         id: ObjectId,
@@ -96,8 +96,7 @@ impl Runtime {
         Pressure { moved, spilled: counts.spilled, passes: counts.passes }
     }
 
-    /// Says that the job uses objects on `stream`, so that later moves wait for it. It has to wait for
-    /// the earlier ones itself.
+    /// Registers a stream of the job's, so that later moves wait for it, and it waits for earlier ones.
     pub(crate) fn meet_stream(&self, stream: Stream) -> Result<()> {
         let state = &mut *self.state.lock();
         if state.streams.contains(&stream) {
@@ -122,7 +121,7 @@ impl Runtime {
         state.attempt(|state| state.order.follow(stream, other))
     }
 
-    /// Queues `work` on `stream` after all that the job's streams have, and before all that they get.
+    /// Queues `work` on `stream`, after all work now on the job's streams and before all their later work.
     pub(crate) fn among_all_streams<T>(
         &self,
         stream: Stream,
@@ -148,12 +147,12 @@ impl Runtime {
         self.meet_stream(stream)
     }
 
-    /// A result that has no memory, and would have without tiles.
+    /// Counts a deferred result as live, since it would have memory without tiles.
     pub(crate) fn count_deferred(&self, size: Bytes) {
         self.state.lock().counts.add_live(size);
     }
 
-    /// Such a result has died or, unless it `is_spared`, has got memory.
+    /// Stops counting a deferred result, which has died (`is_spared`) or has been given memory.
     pub(crate) fn end_deferral(&self, size: Bytes, is_spared: bool) {
         let counts = &mut self.state.lock().counts;
         counts.live = counts.live.saturating_sub(size);
@@ -168,7 +167,7 @@ impl Runtime {
         self.state.lock().fast.used()
     }
 
-    /// The job's peak, if it has always been far from its budget and nobody needs to hear of its uses.
+    /// The job's peak, if it has stayed within half of its budget and nothing needs its operators watched.
     pub(crate) fn calm_peak(&self) -> Option<Bytes> {
         let State { fast, slow, objects, residency, observers, pass, .. } = &*self.state.lock();
         let peak = Bytes(fast.usage.used.high_water);

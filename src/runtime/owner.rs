@@ -24,18 +24,18 @@ pub trait Owner {
         false
     }
 
-    /// No room can be made: the objects that the owner has now bound to change that, if any.
+    /// Called when no room can be made. Returns the further objects that the owner now wants bound.
     #[doc(hidden)]
     fn enlist_more(&mut self) -> Vec<ObjectId> {
         Vec::new()
     }
 }
 
-/// Where a call stands: its stream and, if that is at hand, the owner of the bound objects.
+/// The context of a call: its stream and, if the caller passed it, the owner of the bound objects.
 pub(super) struct At<'a> {
     pub stream: Stream,
     pub owner: Option<&'a mut dyn Owner>,
-    /// Graphs hold the addresses of the objects up to this one.
+    /// CUDA graphs may hold the address of any object with an id up to this one.
     pub newest_held: u64,
 }
 

@@ -23,10 +23,10 @@ impl Runtime {
         self.peering()?.grant(ordinal)
     }
 
-    /// Queues a copy on one of this GPU's streams, unless a plain one would do. False then.
+    /// Queues a copy on one of this GPU's streams, or returns false if a plain copy would do.
     ///
-    /// A plain copy fails on the mapped memory of a GPU that has not granted access, and it blocks
-    /// the host when both ends have moved to pinned memory.
+    /// A plain copy fails on the mapped memory of a GPU that has not granted access, and it blocks the
+    /// host when both ends have moved to pinned memory.
     pub(crate) fn copy_specially(
         &self,
         (from, to): (End<'_>, End<'_>),

@@ -15,7 +15,7 @@ use crate::{Addr, Bytes, Error, ObjectId, Result, Stream, Tier};
 #[derive(Default)]
 pub(super) struct Pool {
     pub heap: PrivateHeap,
-    /// Its graphs, and whoever else has retained it.
+    /// The number of the pool's graphs, and of others that have retained it.
     pub users: usize,
     /// Its graphs may have the address of any object with an id up to this one.
     pub newest_held: u64,
@@ -38,7 +38,7 @@ pub(crate) enum PoolOption {
 }
 
 impl Runtime {
-    /// Makes the pool if it is new. [`release_graph`](Self::release_graph) undoes it.
+    /// Adds a user to a pool, creating it if need be. [`release_graph`](Self::release_graph) undoes this.
     pub(crate) fn retain_pool(&self, pool: GraphPool) {
         self.state.lock().graphs.pools.entry(pool).or_default().users += 1;
     }
@@ -120,7 +120,8 @@ impl State {
         self.graphs.pools.get_mut(&key).ok_or_else(|| misuse("the pool has been released"))
     }
 
-    /// `None` if the pool needs a segment from its own allocator.
+    /// Takes a block from a pool, growing it if need be.
+    /// `None` if it needs a segment from its own allocator.
     pub(super) fn place_in_pool(
         &mut self,
         key: GraphPool,
@@ -229,7 +230,7 @@ impl State {
         Ok(())
     }
 
-    /// Returns what it can of the pools that have no user.
+    /// Gives the heaps back as much as possible of the pools that have no user.
     pub(super) fn shed_pools(&mut self) {
         if self.graphs.is_capturing() {
             return;

@@ -18,7 +18,7 @@ use crate::{Error, ObjectId, Result, Stream};
 pub(super) struct Rebuilding {
     /// How many rebuilds are running.
     depth: u32,
-    /// The thread of the latest.
+    /// The thread of the latest rebuild.
     thread: Option<ThreadId>,
 }
 
@@ -31,7 +31,7 @@ impl Rebuilding {
         self.is_running() && self.thread == Some(std::thread::current().id())
     }
 
-    /// That of an object that this thread allocates now.
+    /// The role of an object that this thread allocates now.
     #[inline]
     pub fn role(&self) -> Role {
         if self.is_on_this_thread() { Role::Scratch } else { Role::Job }
@@ -90,7 +90,7 @@ impl Runtime {
         state.resume_timing();
     }
 
-    /// Fetches an input of a rebuild.
+    /// Fetches an input of a rebuild, without telling the policy.
     pub(crate) fn borrow(
         &self,
         id: ObjectId,
@@ -108,7 +108,7 @@ impl Runtime {
         Ok(allocation)
     }
 
-    /// Likewise for bound inputs, which the owner keeps from being switched while it uses them.
+    /// Brings in the bound inputs of a rebuild. The owner keeps them from being switched while in use.
     pub(crate) fn borrow_bound(
         &self,
         ids: &[ObjectId],
@@ -120,8 +120,8 @@ impl Runtime {
             .beside_graphs(stream, owner, |state, at| state.bring_in_unannounced(ids, at))
     }
 
-    /// Gives a dropped object the memory of `rebuilt`, which is left with none. It stays parked. That
-    /// has taken the device about so many `seconds`.
+    /// Gives a dropped object the memory of `rebuilt`, which is left with none. It stays parked. `seconds`
+    /// is the device's estimated time for the rebuild.
     pub(crate) fn restore(&self, id: ObjectId, rebuilt: ObjectId, seconds: f64) -> Result<()> {
         let state = &mut *self.state.lock();
         let (dropped, source) = (state.objects.get(id)?, state.objects.get(rebuilt)?);
@@ -154,8 +154,8 @@ impl State {
             .unwrap_or_default()
     }
 
-    /// Drops an object for room that is needed now. False if the policy would rather evict one.
-    /// Offers are withdrawn under the owner's lock, so only a call that it attends may rely on one.
+    /// Drops an object for room that is needed now. False if the policy would rather evict one. Offers are
+    /// withdrawn under the owner's lock, so only a call that was given the owner drops anything.
     pub(super) fn drop_one(&mut self, at: &mut At<'_>) -> Result<bool> {
         let victim =
             at.owner.as_ref().and_then(|_| self.ask_recomputer(|it, view| it.victim_to_drop(view)));

@@ -21,7 +21,7 @@ impl State {
         outcome
     }
 
-    /// For what follows once a call has had its effect. A failure is the next call's to report.
+    /// Runs follow-up work once a call has had its effect. If that fails, the next call reports it.
     #[inline]
     pub(super) fn afterwards(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) {
         if let Err(error) = work(self) {

@@ -1,4 +1,4 @@
-//! The job's latest rounds, which show how it runs once it has settled, and when that is news.
+//! The job's latest rounds, which show how it runs once it has settled, and when to tell the user.
 //!
 //! A round is a step or, until the job marks one, a pass.
 
@@ -11,12 +11,12 @@ use crate::stats::recent::SETTLED;
 use crate::{Bytes, Recent};
 
 const KEPT: usize = 10;
-/// A pass with a backward may be one batch of a first step, so more of those are waited for.
+/// The passes after which a job with no steps counts as settled. Each may be one batch of a first step.
 const SETTLED_WITHOUT_STEPS: u64 = 16;
-/// The policy may still be learning to avoid a spill until this round, but slow rounds can't wait.
+/// The round from which spills are warned of, unless rounds are slow. The policy may learn until then.
 const WARNED: u64 = 6;
 const SLOW_SECONDS: f64 = 10.0;
-/// Less work in host memory than one part in this many of the budget is not worth a word.
+/// Work in host memory is not reported unless it exceeds the budget divided by this.
 const TRIFLE: u64 = 256;
 
 /// What a running job should be told.
@@ -54,9 +54,9 @@ struct Round {
 
 pub(super) struct Rounds {
     opened: Instant,
-    /// As the current round began: the totals, and the number of the next pass.
+    /// The totals, and the number of the next pass, when the current round began.
     before: (Figures, u64),
-    /// The number of the latest, and how many have ended under these settings.
+    /// The number of the latest round, and how many rounds have ended under these settings.
     number: u64,
     count: u64,
     latest: VecDeque<Round>,
@@ -64,7 +64,7 @@ pub(super) struct Rounds {
     has_told: bool,
     has_warned: bool,
     notices: Vec<Notice>,
-    /// It is called under the runtime's lock when there is a notice.
+    /// A callback for new notices, which runs under the runtime's lock.
     listener: Option<fn()>,
 }
 
@@ -117,7 +117,8 @@ impl State {
         Figures { seconds, stalled, rebuilding, moved, recomputed, tiled, spilled, across_link }
     }
 
-    /// After a pass, which `is_round` if it had a backward or the job has started over.
+    /// Ends the round after a pass, if the job marks no steps. `is_round` says that the pass had a
+    /// backward, or that the job has started over.
     pub(super) fn end_round_unless_stepped(&mut self, is_round: bool) {
         if is_round && self.counts.steps == 0 {
             self.end_round();

@@ -10,9 +10,9 @@ const DEVICE_PAGES_PER_BUDGET: u64 = 1024;
 const LARGEST_DEFAULT_PAGE: Bytes = Bytes::mib(32);
 
 pub(super) struct Sizes {
-    /// The one that was configured.
+    /// The budget that was configured.
     pub largest_budget: Bytes,
-    /// That, or the job's share of the card if it is less.
+    /// The configured budget, or the job's share of the card if that is less.
     pub budget: Bytes,
     pub page: Bytes,
     pub host_budget: Option<Bytes>,

@@ -1,7 +1,7 @@
 //! What the job would do under other budgets.
 //!
 //! A job that fits shows too little for that. In a *survey* it runs as if memory were short: its work is
-//! timed throughout, each saved object is quoted, and it is tiled as under a small budget.
+//! timed throughout, each saved object's rebuild is priced, and it is tiled as under a small budget.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 use super::Runtime;
@@ -10,13 +10,13 @@ use crate::policy::Need;
 use crate::stats::curve::Curve;
 use crate::{Bytes, Result};
 
-/// A survey cuts work into pieces that suit a budget of one part in this many of the job's need.
+/// A survey sizes its tiles and pieces for a budget of the job's need divided by this.
 const SHORTAGE: u64 = 4;
 const PROBE: Bytes = Bytes::mib(64);
 const PROBES: usize = 3;
 
 impl Runtime {
-    /// It comes before any allocation of the job's.
+    /// Starts a survey. Call it before any allocation of the job's.
     pub(crate) fn begin_survey(&self) -> Result<()> {
         self.time_the_link()?;
         let pass = &mut self.state.lock().pass;
@@ -45,7 +45,8 @@ impl Runtime {
         short.unwrap_or(Bytes(u64::MAX)).min(state.fast.capacity())
     }
 
-    /// `None` unless the policy plans, and has timed a pass. It may take seconds, outside the lock.
+    /// Forecasts the step time under other budgets. `None` unless the policy plans, and has timed a pass.
+    /// It may take seconds, outside the lock.
     pub(crate) fn curve(&self) -> Option<Curve> {
         let mut state = self.state.lock();
         state.timer.read();

@@ -17,25 +17,25 @@ pub(crate) struct Curve {
     pub policy: String,
     pub link_bytes_per_second: Bytes,
     pub link_is_measured: bool,
-    /// If not, the job's state never had to move, and the points end where it would have to.
+    /// Whether the job's state was bound. If not, the points end where the state would have to move.
     pub is_whole: bool,
     /// Largest budget first.
     pub points: Vec<Point>,
-    /// The smallest budget down to which nothing spills, and the speed is at least the next field.
+    /// The smallest budget down to which nothing spills, and the speed is at least `nearly_free_speed`.
     pub nearly_free_bytes: Option<Bytes>,
     pub nearly_free_speed: f64,
-    /// `None` unless it is whole.
+    /// The least budget without spills. `None` unless `is_whole`.
     pub floor: Option<Floor>,
 }
 
 /// The operator that needs the most at once. Under a smaller budget the job must spill.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Floor {
-    /// With `fixed_bytes`, which can't move at all.
+    /// The bytes that the operator needs, plus `fixed_bytes`, which can't move at all.
     pub bytes: Bytes,
     pub fixed_bytes: Bytes,
     pub line: Option<String>,
-    /// The largest that it reads or makes, by name.
+    /// The largest tensors that it reads or makes, by name.
     pub tensors: Vec<(String, Bytes)>,
 }
 
@@ -43,7 +43,7 @@ pub(crate) struct Floor {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Point {
     pub budget_bytes: Bytes,
-    /// As a share of the speed with no budget. What spilling costs is not in it.
+    /// The speed, as a share of that with no budget. The cost of spilling is not included.
     pub speed: f64,
     pub host_bytes: Bytes,
     /// Whether no plan fits, so that the job may spill.

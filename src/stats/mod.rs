@@ -98,7 +98,7 @@ impl Forecast {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct TierStats {
-    /// `device`, `hbm` or `host`.
+    /// `device`, `hbm`, `host`, `unified` or `peer`.
     pub name: &'static str,
     /// The most that it may take.
     pub budget: Bytes,
@@ -176,7 +176,7 @@ pub struct SiteStats {
     pub lifetime: Option<f64>,
 }
 
-/// A file name may hold characters that a terminal would obey.
+/// Replaces the control characters in a name, which a terminal would obey.
 fn printable(name: &str) -> String {
     name.replace(char::is_control, "\u{fffd}")
 }

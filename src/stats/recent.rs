@@ -17,27 +17,27 @@ pub(crate) const SETTLED: u64 = 5;
 pub struct Recent {
     /// `step` or `pass`.
     pub round: &'static str,
-    /// The number of the first of them, from 1.
+    /// The number of the first round that is counted, from 1.
     pub first: u64,
     /// The number of the last.
     pub last: u64,
     /// Whether enough came before them for the policy to have learnt the job.
     pub is_settled: bool,
-    /// The time that one took.
+    /// The mean time of a round.
     pub seconds: f64,
     /// Of that, the job's waits for copies.
     pub stall_seconds: f64,
     /// Of that, an estimate for computing dropped objects again.
     pub rebuild_seconds: f64,
-    /// As in [`Stats`](super::Stats), for one round.
+    /// The bytes copied in a round, in both directions.
     pub bytes_moved: Bytes,
-    /// Likewise.
+    /// The bytes dropped and computed again in a round.
     pub bytes_recomputed: Bytes,
-    /// Likewise.
+    /// The bytes of a round's results that were computed in tiles, and never existed whole.
     pub bytes_tiled: Bytes,
-    /// Likewise.
+    /// The bytes served from the slow tier in a round because no room could be made in the fast one.
     pub bytes_spilled: Bytes,
-    /// Likewise.
+    /// The bytes that a round's operators read or made in the slow tier, counted at each use.
     pub bytes_across_link: Bytes,
     /// The most that any of them would have held with no budget.
     pub bytes_needed: Bytes,

@@ -44,7 +44,7 @@ impl Frames {
         }
     }
 
-    /// Up to `count` frames.
+    /// Gets up to `count` frames of a tier.
     pub fn get(&mut self, tier: Tier, count: usize) -> Result<Vec<Frame>> {
         let len = self.size * count as u64;
         let spans = match tier {

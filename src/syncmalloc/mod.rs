@@ -89,9 +89,9 @@ pub struct KernelHeap {
     slab_kernels: Option<Arc<dyn SlabKernels>>,
     layout: Layout,
     handle: Handle,
-    /// For our own copies. It never waits for a kernel.
+    /// The stream for our own copies. It never waits for a kernel.
     stream: Stream,
-    /// A rebalancing has it to itself. Copies, and whoever is about to launch a kernel, wait for that.
+    /// Locked for writing while pages move between tiers. Copies, and callers of `handle`, wait for that.
     pages_stay: RwLock<()>,
 }
 
@@ -301,7 +301,7 @@ impl KernelHeap {
         self.shared.server.lock().ring.stop();
     }
 
-    /// The server, once it has dealt with all that kernels have sent.
+    /// Locks the request server, and first has it answer all that kernels have sent.
     fn server(&self) -> MutexGuard<'_, RequestServer> {
         let mut server = self.shared.server.lock();
         server.serve();

@@ -34,7 +34,7 @@ impl Space {
         }
     }
 
-    /// Returns the bytes moved. After a failure, every page still has its content.
+    /// Moves hot pages to the fast tier, and returns the bytes moved. A failure loses no page's content.
     pub fn rebalance(&mut self, stream: Stream) -> Result<Bytes> {
         self.release_all()?;
         let (hot, cold) = (self.take_heats(Tier::Slow), self.take_heats(Tier::Fast));
@@ -68,7 +68,7 @@ impl Space {
         last.transpose().map(|_| moved)
     }
 
-    /// A tier's pages, coldest first. Their heats fade.
+    /// A tier's pages with their heats, coldest first. The stored heats are then decayed.
     fn take_heats(&mut self, tier: Tier) -> Vec<(Addr, f64)> {
         let mut heats = Vec::new();
         for (&start, page) in &mut self.regions[Unit::Block as usize].pages {

@@ -48,7 +48,7 @@ impl Region {
         self.ready.contains(span)
     }
 
-    /// `None` if nothing is behind the address.
+    /// The tier of the page behind an address, or `None` if it is not backed.
     pub fn tier_at(&self, addr: Addr) -> Option<Tier> {
         self.pages.get(&Addr(Bytes(addr.0).round_down(self.page).0)).map(|page| page.frame.tier)
     }

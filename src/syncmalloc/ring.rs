@@ -33,7 +33,7 @@ const TAKE_BLOCK: u64 = 2;
 pub(super) const GIVE_SLAB: u64 = 3;
 const GIVE_BLOCK: u64 = 4;
 const CANCEL: u64 = 5;
-/// Set in a failure's word, the second if it is about a free.
+/// Flags in a failure's word: that there is a failure, and that it is about a free.
 const REPORTED: u64 = 1 << 63;
 const OF_A_FREE: u64 = 1 << 62;
 
@@ -72,11 +72,11 @@ pub(super) enum Unit {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Ask {
-    /// With a block's size.
+    /// An allocation, with the block's size.
     Take(Unit, u64),
-    /// With the offset from the heap's base.
+    /// A free, with the offset from the heap's base.
     Give(Unit, u64),
-    /// With what the cancelled request was granted, if anything.
+    /// A cancellation, with what the cancelled request was granted, if anything.
     Cancel(Option<(Unit, u64)>),
     Unknown,
 }

@@ -39,7 +39,8 @@ pub(super) struct RequestServer {
     /// Blocks that the host has freed, each with the end of its last use.
     pub freed: Vec<(Span, Event)>,
     pub counts: Counts,
-    /// `None` where no kernel runs, so that the device can have no spares.
+    /// The way to get spare slabs back. `None` where no kernel runs,
+    /// so that the device can have no spares.
     pub recall: Option<Recall>,
     driver_said: String,
     last_work: Instant,
@@ -68,7 +69,7 @@ impl RequestServer {
         }
     }
 
-    /// The service's turn. Returns how long it may sleep.
+    /// Serves requests on the service's thread, and returns how long that may sleep.
     fn attend(&mut self, expects_work: bool) -> Duration {
         let served = self.serve();
         if served || expects_work {
@@ -166,7 +167,7 @@ impl RequestServer {
             _ = self.space.prepare(unit, len, true);
         }
         let last_slab = requests.iter().rposition(|request| request.1 == Unit::Slab);
-        // What is no smaller than a refused request of its kind would be refused too.
+        // A request at least as large as a refused one of its kind would be refused too.
         let mut refused = [[None; 2]; 2];
         for (index, (len, unit, request)) in requests.into_iter().enumerate() {
             let only_fast = matches!(request.ask, Ask::Take(_, value) if value & ONLY_FAST != 0);
@@ -250,7 +251,7 @@ impl RequestServer {
     }
 }
 
-/// A server, as the service and the runtime see it.
+/// A request server, as the service and the runtime see it.
 pub(super) struct Shared {
     pub server: Mutex<RequestServer>,
     pub expects_work: AtomicBool,

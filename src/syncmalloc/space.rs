@@ -12,7 +12,7 @@ use crate::{Addr, Bytes, Reason, Result, Tier};
 
 pub(super) struct Space {
     pub frames: Frames,
-    /// By [`Unit`].
+    /// The regions, indexed by [`Unit`].
     pub regions: [Region; 2],
     pub blocks: FxHashMap<Addr, Bytes>,
 }
@@ -27,8 +27,8 @@ impl Space {
         &self.regions[unit as usize]
     }
 
-    /// `None` if the tiers have no room for it. Slabs are taken in multiples of their size.
-    /// With `only_fast`, what the policy wants in the fast tier gets no new pages in the host's.
+    /// Allocates slabs or a block. `None` if the tiers have no room. Slabs are taken in multiples of their
+    /// size. With `only_fast`, what the policy wants in the fast tier gets no new pages in the host's.
     pub fn take(&mut self, unit: Unit, len: Bytes, only_fast: bool) -> Result<Option<Addr>> {
         if len > self.region(unit).span.len {
             return Ok(None);
@@ -155,7 +155,7 @@ impl Space {
         self.frames.put(frames)
     }
 
-    /// A page that the driver won't unmap stays where it is.
+    /// Unmaps up to `count` empty pages outside `keep`. A page that the driver won't unmap stays.
     fn unmap_empty(&mut self, count: usize, keep: Span, tier: Option<Tier>) -> Vec<Frame> {
         let mut frames = Vec::new();
         for region in &mut self.regions {

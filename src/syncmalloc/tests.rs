@@ -7,7 +7,7 @@ use super::*;
 use crate::policy::Registry;
 use crate::{Config, Sim, SimSpec, Tier};
 
-/// It keeps every slab that it is given as a spare, and sends them back when it is asked to.
+/// A fake device that keeps every slab as a spare, and sends them back when it is asked to.
 #[derive(Default)]
 struct Device {
     spares: Mutex<Vec<u64>>,

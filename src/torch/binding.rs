@@ -13,15 +13,15 @@ use super::storage_table::{Reach, StorageTable};
 use super::table::Phase;
 use crate::{Bytes, Kind, ObjectId, Result, Stream, Tier};
 
-/// An operator on lists runs in pieces of this part of the fast tier.
+/// An operator on lists runs in pieces of the budget divided by this.
 const PIECES_PER_BUDGET: u64 = 64;
 
 thread_local! {
     static IS_OF_THE_JOB: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Only the operators of the job's own threads age storages. Those of a loader or a collective come
-/// at any time, and would make each pass look new.
+/// Marks this thread as one of the job's own. Only their operators age storages: those of a data loader or
+/// a collective come at any time, and would make each pass look new.
 pub(crate) fn join_the_job() {
     IS_OF_THE_JOB.set(true);
 }
@@ -31,8 +31,8 @@ pub(super) fn is_of_the_job() -> bool {
 }
 
 impl Device {
-    /// Before an operator on these large objects, each with whether it is written. Their claims count
-    /// it as entering.
+    /// Binds the storages that have grown old, and brings in an operator's bound operands. `large` has its
+    /// movable operands, each with whether it is written; their claims already count it as entering.
     pub(super) fn before_operator(
         &self,
         storages: &mut StorageTable,
@@ -84,7 +84,7 @@ impl Device {
         self.runtime.switch_after(operators, uses, stream, &mut storages.owner())
     }
 
-    /// Ends the pass if another begins with this moment.
+    /// Records an operator or a save, and first ends the pass if the job starts over with it.
     pub(super) fn follow_the_period(
         &self,
         storages: &mut StorageTable,
@@ -104,7 +104,7 @@ impl Device {
         storages.period.note(&moment);
     }
 
-    /// Binds what is old by `tick`.
+    /// Binds the storages that count as old at `tick`.
     pub(super) fn bind_the_old(
         &self,
         storages: &mut StorageTable,
@@ -166,7 +166,7 @@ impl Device {
         self.storages.lock().claims.get(&id).is_some_and(|claim| claim.is_bound)
     }
 
-    /// The bytes of the pieces for work on lists that makes `new` bytes, unless it should run whole.
+    /// The piece size for an operator on lists that allocates `new` bytes, or `None` to run it whole.
     pub fn piece_size(&self, new: Bytes) -> Option<Bytes> {
         if !process::is_watching() || self.is_capturing() {
             return None;

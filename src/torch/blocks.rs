@@ -36,7 +36,8 @@ pub(crate) fn free(context: u64) -> Result<bool> {
 }
 
 impl Device {
-    /// `frames` names those of the interpreter. If an `operator` is running, it may have a line.
+    /// Allocates a block for PyTorch. `frames` lists the Python stack. `operator` is `Some` inside an
+    /// operator, and holds that operator's source line if it is known.
     pub fn allocate(
         &self,
         request: &Request,
@@ -82,11 +83,11 @@ impl Device {
 
     fn free(&self, mut storages: MutexGuard<'_, StorageTable>, id: ObjectId) -> Result<()> {
         let mut ended = Vec::new();
-        // A resize frees it with its holds.
+        // A resize frees the object while autograd still holds it, so it may still have an offer.
         let outcome = self.withdraw(&mut storages, id, &mut ended);
         let claim = storages.remove_claim(id);
         let outcome = self.runtime.free(id).and(outcome);
-        // The last reference to a storage may take the GIL.
+        // Unlock first, since dropping the last reference to a storage may take the GIL.
         drop((storages, claim, ended));
         outcome
     }

@@ -8,8 +8,8 @@ use super::storage_table::{Reach, Rest, StorageTable};
 use super::table::Phase;
 use crate::{Bytes, Error, Result, Size, Tier};
 
-/// Gives each device this budget, or all that is free, and watches new storages. The result is the
-/// most that a device holds of storages that can't move.
+/// Gives each device this budget (`None` for all that is free), and resumes watching. Returns the most
+/// bytes that any device holds in storages that can't move.
 pub(crate) fn change(budget: Option<Size>) -> Result<Bytes> {
     process::open_devices().try_for_each(|device| device.change_budget(budget))?;
     process::with_config(|config| (config.device.budget, config.hbm.budget) = (budget, budget));
@@ -58,7 +58,7 @@ impl Device {
     }
 
     fn fix_all(&'static self) -> Result<()> {
-        // Another thread may save one meanwhile, and only a reference keeps it from being parked.
+        // Retain them first: another thread may save one meanwhile, and it would then be parked.
         let mut retained: Vec<_> = {
             let storages = self.storages.lock();
             let reachable = storages.claims.iter().filter(|(_, claim)| claim.addr.is_some());

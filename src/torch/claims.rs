@@ -7,7 +7,7 @@ use super::storage_table::StorageTable;
 use super::table::{Phase, Saver};
 use crate::{Addr, Allocation, Bytes, ObjectId, Owner, Result, Runtime, Stream};
 
-/// What a deferred storage's context has in place of a device.
+/// The device index in the context of a deferred storage.
 pub(super) const DEFERRED: usize = MOST_DEVICES;
 const OWNERS: u64 = 2 * MOST_DEVICES as u64;
 
@@ -19,7 +19,7 @@ pub(crate) fn claimed(storage: Storage) -> Option<(&'static Device, ObjectId)> {
     decode(storage.view().context)
 }
 
-/// Likewise, if it is large enough to move.
+/// The device and the object of a claimed storage, if it is large enough to move.
 pub(crate) fn movable(storage: Storage) -> Option<(&'static Device, ObjectId)> {
     movable_context(storage).and_then(decode)
 }
@@ -29,13 +29,14 @@ pub(crate) fn movable_context(storage: Storage) -> Option<u64> {
     decode(view.context).filter(|it| Bytes(view.size) >= it.0.min_object).map(|_| view.context)
 }
 
-/// A claimed storage's context is odd. Any other's is its address, which is even.
+/// The device and the object that a deleter's context names. A claimed storage's context is odd; any other
+/// storage's is its address, which is even.
 pub(crate) fn decode(context: u64) -> Option<(&'static Device, ObjectId)> {
     let (device, id) = split(context);
     Some((process::open_device(device).filter(|_| context & 1 == 1)?, id))
 }
 
-/// The index of the device in a claimed storage's context, and the object.
+/// Splits a claimed storage's context into its device index and its object.
 pub(crate) fn split(context: u64) -> (usize, ObjectId) {
     (((context >> 1) % OWNERS) as usize, ObjectId((context >> 1) / OWNERS))
 }
@@ -48,8 +49,8 @@ pub(crate) fn object_at(addr: Addr) -> Option<(&'static Device, ObjectId)> {
     process::open_devices().find_map(|device| Some((device, device.object_at(addr)?)))
 }
 
-/// Claims a storage and arms it, if its block is none of the `older` first ones. Gives its size too.
-/// With `ages`, it may be bound once it is old.
+/// Claims a storage and arms its barrier, unless its block is among the first `older` ever allocated. With
+/// `ages`, it may be bound once it is old.
 pub(super) fn claim_if_new(
     storage: Storage,
     older: u64,
@@ -131,7 +132,7 @@ impl Device {
             storages.repoint(id, None);
             self.runtime.park(id)
         };
-        // None may be left out of `reachable` and not be parked, whatever fails.
+        // Try every one even after a failure, since they have all been taken out of `reachable`.
         let_go.into_iter().map(park).fold(Ok(()), Result::and)
     }
 }

@@ -31,7 +31,7 @@ unsafe impl Send for Work {}
 struct InFlight {
     work: Work,
     uses: Vec<(&'static Device, ObjectId)>,
-    /// The thread that waits for it before its next operator, if the collective is synchronous.
+    /// For a synchronous collective, the thread that waits for it before its next operator.
     waiter: Option<ThreadId>,
     began: Instant,
     steps: u32,
@@ -42,7 +42,7 @@ static HAS_ANY: AtomicBool = AtomicBool::new(false);
 
 impl Work {
     /// # Safety
-    /// It is null, or from the shim, which has given it up.
+    /// `work` is null, or a reference that the shim has handed over.
     pub unsafe fn adopt(work: *mut c_void) -> Option<Self> {
         (!work.is_null()).then(|| Self(work))
     }
@@ -60,13 +60,13 @@ impl Drop for Work {
     }
 }
 
-/// A GPU's collective has its addresses when its operator returns, so the barrier can see who else takes
-/// them. The CPU's takes them later, on a thread of its own.
+/// Whether a collective has taken its addresses when its operator returns, so that the barrier can be
+/// armed again. A GPU's has; a CPU's takes them later, on a thread of its own.
 fn takes_addresses_at_once(device: &Device) -> bool {
     device.runtime.backend().spec().kind == "cuda"
 }
 
-/// Takes over these uses, and ends them with `work`.
+/// Keeps the storages in `uses` in use until `work` has ended.
 pub(super) fn add(work: Work, uses: Vec<(&'static Device, ObjectId)>, is_async: bool) {
     for &(device, id) in uses.iter().filter(|it| takes_addresses_at_once(it.0)) {
         device.storages.lock().set_served(id, true);
@@ -75,7 +75,7 @@ pub(super) fn add(work: Work, uses: Vec<(&'static Device, ObjectId)>, is_async: 
     put_back(InFlight { work, uses, waiter, began: Instant::now(), steps: 0 });
 }
 
-/// Asks the next few in turn, up to the first that is still running.
+/// Polls the collectives in flight in turn, stopping at the first that is still running.
 #[inline]
 pub(super) fn look() -> Result<()> {
     let mut goes_on = HAS_ANY.load(Ordering::Relaxed);
@@ -90,7 +90,7 @@ pub(super) fn end_step() -> Result<()> {
     (0..count).try_for_each(|_| look_at_one(1).map(drop))
 }
 
-/// True if it is done with.
+/// Polls the next collective, after adding `steps` to its age. True if its storages were released.
 fn look_at_one(steps: u32) -> Result<bool> {
     let mut all = IN_FLIGHT.lock();
     let next = all.pop_front();

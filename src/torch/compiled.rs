@@ -1,8 +1,8 @@
 //! Saving a compiled forward's tensors while it runs.
 //!
-//! Autograd hears of them only once the graph has returned, with its peak behind it. So each graph's
-//! calls show which of its buffers are saved, and at which operators those are last written and last
-//! used. The next call saves and parks them there. The first one takes a buffer that lies idle for saved.
+//! Autograd hears of them only once the graph has returned, after its peak. So each call of a graph
+//! records which buffers are saved, and at which operators they are last written and last used. The next
+//! call saves and parks them there. The first call guesses that a long-idle buffer is saved.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -16,10 +16,10 @@ use super::table::Access;
 use super::{extensions, shim};
 use crate::{ObjectId, Result, SiteId};
 
-/// A first call parks a buffer that so many operators have not used.
+/// A graph's first call parks a buffer that has been unused for this many operators.
 const IDLE: u32 = 32;
 
-/// How many operators the graph had run, and the latest of them.
+/// A point in a graph's call: the number of operators run so far, and the id of the latest.
 type Moment = (u32, u64);
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -31,7 +31,7 @@ struct Life {
 /// The buffers of a graph that are saved, by their place among its inputs and what it allocates.
 type Saved = FxHashMap<usize, (Life, SiteId)>;
 
-/// By a hash of each graph's code.
+/// The buffers that each graph is known to save, by a hash of its code.
 static LEARNED: Mutex<Option<FxHashMap<u64, Arc<Saved>>>> = Mutex::new(None);
 
 /// One call of a graph.
@@ -44,7 +44,7 @@ pub(crate) struct Run {
     inputs: usize,
     lives: Vec<Life>,
     places: FxHashMap<ObjectId, usize>,
-    /// In a first call, each use so far.
+    /// In a graph's first call, each recent use of a buffer, with the operator count at that time.
     uses: VecDeque<(u32, ObjectId)>,
 }
 
@@ -86,7 +86,7 @@ impl Run {
         self.lives.push(Life { written: self.now, used: self.now });
     }
 
-    /// After one of the graph's operators.
+    /// Records the buffers that an operator of the graph used and made, and saves or parks those due.
     pub(super) fn note(
         &mut self,
         operator: u64,
@@ -110,7 +110,7 @@ impl Run {
         self.park_the_idle()
     }
 
-    /// Does to a buffer what the earlier calls have shown to be due now.
+    /// Saves or parks a buffer, if earlier calls showed that this operator is its last write or use.
     fn follow(&self, id: ObjectId) -> Result<()> {
         let Some(&place) = self.places.get(&id) else { return Ok(()) };
         let Some(&(life, site)) = self.known.as_ref().and_then(|it| it.get(&place)) else {
@@ -151,7 +151,7 @@ impl Run {
         ENDED.set(Some(Ended { run: self, next_node, unsaved }));
     }
 
-    /// Notes that only autograd gets this buffer.
+    /// Records, for the graph's later calls, that only autograd gets this buffer.
     fn learn(&self, id: ObjectId) {
         let Some(&place) = self.places.get(&id) else { return };
         let life = self.lives[place];
@@ -173,7 +173,7 @@ pub(crate) fn has_returned(next_node: u64) -> bool {
     ENDED.with_borrow(|ended| ended.as_ref().is_some_and(|it| it.next_node == next_node))
 }
 
-/// A custom `Function` has saved an object, while autograd's next node had this number.
+/// Notes that a custom `Function` saved an object, which may be a result of the graph that just returned.
 pub(crate) fn note_saved(device: &Device, id: ObjectId, next_node: u64) -> Result<()> {
     let is_last = ENDED.with_borrow_mut(|ended| {
         ended.take_if(|it| it.next_node != next_node);

@@ -17,25 +17,25 @@ use super::tiles::{Chain, Leaf, Node, Output, RowCall, Source, Work};
 use super::{binding, extensions, shim};
 use crate::{Addr, Bytes, Error, ObjectId, Result, Stream};
 
-/// Narrower rows are no vocabulary.
+/// The fewest columns for which an operator is deferred. Narrower rows are not a vocabulary.
 const NARROWEST: u64 = 1024;
-/// A chain begins only with a matrix that would take this part of the fast tier in float32.
+/// A chain begins only at a matrix whose size in float32 is at least the budget divided by this.
 const CHAINS_PER_BUDGET: u64 = 64;
-/// A longer chain is no loss, but a loop that updates a tensor.
+/// The most operators in a chain. A longer one is likely a loop that updates a tensor, not a loss.
 const MOST_NODES: usize = 32;
 /// A chain keeps at most so many bytes of leaves for each of its elements.
 const MOST_KEPT: u64 = 8;
-/// A tile of float32 takes at least this part of the fast tier.
+/// A tile's size in float32 is at least the budget divided by this.
 const TILES_PER_BUDGET: u64 = 256;
-/// An input whose writes go unseen is copied, if it has at most one byte for so many elements.
+/// An input whose writes can't be seen is copied, if its bytes are at most the elements divided by this.
 const COPIED: u64 = 16;
 
 struct Deferred {
     storage: Claimed,
     device: &'static Device,
-    /// `None` once it is settled. Another thread may still come with its old context.
+    /// What computes it, or `None` once it is settled. Another thread may still pass its old context.
     node: Option<Arc<Node>>,
-    /// What a failure has left of its settling. That may have overwritten a leaf.
+    /// The partial result of a settling that failed. It is kept since it may have overwritten a leaf.
     output: Option<Output>,
     width: u64,
     least_rows: u64,
@@ -48,7 +48,7 @@ struct All {
     latest: u64,
 }
 
-/// No other lock is taken under it, and no storage dies there.
+/// All deferred storages. No other lock is taken, and no storage is dropped, under this lock.
 static ALL: Mutex<Option<All>> = Mutex::new(None);
 
 fn with_all<T>(work: impl FnOnce(&mut All) -> T) -> T {
@@ -84,7 +84,7 @@ pub(crate) fn context_at(address: u64) -> Option<u64> {
     address.checked_sub(NOWHERE).map(|offset| claims::context(DEFERRED, ObjectId(offset >> 9)))
 }
 
-/// The contexts of all that have no memory.
+/// The contexts of all deferred storages that are not settled yet.
 pub(crate) fn contexts() -> Vec<u64> {
     with_all(|all| {
         let waiting = all.storages.iter().filter(|(_, it)| it.node.is_some());
@@ -128,7 +128,7 @@ pub(crate) fn is_wanted(wise: &RowWise, goes_on: bool) -> bool {
     (goes_on || (size >= device.runtime.scale() / CHAINS_PER_BUDGET && starts()))
         && !device.is_capturing()
         && !operators::is_any_running()
-        // Nothing would report that one of them reads a deferred storage.
+        // Nothing would report that such an extension reads a deferred storage.
         && !extensions::are_any_plain()
 }
 
@@ -228,7 +228,7 @@ fn compute_whole(id: ObjectId) -> Result<u64> {
     let _spent = with_all(|all| all.storages.get_mut(&id).map(|it| it.node.take()));
     device.runtime.end_deferral(Bytes(node.rows * node.row_size), false);
     let block = device.hand_over(output.storage, storage.storage());
-    // The script takes it to have been made there.
+    // The script takes the tensor to have been made on the stream on which it was deferred.
     device.object_at(block).map_or(Ok(()), |object| device.runtime.record_stream(object, home))?;
     Ok(storage.storage().view().context)
 }
@@ -240,7 +240,7 @@ impl Source {
 }
 
 impl Device {
-    /// `None` if one of them could change unseen.
+    /// Turns each input into a node or a leaf of a chain. `None` if an input could change unseen.
     fn sources(
         &self,
         inputs: &[(Storage, Rows)],
@@ -289,8 +289,8 @@ impl Device {
         Ok(Output { storage, rows: 0 })
     }
 
-    /// Runs a chain as one operator. The script has ordered its streams for the moment at which the
-    /// chain was deferred, and so this comes after all of them, and they after this.
+    /// Runs a chain as one operator. The script ordered its streams for the moment of deferral, not for
+    /// now, so this work waits for all streams, and they all wait for it.
     fn compute(
         &self,
         chain: &Chain,

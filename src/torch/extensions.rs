@@ -32,7 +32,7 @@ struct Extensions {
 static EXTENSIONS: Mutex<Extensions> =
     Mutex::new(Extensions { trusted: Vec::new(), loads: 0, code: Vec::new(), has_plain: false });
 
-/// Says that the library at this path, or those beneath it, are no extensions.
+/// Says that the library at this path, or any beneath it, does not count as an extension.
 pub(crate) fn trust(path: PathBuf) {
     EXTENSIONS.lock().trusted.extend(path.canonicalize());
 }
@@ -43,14 +43,14 @@ pub(super) fn are_loaded() -> bool {
     !extensions.code.is_empty()
 }
 
-/// Whether any may be called with tensors in another way than as an operator.
+/// Whether any loaded extension may be handed tensors directly, bypassing PyTorch's dispatcher.
 pub(super) fn are_any_plain() -> bool {
     let extensions = &mut *EXTENSIONS.lock();
     extensions.look();
     extensions.has_plain
 }
 
-/// It unwinds the stack, but only in a process that has loaded an extension.
+/// Whether an extension's code is on this thread's stack. Unwinds only if one has been loaded.
 pub(super) fn is_on_the_stack() -> bool {
     let extensions = &mut *EXTENSIONS.lock();
     extensions.look();
@@ -103,7 +103,7 @@ impl Extensions {
 
 type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info) -> bool;
 
-/// It goes on while `visit` returns true.
+/// Calls `visit` on each loaded library, until it returns false.
 fn for_each_library(mut visit: Visit<'_>) {
     unsafe extern "C" fn call(it: *mut libc::dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid description, and `visit` is the one below.

@@ -12,7 +12,7 @@ use super::tiles::Leaf;
 use crate::{Addr, ObjectId, Result, Stream};
 
 impl Device {
-    /// An object's content as it is now, unless it could change unseen.
+    /// The leaf for an object's current content, or `None` if that could change unseen.
     pub(super) fn leaf(&self, id: ObjectId) -> Option<Arc<Leaf>> {
         let storages = &mut *self.storages.lock();
         let claim = storages.claims.get_mut(&id).filter(|it| it.users == 0)?;
@@ -27,7 +27,7 @@ impl Device {
         let Some(leaf) = leaf else { return Ok(()) };
         self.runtime.refuse_in_capture(id)?;
         let original = leaf.0.lock().clone();
-        // The copy reads its address once it has allocated.
+        // Keep the original in use, since the copy allocates before it reads the address.
         self.storages.lock().claims.entry(id).and_modify(Claim::begin_use);
         let copy = self.runtime.among_all_streams(stream, || original.storage().copy());
         self.storages.lock().end_use(id, false);
@@ -36,7 +36,7 @@ impl Device {
         Ok(())
     }
 
-    /// A leaf's storage, to be written, if nothing else can reach that.
+    /// Takes a leaf's storage so that it can be overwritten, if nothing else can reach it.
     pub(super) fn give_up_leaf(&self, leaf: &Leaf) -> Option<Retained> {
         let (_, id) = claims::claimed(leaf.0.lock().storage())?;
         let storages = &mut *self.storages.lock();
@@ -52,7 +52,7 @@ impl Device {
     pub(super) fn hand_over(&self, from: Retained, to: Storage) -> Addr {
         let mut storages = self.storages.lock();
         let view = from.storage().view();
-        // No object has the context that it dies with.
+        // Give the old storage a context that names no object, so that its death frees nothing.
         let emptied = from.storage().claim(claims::context(DEFERRED, ObjectId(0)));
         let mut claimed = to.claim(to.view().context);
         claimed.repoint(Addr(view.data));

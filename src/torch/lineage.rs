@@ -12,9 +12,9 @@ use smallvec::{SmallVec, smallvec};
 use super::program::{Place, Program, Step};
 use crate::{Bytes, ObjectId};
 
-/// A longer way back costs more than a copy.
+/// The most calls in a recipe. More would cost more than a copy.
 const MOST_STEPS: usize = 24;
-/// Bounds an epoch that nothing ends.
+/// The most calls recorded in one epoch, in case no backward or step ever ends it.
 const MOST_NODES: usize = 1 << 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,7 +30,7 @@ struct Value {
     node: Option<usize>,
     /// An earlier value with the same bits. Autocast makes one cast for each use of a tensor.
     twin: Option<ValueId>,
-    /// A node that gives it back from a later value.
+    /// The index of a node that recovers this value from a later one, by undoing a call.
     inverse: Option<usize>,
 }
 
@@ -38,7 +38,7 @@ struct Value {
 pub(crate) struct Node<C> {
     pub call: Arc<C>,
     pub operator: u64,
-    /// As in `Recording`.
+    /// The call's cost, as in `Recording::work`.
     pub work: u64,
     pub inputs: SmallVec<[ValueId; 3]>,
     /// For each result, the new object and its size, unless it made none.
@@ -48,13 +48,13 @@ pub(crate) struct Node<C> {
 /// What has become of a value.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Standing {
-    /// It has been overwritten or freed, or its address was given out.
+    /// The value has been overwritten or freed, or its address was given out.
     Gone,
-    /// It is there, but to keep it would take memory that is about to be freed.
+    /// The value exists, but is a temporary: keeping it would hold memory that is about to be freed.
     Passing,
-    /// It is there, and is likely to stay for as long as the job wants it.
+    /// The value exists, and is likely to stay alive anyway, as a weight does.
     Lasting,
-    /// Autograd keeps it anyway, or it is too small to matter.
+    /// Autograd keeps the value anyway, or it is too small to matter.
     Kept,
 }
 
@@ -63,7 +63,7 @@ pub(crate) struct Lineage<C> {
     values: Vec<Value>,
     nodes: Vec<Node<C>>,
     casts: FxHashMap<(ValueId, u64), ValueId>,
-    /// The epoch in which each `Recording::plan` was first seen, and the first of those.
+    /// The epoch in which each cuDNN plan (`Recording::plan`) was first seen, and the earliest such epoch.
     plans: FxHashMap<u64, u32>,
     first_plan: Option<u32>,
 }
@@ -96,8 +96,8 @@ impl<C> Lineage<C> {
         value.epoch == self.epoch
     }
 
-    /// A replay runs on backward's thread, where cuDNN takes tens of milliseconds to build its plan again.
-    /// That pays only for shapes that come back, as the first ones are taken to.
+    /// Whether to record a call that needs this cuDNN plan. A replay on backward's thread builds the plan
+    /// again, in tens of milliseconds. That pays only for shapes that recur, as the first are assumed to.
     pub fn is_worth_planning(&mut self, plan: u64) -> bool {
         if self.plans.len() >= MOST_NODES {
             self.plans.clear();
@@ -106,7 +106,7 @@ impl<C> Lineage<C> {
         seen != self.epoch || *self.first_plan.get_or_insert(seen) == seen
     }
 
-    /// A value of unknown origin.
+    /// Adds a value of unknown origin.
     pub fn source(&mut self, object: ObjectId, size: Bytes) -> ValueId {
         self.values.push(Value { object, size, node: None, twin: None, inverse: None });
         ValueId { epoch: self.epoch, index: self.values.len() as u32 - 1 }
@@ -117,7 +117,7 @@ impl<C> Lineage<C> {
         self.nodes.push(node);
     }
 
-    /// A value that the latest call made or wrote. `cast` is as in `Recording`.
+    /// Adds a value that the latest call made or wrote. `cast` is as in `Recording`.
     pub fn result(&mut self, object: ObjectId, size: Bytes, cast: u64) -> ValueId {
         let (id, node) = (self.source(object, size), self.nodes.len() - 1);
         let input = self.nodes[node].inputs.first().filter(|_| cast != 0);
@@ -174,7 +174,7 @@ impl<C> Lineage<C> {
         nodes.sort_unstable_by_key(|node| (!inverses.contains(node), *node));
         let made = nodes.iter().flat_map(|&node| self.nodes[node].results.iter().flatten());
         let mut objects = FxHashSet::default();
-        // An inverse gives a later value of an object that an earlier one is wanted of too.
+        // Give up if two steps would make the same object, as an inverse and an earlier call can.
         if !made.into_iter().all(|&(object, _)| objects.insert(object)) {
             return None;
         }

@@ -14,17 +14,17 @@ use super::{process, shim};
 
 pub(crate) type Line = &'static str;
 
-/// The nodes whose lines are remembered: those of a forward, and those that a checkpoint made again.
+/// How many autograd nodes' lines are remembered, for a forward and for a checkpoint's recomputation.
 const MOST_NODES: usize = 1 << 17;
 const MOST_RECOMPUTED: usize = 1 << 12;
 
-/// It gives this thread's innermost line of the script's, unless backward has begun since. It is told
-/// whether it may wait for the GIL.
+/// Returns the innermost line of the script on this thread, unless backward has begun since. Its argument
+/// says whether it may wait for the GIL.
 pub(crate) static IN_PYTHON: OnceLock<fn(bool) -> Option<Line>> = OnceLock::new();
 
 #[derive(Default)]
 struct Known {
-    /// By the sequence number of autograd's node.
+    /// The line that made each autograd node, by the node's sequence number.
     nodes: BTreeMap<u64, Line>,
     backwards: FxHashMap<Line, Line>,
 }
@@ -32,7 +32,7 @@ struct Known {
 static KNOWN: Mutex<Option<Known>> = Mutex::new(None);
 
 thread_local! {
-    /// On a GPU backward has a thread of its own, which numbers its nodes by itself.
+    /// The lines of nodes made during backward, whose thread on a GPU has its own sequence numbers.
     static RECOMPUTED: RefCell<BTreeMap<u64, Line>> = const { RefCell::new(BTreeMap::new()) };
     static LATEST_IN_BACKWARD: Cell<Option<Line>> = const { Cell::new(None) };
 }
@@ -46,7 +46,8 @@ pub(super) fn are_wanted() -> bool {
     }
 }
 
-/// With `may_wait`, the caller holds no lock of ours or of PyTorch's.
+/// The source line that this thread is working for. Pass `may_wait`, which allows waiting for the GIL,
+/// only with no lock of ours or of PyTorch's held.
 pub(super) fn current(may_wait: bool) -> Option<Line> {
     let (phase, in_python) = (shim::current_phase(), || IN_PYTHON.get()?(may_wait));
     if phase != Phase::Backward {
@@ -62,14 +63,15 @@ pub(super) fn current(may_wait: bool) -> Option<Line> {
         _ = RECOMPUTED.try_with(|nodes| note(&mut nodes.borrow_mut(), line, MOST_RECOMPUTED));
         return Some(line);
     }
-    // What accumulates a gradient has no number, and follows the node that made that.
+    // A node that accumulates a gradient has no number, so it gets the line of the node before.
     if let Some(line) = shim::running_node().and_then(behind) {
         LATEST_IN_BACKWARD.set(Some(line));
     }
     LATEST_IN_BACKWARD.get()
 }
 
-/// An operator's node is made just before it runs. A view's gets the line of the next operator.
+/// Records the line of autograd's latest node, which is made just before its operator runs. A view's node
+/// is not seen, and gets the line of the next operator.
 fn note(nodes: &mut BTreeMap<u64, Line>, line: Line, most: usize) {
     if nodes.len() == most {
         nodes.pop_first();

@@ -9,7 +9,7 @@ use super::storage_table::{Loan, StorageTable};
 use crate::{ObjectId, Result, SiteId, Stream};
 
 impl StorageTable {
-    /// False if it can't be parked.
+    /// Puts a storage on loan to a graph. False if the storage can't be parked.
     fn lend(&mut self, id: ObjectId, loan: Loan) -> bool {
         let Some(claim) = self.claims.get_mut(&id).filter(|it| it.may_move && !it.is_bound) else {
             return false;
@@ -43,7 +43,7 @@ impl Device {
         self.runtime.park(id)
     }
 
-    /// In place of an unpack. The storage is fetched when the graph comes to it.
+    /// Lends a saved storage to a compiled backward instead of unpacking it. It is fetched at first use.
     pub fn lend_to_backward(&self, id: ObjectId) -> bool {
         !self.is_capturing() && self.storages.lock().lend(id, Loan::Idle)
     }

@@ -1,10 +1,9 @@
-//! The Rust side of the shim, the C++ library in `shim/` that is all that touches PyTorch's C++.
+//! The Rust side of the shim, the C++ library in `shim/` that alone touches PyTorch's C++.
 //!
-//! From the bottom up: `table` and `shim` are the calls across. `storages` is what is known of one
-//! device's storages, and `process` has the devices. `claims`, `binding`, `recording`,
-//! `rebuilding`, `saving`, `loans`, `compiled` and `blocks` change a storage table as the job goes on, and
-//! `operators` drives them.
-//! `deferred` puts row-wise operators off, and runs their `tiles` as one operator.
+//! From the bottom up: `table` and `shim` are the calls between Rust and C++. `storage_table` is what is
+//! known of one device's storages, and `process` has the devices. `claims`, `binding`, `recording`,
+//! `rebuilding`, `saving`, `loans`, `compiled` and `blocks` update a storage table as the job runs, and
+//! `operators` drives them. `deferred` postpones row-wise operators, and `tiles` runs them later.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 pub(crate) mod binding;

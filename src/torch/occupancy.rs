@@ -60,7 +60,7 @@ fn free_piece(span: Span) -> Piece {
 }
 
 impl Occupancy {
-    /// `record` hears of each event.
+    /// Creates an empty record for a device. `record` is called with each event.
     pub fn new(device: usize, record: impl Fn(&Event) + Send + Sync + 'static) -> Self {
         Self { device: device as u32, record: Box::new(record), state: Mutex::default() }
     }
@@ -78,7 +78,7 @@ impl Occupancy {
         self.state.lock().statistics.refusals += 1;
     }
 
-    /// Resets the peaks, or else the totals.
+    /// Resets the peaks if `peaks` is set, and otherwise the totals.
     pub fn reset(&self, peaks: bool) {
         let State { statistics: all, reserved_by_pool, .. } = &mut *self.state.lock();
         let Statistics { blocks, allocated, requested, reserved, segments, .. } = all;
@@ -99,7 +99,7 @@ impl Occupancy {
         self.state.lock().places.get(&id).map(|place| piece(id, place))
     }
 
-    /// The object that holds `addr`. It looks at them all.
+    /// The object that contains `addr`, found by a linear search.
     pub fn piece_around(&self, addr: Addr) -> Option<Piece> {
         let places = &self.state.lock().places;
         let found = places.iter().find(|(_, it)| (it.span.start..it.span.end()).contains(&addr));

@@ -41,15 +41,15 @@ struct Running {
     manner: Manner,
     /// Whether it is, or runs inside, a reader.
     is_in_reader: bool,
-    /// The blocks from this one on may be claimed when it ends. There are none inside an operator, which
-    /// may write to them from a parallel loop, where PyTorch forbids the barrier.
+    /// The number of the first block that may be claimed when this ends. `None` inside another operator,
+    /// which may write to new blocks from a parallel loop, where PyTorch forbids the barrier.
     first_block: Option<u64>,
     uses: SmallVec<[Use; 4]>,
-    /// Only if it is recorded.
+    /// The operator's inputs, if it is being recorded in the lineage.
     inputs: Option<Inputs>,
-    /// For a graph whose saved tensors may leave while it runs.
+    /// The state of the call, for a compiled graph whose saved tensors may leave while it runs.
     run: Option<Box<Run>>,
-    /// Only while lines are wanted.
+    /// The operator's source line, while lines are being collected.
     line: Option<Line>,
 }
 
@@ -65,7 +65,7 @@ pub(super) fn is_any_running() -> bool {
     with_running(|all| all.is_empty()) != Some(true)
 }
 
-/// If this thread is running an operator, its line.
+/// `Some` if this thread is running an operator, with that operator's source line if it is known.
 pub(crate) fn line() -> Option<Option<Line>> {
     let operator = |it: &&Running| it.manner == Manner::Operator || it.first_block.is_none();
     with_running(|all| all.last().filter(operator).map(|it| it.line)).flatten()
@@ -124,15 +124,15 @@ pub(crate) fn begin(
 
 pub(crate) fn begin_graph(run: Option<Run>) -> Result<()> {
     begin(0, Manner::Graph, &[], false)?;
-    // Inside another operator, none of its buffers is watched.
+    // A graph that runs inside another operator has none of its buffers watched.
     let keep =
         |graph: &mut Running| graph.run = run.filter(|_| graph.first_block.is_some()).map(Box::new);
     with_running(|all| all.last_mut().map(keep));
     Ok(())
 }
 
-/// Ends this thread's innermost operator, and watches those of `results` that are new. For a graph, it
-/// gives back what that began with.
+/// Ends this thread's innermost operator, and watches those of `results` that are new. For a compiled
+/// graph, returns the `Run` that `begin_graph` was given.
 pub(crate) fn end(results: &[Option<Storage>], recorded: Option<Recorded>) -> Option<Box<Run>> {
     let mut running = with_running(Vec::pop).flatten()?;
     let first_block = running.first_block;
@@ -158,8 +158,8 @@ pub(crate) fn end(results: &[Option<Storage>], recorded: Option<Recorded>) -> Op
     running.run
 }
 
-/// This thread's innermost operator is a collective on `operands`, and goes on until `work` has ended.
-/// Unless it `is_async`, its caller waits for that at once.
+/// Keeps the operands of this thread's innermost operator, a collective, in use until `work` has ended.
+/// Unless `is_async`, the collective's caller waits for it at once.
 pub(crate) fn outlast(operands: &[Operand], work: Option<Work>, is_async: bool) -> Result<()> {
     if work.is_none() && !is_async {
         return Ok(());
@@ -170,7 +170,7 @@ pub(crate) fn outlast(operands: &[Operand], work: Option<Work>, is_async: bool) 
     let mut lasting = Vec::new();
     for (device, id, _) in uses.flatten().unwrap_or_default() {
         let storages = device.storages.lock();
-        // The work keeps its tensors alive, and a temporary would outlive its last use by far.
+        // Holding the work keeps its tensors alive, so a temporary is fixed instead.
         let is_worth_it = |it: &_| !is_async || storages.is_old(it);
         let lasts = storages.claims.get(&id).is_some_and(|it| it.may_move && is_worth_it(it));
         drop(storages);
@@ -187,7 +187,7 @@ pub(crate) fn outlast(operands: &[Operand], work: Option<Work>, is_async: bool) 
     Ok(())
 }
 
-/// Something takes the address of an armed storage.
+/// Handles the taking of an armed storage's address: borrowed inside an operator, fixed outside.
 pub(crate) fn expose(context: u64) -> Result<()> {
     let Some((device, id)) = claims::decode(context) else { return Ok(()) };
     // Taken off the stack, since making a copy allocates, and may run a finaliser.
@@ -214,7 +214,7 @@ pub(crate) fn expose_unless_borrowed(context: u64) -> Result<()> {
 }
 
 impl Device {
-    /// Tells the runtime what an operator works on, once that is as near as it can be brought.
+    /// Tells the runtime an operator's operands, once those that can be brought in have been.
     fn note_operands(&self, operands: &[Operand], line: Option<Line>) {
         let storages = self.storages.lock();
         let object = |operand: &Operand| match claims::decode(operand.context) {
@@ -245,7 +245,7 @@ impl Running {
     }
 
     fn enter_on(&mut self, device: &'static Device, wanted: &[Use]) -> Result<()> {
-        // A graph has the address, and its launches are no operators.
+        // A CUDA graph keeps the address, and its replays are not seen as operators.
         if device.is_capturing() || wanted.iter().any(|it| it.2 == Access::Keep) {
             return wanted.iter().try_for_each(|&(_, id, _)| device.fix(id, false));
         }

@@ -8,7 +8,7 @@ use crate::{Addr, ObjectId, Owner};
 pub(super) struct StorageOwner<'a> {
     storages: &'a mut StorageTable,
     is_interrupting: Option<bool>,
-    /// If so, the only object that can be switched.
+    /// If set, the only object that can be switched.
     only: Option<ObjectId>,
 }
 
@@ -17,13 +17,13 @@ fn has_unseen_addresses() -> bool {
 }
 
 impl StorageTable {
-    /// For one call of the runtime's, on this thread.
+    /// The table as the `Owner` for one call into the runtime, on this thread.
     pub(super) fn owner(&mut self) -> StorageOwner<'_> {
         StorageOwner { storages: self, is_interrupting: None, only: None }
     }
 
-    /// Likewise for a call that brings in one object, whose address is being asked for. An extension
-    /// that does the asking may hold the addresses of others.
+    /// As `owner`, for a call that brings in one object whose address is being asked for. If an extension
+    /// is asking, it may hold other addresses, so only that object may be switched.
     pub(super) fn owner_for(&mut self, id: ObjectId) -> StorageOwner<'_> {
         let only = has_unseen_addresses().then_some(id);
         StorageOwner { storages: self, is_interrupting: Some(false), only }
@@ -63,7 +63,7 @@ impl Owner for StorageOwner<'_> {
         *self.is_interrupting.get_or_insert_with(has_unseen_addresses)
     }
 
-    /// The old ones first, then the young, and last what is saved but can still be reached.
+    /// Binds more storages: the old ones, else the young, else those saved but still reachable.
     fn enlist_more(&mut self) -> Vec<ObjectId> {
         self.storages.widen(Reach::Unsaved);
         if self.only.is_some() || self.is_interrupting() {

@@ -13,7 +13,7 @@ pub(super) struct Moment<'a> {
     /// Equal for one operator on one object, or for saves at one site.
     pub token: u64,
     pub phase: Phase,
-    /// Each with whether it is written.
+    /// The bound objects that it uses, each with whether it is written.
     pub uses: &'a [(ObjectId, bool)],
     pub bytes: Bytes,
 }
@@ -29,14 +29,14 @@ pub(crate) struct Period {
 #[derive(Default)]
 struct PassSoFar {
     opening: Option<u64>,
-    /// Whether it began where the job ended a step.
+    /// Whether this pass began at a step that the job marked.
     follows_hint: bool,
     /// The bytes used so far, and that figure at each token's latest moment.
     clock: Bytes,
     seen: FxHashMap<u64, Bytes>,
     has_backward: bool,
-    /// What a forward has read before any backward, and what of that was written after one and lives on.
-    /// FSDP writes and frees its gathered weights for each batch.
+    /// The objects that a forward read before any backward, and the living ones among them that were
+    /// written after it. (FSDP writes and frees its gathered weights for each batch.)
     weights: FxHashSet<ObjectId>,
     updated: FxHashSet<ObjectId>,
     /// What backward has made or written, and is still alive.
@@ -51,7 +51,7 @@ impl Period {
         if moment.phase == Phase::Backward || pass.opening.is_none() {
             return false;
         }
-        // A shorter loop fits, and needs no plan.
+        // A loop over less than half of the capacity fits, and needs no plan.
         let since = pass.seen.get(&moment.token).map(|&then| pass.clock - then);
         let repeats = since.is_some_and(|since| since >= capacity / 2);
         let is_save = moment.uses.is_empty();
@@ -85,7 +85,7 @@ impl Period {
         }
     }
 
-    /// Backward has made or written a bound object.
+    /// Notes that backward has made or written a bound object.
     pub(super) fn note_gradient(&mut self, id: ObjectId, size: Bytes) {
         self.pass.has_backward = true;
         if self.pass.gradients.insert(id, size).is_none() {
@@ -99,7 +99,7 @@ impl Period {
         self.pass.gradient_bytes -= self.pass.gradients.remove(&id).unwrap_or_default();
     }
 
-    /// With `is_hint`, the job itself has marked the end of a step.
+    /// Ends the pass. `is_hint` says that the job itself marked the end of a step.
     pub(super) fn end_pass(&mut self, is_hint: bool) {
         let ended = std::mem::take(&mut self.pass);
         if is_hint {

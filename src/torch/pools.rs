@@ -1,4 +1,4 @@
-//! PyTorch's private pools on the runtime's.
+//! PyTorch's private pools, mapped onto the runtime's.
 
 use super::shim::calls;
 use super::table::{PoolId, Request};
@@ -22,7 +22,7 @@ impl PoolId {
     }
 }
 
-/// What a pool's own allocator is asked for. These are the sizes that stock PyTorch asks for, and
+/// The size of the segment to ask a pool's own allocator for. These are stock PyTorch's sizes, and
 /// allocators such as NCCL's count on the multiple of 2 MiB.
 fn segment_for(request: Bytes) -> Bytes {
     match request {

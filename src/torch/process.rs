@@ -28,12 +28,14 @@ static DEVICE_LIMIT: AtomicUsize = AtomicUsize::new(0);
 static WISHES: Mutex<Wishes> =
     Mutex::new(Wishes { fractions: [1.0; MOST_DEVICES], has_nccl: false, simulated: Vec::new() });
 static IS_WATCHING: AtomicBool = AtomicBool::new(true);
-/// A bit for each device.
+/// A bit for each device that wants lineage recorded.
 static RECORDS_LINEAGE: AtomicU64 = AtomicU64::new(0);
-/// It orders the changes between resting and watching, and is taken after a storage table's lock.
+/// Whether any storage may be claimed. Its lock orders the changes between resting and watching, and is
+/// taken after a storage table's.
 static HAS_CLAIMS: Mutex<bool> = Mutex::new(true);
 static ON_WAKING: OnceLock<fn()> = OnceLock::new();
-/// It is called once, under a storage table's lock, when the job is first seen to repeat itself unasked.
+/// A callback for the first time that the job is seen to repeat without marking a step. It runs under a
+/// storage table's lock.
 pub(crate) static ON_PERIOD: Mutex<Option<fn()>> = Mutex::new(None);
 /// Runs a function with the GIL held.
 pub(crate) static WITH_GIL: OnceLock<fn(&mut dyn FnMut())> = OnceLock::new();
@@ -42,7 +44,7 @@ static IS_TRACED: AtomicBool = AtomicBool::new(false);
 pub(super) static IS_OFF: AtomicBool = AtomicBool::new(false);
 /// Whether devices open for a [survey](Runtime::begin_survey).
 pub(crate) static IS_SURVEY: AtomicBool = AtomicBool::new(false);
-/// It is called when a device has opened or has notices, on any thread and maybe under any lock.
+/// A callback for when a device has opened or has notices. It runs on any thread, maybe under any lock.
 pub(crate) static ON_NOTICE: OnceLock<fn()> = OnceLock::new();
 static FORKED: AtomicBool = AtomicBool::new(false);
 
@@ -120,8 +122,8 @@ fn with_own_share(mut config: Config) -> Config {
     config
 }
 
-/// A forked child has the runtime's memory, but not its threads, and maybe its locks taken. It
-/// leaves all of that alone.
+/// Whether this is a forked child, which must leave the runtime alone: it has the runtime's memory but not
+/// its threads, and its locks may be taken.
 pub(crate) fn is_forked() -> bool {
     FORKED.load(Ordering::Relaxed)
 }
@@ -257,17 +259,18 @@ pub(crate) fn on_waking(callback: fn()) {
     ON_WAKING.get_or_init(|| callback);
 }
 
-/// For work under a lock that a thread with the GIL may wait for. An allocation in it may want the GIL.
+/// Runs `work` with the GIL held. Use it for work that allocates, and so may want the GIL, under a lock
+/// that a thread with the GIL may wait for.
 pub(super) fn under_gil<T>(work: impl FnOnce() -> T) -> T {
     let (mut work, mut outcome) = (Some(work), None);
     let mut run = || outcome = outcome.take().or_else(|| work.take().map(|work| work()));
     WITH_GIL.get().inspect(|with_gil| with_gil(&mut run));
-    // The interpreter may be shutting down.
+    // Run it without the GIL if it has not run, as when the interpreter is shutting down.
     run();
     outcome.expect("it has run")
 }
 
-/// Lineage is recorded while any device has been short of memory, or may be about to be.
+/// Whether lineage is being recorded, as it is while any device has been short of memory or soon may be.
 pub(crate) fn records_lineage() -> bool {
     RECORDS_LINEAGE.load(Ordering::Relaxed) != 0
 }

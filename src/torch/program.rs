@@ -40,12 +40,12 @@ impl Drop for Operator {
 
 impl Call {
     /// # Safety
-    /// It is null or one of a `Recording`'s calls, and nothing else will own that.
+    /// `call` is null or one of a `Recording`'s calls, and nothing else will own it.
     pub unsafe fn adopt(call: *mut c_void) -> Option<Self> {
         (!call.is_null()).then(|| Self::Operator(Operator(call)))
     }
 
-    /// Takes one storage for each of its inputs, and gives those of its first `count` results.
+    /// Runs the call on one storage for each input, and returns the storages of its first `count` results.
     fn run(&self, inputs: &[&Retained], count: usize) -> Result<SmallVec<[Option<Retained>; 4]>> {
         let mut results: SmallVec<[_; 4]> = smallvec![null_mut(); count];
         match self {
@@ -86,12 +86,12 @@ pub(crate) struct Step<C> {
 pub(crate) struct Program<C = Call> {
     pub steps: Vec<Step<C>>,
     pub inputs: Vec<ObjectId>,
-    /// An input if the result is a copy of that.
+    /// Where the result is. It is a `Place::Input` if the program only copies that input.
     pub target: Place,
     pub size: Bytes,
     /// Equal for programs with the same operators.
     pub signature: u64,
-    /// As in `Recording`.
+    /// The cost of all steps, as in `Recording::work`.
     pub work: u64,
 }
 
@@ -101,7 +101,7 @@ impl<C> Program<C> {
         Self { steps, inputs, target, size, signature: 0, work: 2 * size.0 }
     }
 
-    /// The most that it has allocated at once, the result included.
+    /// The most memory that the program has allocated at once, the result included.
     pub fn peak(&self) -> Bytes {
         let (mut live, mut peak) = (Vec::new(), self.size);
         for (index, step) in self.steps.iter().enumerate() {

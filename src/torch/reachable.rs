@@ -6,11 +6,11 @@
 
 use crate::ObjectId;
 
-/// For so many looks a storage is among those of each. Then it is one of the lingering.
+/// A new storage is checked in each of this many looks. After that it counts as lingering.
 const YOUNG: u64 = 96;
 const LINGERING_PER_LOOK: usize = 4;
 
-/// Each entry has the number of the look at which it was added, oldest first.
+/// The storages to check, oldest first, each with the number of the look at which it was added.
 pub(crate) struct Reachable<T> {
     entries: Vec<(ObjectId, T, u64)>,
     looks: u64,
@@ -35,7 +35,7 @@ impl<T> Reachable<T> {
         }
     }
 
-    /// Has each pass look at the same ones at the same time.
+    /// Restarts the rotation over the lingering storages, so that each pass checks them in the same order.
     pub fn start_over(&mut self) {
         self.turn = 0;
     }
@@ -44,7 +44,7 @@ impl<T> Reachable<T> {
         self.entries.first().is_some_and(|it| it.2 + YOUNG <= self.looks)
     }
 
-    /// Takes out those that it finds let go. If it `is_thorough`, it finds them all.
+    /// Removes and returns the storages found to be let go. With `is_thorough`, checks every one.
     pub fn take(&mut self, is_thorough: bool, is_let_go: impl Fn(&T) -> bool) -> Vec<ObjectId> {
         self.looks += 1;
         let lingering = self.entries.partition_point(|it| it.2 + YOUNG < self.looks);

@@ -17,8 +17,8 @@ use crate::{Addr, Bytes, Error, ObjectId, Result, Runtime, Stream};
 const SECONDS_TO_QUEUE: f64 = 15e-6;
 
 impl Device {
-    /// Offers to rebuild an object that has just been saved. What it gives has to be dropped outside
-    /// the lock.
+    /// Offers the runtime a recipe for an object that has just been saved. The returned references have to
+    /// be dropped outside the lock.
     pub(super) fn offer(&self, storages: &mut StorageTable, id: ObjectId) -> Result<Vec<Retained>> {
         let program = self.program(storages, id);
         let retain = |input| storages.claims.get(input)?.storage.retain();
@@ -66,7 +66,8 @@ impl Device {
         Quote { signature: program.signature, cost, peak: program.peak(), inputs }
     }
 
-    /// Ends an object's offer, and those that only it kept. They have to be dropped outside the lock.
+    /// Ends an object's offer, and the offers of inputs that only it held. They are put in `ended`, which
+    /// has to be dropped outside the lock.
     pub(super) fn withdraw(
         &self,
         storages: &mut StorageTable,
@@ -92,7 +93,7 @@ impl Device {
         Ok(())
     }
 
-    /// Before an object's content changes. What was dropped in reliance on it gets a copy.
+    /// Prepares for a write to an object: dropped or deferred tensors that depend on it get a copy of it.
     pub(super) fn before_write(&self, id: ObjectId, stream: Stream) -> Result<()> {
         let mut storages = self.storages.lock();
         let Some(claim) = storages.claims.get_mut(&id) else { return Ok(()) };
@@ -123,7 +124,7 @@ impl Device {
         }
         let needed = storages.claims.get(&id).filter(|claim| !claim.readers.is_empty());
         let Some(original) = needed.and_then(|claim| claim.storage.retain()) else { return Ok(()) };
-        // The copy reads its address once it has allocated.
+        // Keep the original in use, since the copy allocates before it reads the address.
         storages.claims.entry(id).and_modify(Claim::begin_use);
         let copy = MutexGuard::unlocked(&mut storages, || {
             let original = original;
@@ -172,7 +173,7 @@ impl Device {
         Ok(())
     }
 
-    /// None of its inputs may be missing.
+    /// Rebuilds one dropped object, none of whose inputs may be dropped.
     fn rebuild(&'static self, id: ObjectId) -> Result<()> {
         let offer = self.storages.lock().claims.get_mut(&id).and_then(|claim| claim.offer.take());
         let Some(offer) = offer else { return Ok(()) };
@@ -190,7 +191,7 @@ impl Device {
         outcome
     }
 
-    /// `in_use` gets a further reference to each input, which keeps that from being parked.
+    /// Runs an offer's program. `in_use` gets a reference to each input, which keeps it from being parked.
     fn replay(
         &'static self,
         offer: &Offer,
@@ -213,7 +214,7 @@ impl Device {
         offer.program.run(&offer.inputs.iter().map(|input| &input.storage).collect::<Vec<_>>())
     }
 
-    /// Begins the use of an input, which is no part of the pass.
+    /// Brings in an input of a rebuild and marks it in use, without recording that in the pass.
     fn borrow(&self, id: ObjectId, stream: Stream) -> Result<()> {
         let mut storages = self.storages.lock();
         let Some(claim) = storages.claims.get_mut(&id) else { return Ok(()) };
@@ -229,7 +230,7 @@ impl Device {
         outcome
     }
 
-    /// Takes the memory of `rebuilt`, which must not be used again.
+    /// Gives a dropped object the memory of `rebuilt`, which must not be used again.
     fn adopt(&self, id: ObjectId, rebuilt: &Retained, seconds: f64) -> Result<()> {
         let foreign = Error::Object { id, problem: "was rebuilt in memory that is not ours" };
         let (view, storages) = (rebuilt.storage().view(), &mut *self.storages.lock());

@@ -13,7 +13,7 @@ use super::table::{Access, Operand, Recording, Saver};
 use super::{claims, shim};
 use crate::{Bytes, ObjectId};
 
-/// The small values of unknown origin that an epoch keeps, in units of the least size that moves.
+/// An epoch keeps small values of unknown origin alive up to this many times `min_object` bytes.
 const KEPT_SOURCES: u64 = 16;
 
 pub(super) type Use = (&'static Device, ObjectId, Access);
@@ -39,7 +39,7 @@ pub(crate) fn is_wanted() -> bool {
 pub(crate) struct Recorded {
     pub call: Call,
     pub inverse: Option<Call>,
-    /// Its own two calls are these.
+    /// The shim's description of the call. `call` and `inverse` own the two pointers in it.
     pub figures: Recording,
 }
 
@@ -51,7 +51,7 @@ pub(super) struct Inputs {
 }
 
 impl Inputs {
-    /// `None` if some operand has no value that a replay could start from.
+    /// The lineage values of the operands. `None` if one has no value that a replay could start from.
     pub fn of(operands: &[Operand]) -> Option<Self> {
         let mut inputs = Self::default();
         let Some(first) = operands.first() else {
@@ -77,7 +77,7 @@ impl Inputs {
         Some(inputs)
     }
 
-    /// Once the operator has run.
+    /// Adds the operator to the lineage, once it has run.
     pub fn record(mut self, operator: u64, uses: &[Use], recorded: Recorded, born: &[Born]) {
         let Recorded { call, inverse, figures: Recording { work, cast, plan, reused, .. } } =
             recorded;
@@ -120,14 +120,14 @@ impl Inputs {
 }
 
 impl StorageTable {
-    /// A value of an object's whose content does not matter.
+    /// Adds an uninitialised value for an object that the next call overwrites whole.
     fn blank(&mut self, device: usize, id: ObjectId, size: Bytes) -> ValueId {
         let (call, results) = (Arc::new(Call::Blank(device, size)), smallvec![Some((id, size))]);
         self.lineage.add(Node { call, operator: 0, work: 0, inputs: SmallVec::new(), results });
         self.lineage.result(id, size, 0)
     }
 
-    /// An object's content as it is now.
+    /// The lineage value for an object's current content, added if there is none yet.
     fn value_of(&mut self, id: ObjectId, min_object: Bytes) -> Option<ValueId> {
         let claim = self.claims.get_mut(&id)?;
         if let Some(value) = claim.value.filter(|&value| self.lineage.knows(value)) {

@@ -9,7 +9,7 @@ use super::table::Phase;
 use crate::{Bytes, ObjectId, Result, Runtime, SiteId, Stream};
 
 impl Device {
-    /// Tells the runtime of a hold.
+    /// Tells the runtime that autograd has saved an object.
     pub fn save(&self, id: ObjectId, site: SiteId, stream: Stream) -> Result<()> {
         let storages = self.storages.lock();
         // A compiled graph has saved it already.

@@ -7,7 +7,7 @@ use super::shim::calls;
 use super::table::{Content, Status, StorageUsers, StorageView};
 use crate::{Addr, Bytes, Error, Result};
 
-/// Where the list of weak references is in a storage's Python object. Python says so.
+/// The offset of the list of weak references in a storage's Python object, as Python reports it.
 static WEAK_LIST_OFFSET: AtomicIsize = AtomicIsize::new(0);
 
 pub(crate) fn set_weak_list_offset(offset: isize) {
@@ -27,7 +27,7 @@ impl Storage {
     }
 
     /// # Safety
-    /// It is null, or a `StorageImpl` that outlives every use of the result.
+    /// `storage` is null, or a `StorageImpl` that outlives every use of the result.
     pub unsafe fn from_raw(storage: *mut c_void) -> Option<Self> {
         (!storage.is_null()).then_some(Self(storage))
     }
@@ -43,8 +43,8 @@ impl Storage {
         Retained::made_by(|copy| unsafe { (calls().copy_storage)(self.0, copy) })
     }
 
-    /// Makes the death of its memory, or a resize, call our deleter with `context`, whatever its
-    /// address is by then.
+    /// Makes PyTorch call our deleter with `context` when the storage's memory is freed or resized,
+    /// whatever its address is by then.
     pub fn claim(self, context: u64) -> Claimed {
         // SAFETY: the storage is alive.
         unsafe { (calls().claim_storage)(self.0, context) };
@@ -63,7 +63,8 @@ pub(crate) struct Claimed {
 unsafe impl Send for Claimed {}
 
 impl Claimed {
-    /// Redirects every tensor on it. No operator may be between reading the address and launching.
+    /// Changes the storage's address, for every tensor on it. No operator may be between reading the
+    /// address and launching its kernel.
     pub fn repoint(&self, addr: Addr) {
         // SAFETY: we have a weak reference.
         unsafe { (calls().repoint_storage)(self.storage, self.context, addr.0) };
@@ -74,13 +75,13 @@ impl Claimed {
         unsafe { (calls().set_barrier)(self.storage, self.context, is_armed) };
     }
 
-    /// Leaves it as it was allocated, at the address that it has now. Nothing here affects it then.
+    /// Returns the storage to its ordinary state, at its current address. This handle then has no effect.
     pub fn unclaim(&self) {
         // SAFETY: we have a weak reference.
         unsafe { (calls().unclaim_storage)(self.storage, self.context) };
     }
 
-    /// `None` if it is dying.
+    /// A strong reference to the storage, or `None` if it is being destroyed.
     pub fn retain(&self) -> Option<Retained> {
         // SAFETY: we have a weak reference.
         unsafe { (calls().retain_storage)(self.storage) }.then(|| Retained(self.storage))
@@ -91,7 +92,7 @@ impl Claimed {
         unsafe { (calls().view_storage)(self.storage) }.data == 0
     }
 
-    /// A view of it that is valid until this is dropped.
+    /// A handle for counting the storage's users, valid until `self` is dropped.
     pub fn user_counter(&self) -> UserCounter {
         UserCounter { storage: self.storage, context: self.context }
     }
@@ -113,7 +114,7 @@ unsafe impl Send for Retained {}
 
 impl Retained {
     /// # Safety
-    /// It is null, or a strong reference that nothing else will drop.
+    /// `storage` is null, or a strong reference that nothing else will drop.
     pub unsafe fn adopt(storage: *mut c_void) -> Option<Self> {
         (!storage.is_null()).then(|| Self(storage))
     }
@@ -135,7 +136,7 @@ impl Retained {
         Self::made_by(|made| unsafe { (calls().new_storage)(device as u32, size.0, content, made) })
     }
 
-    /// From a call of the shim's that gives a strong reference.
+    /// Wraps the strong reference that a call into the shim writes to its argument.
     pub(super) fn made_by(call: impl FnOnce(&mut *mut c_void) -> Status) -> Result<Self> {
         let mut made = std::ptr::null_mut();
         call(&mut made).result()?;
@@ -160,7 +161,7 @@ impl Drop for Retained {
     }
 }
 
-/// For counting the users of a [`Claimed`] storage, which has to outlive it.
+/// Counts the users of a [`Claimed`] storage, which has to outlive this handle.
 #[derive(Clone, Copy)]
 pub(crate) struct UserCounter {
     storage: *mut c_void,
@@ -176,11 +177,11 @@ impl UserCounter {
         self.ask(u32::MAX).count
     }
 
-    /// Whether our own `tensors` are the only way to reach it. Once true, only we can change that.
+    /// Whether only our own `tensors` references reach the storage. Once true, only we can change that.
     pub fn is_only_reached_by(self, tensors: u32) -> bool {
         let is_alone = |users: &StorageUsers| users.count == tensors && !users.has_others;
         let users = self.ask(tensors);
-        // Python code could have made a tensor from the object before it let that go.
+        // Ask again: Python code could have made a tensor from the object before dropping it.
         is_alone(&users)
             && (users.python_object.is_null()
                 || (is_unused(users.python_object) && is_alone(&self.ask(tensors))))

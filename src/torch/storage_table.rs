@@ -23,22 +23,22 @@ use crate::{Addr, Bytes, ObjectId, SiteId, Stream};
 /// A storage that outlives this many operators on large tensors is no temporary.
 const OLD_AGE: u64 = 32;
 
-/// No memory can be at this address. An operator would take a storage with none at all for empty.
+/// The address of a parked storage. Nothing is mapped there; null would make the storage look empty.
 const PARKED: Addr = Addr(NOWHERE - 512);
 
 #[derive(Default)]
 pub(crate) struct StorageTable {
-    /// Each with its number among all blocks, unless it can never be claimed.
+    /// The object at each address, with its block's serial number if it may still be claimed.
     pub at_address: FxHashMap<Addr, (ObjectId, Option<u64>)>,
     pub claims: FxHashMap<ObjectId, Claim>,
-    /// The saved storages that are not parked, with the references that are holds.
+    /// The saved storages that are not parked, each with how many of its references are holds.
     pub reachable: Reachable<(UserCounter, u32)>,
     /// How many claims have holds.
     pub held: usize,
     pub reach: Reach,
     /// The job's operators on large tensors so far.
     pub tick: u64,
-    /// A hash of those since the latest switch point.
+    /// A hash of the operators since the latest switch point.
     pub operators: u64,
     /// The claims that may be bound later, each with the tick at which it is old.
     pub young: VecDeque<(ObjectId, u64)>,
@@ -51,7 +51,7 @@ pub(crate) struct StorageTable {
     pub kept: Vec<Retained>,
     pub kept_bytes: Bytes,
     pub latest_stream: Option<Stream>,
-    /// As the latest step ended.
+    /// The runtime's figures at the end of the latest step.
     pub pressure: Pressure,
     pub rest: Rest,
     pub widths: Widths,
@@ -69,16 +69,16 @@ pub(crate) enum Reach {
 
 #[derive(Default)]
 pub(crate) struct Rest {
-    /// The use above which the job has outgrown its peak.
+    /// The memory use above which the job has outgrown its peak so far, which ends a rest.
     pub limit: Bytes,
     pub calm_steps: u32,
 }
 
-/// The deleter removes it.
+/// What is known of one claimed storage. The storage's deleter removes it.
 pub(crate) struct Claim {
     pub storage: Claimed,
     pub size: Bytes,
-    /// `None` while it is parked.
+    /// The storage's address, or `None` while it is parked.
     pub addr: Option<Addr>,
     /// Whether it is large enough to move, and not fixed.
     pub may_move: bool,
@@ -86,7 +86,7 @@ pub(crate) struct Claim {
     pub is_fixed: bool,
     /// The tensors on it that autograd keeps through our hooks, and the offers that read it.
     pub holds: u32,
-    /// It counts as one of the holds.
+    /// A compiled graph's loan of the storage, which counts as one of `holds`.
     pub loan: Option<Loan>,
     /// The running operators that have its address, and those of them that have yet to read it.
     pub users: u32,
@@ -108,7 +108,7 @@ pub(crate) struct Claim {
     pub readers: Vec<ObjectId>,
     /// The stream of a rebuild that has read it, which the job does not know to wait for.
     pub replayed_on: Option<Stream>,
-    /// What deferred operators read it through.
+    /// The handle through which deferred operators read the storage.
     pub leaf: Weak<Leaf>,
 }
 
@@ -116,11 +116,11 @@ pub(crate) struct Claim {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Loan {
     InUse,
-    /// It is fetched before its next use.
+    /// The graph is not using the storage, which has to be fetched before its next use.
     Idle,
 }
 
-/// A program for a saved object. It lasts as long as the holds on that, or until it is unpacked.
+/// An offer to rebuild a saved object. It lasts until the object's last hold ends, or it is unpacked.
 pub(crate) struct Offer {
     pub program: Program,
     pub inputs: Vec<Input>,
@@ -190,7 +190,7 @@ impl StorageTable {
         self.claims.insert(id, claim);
     }
 
-    /// The claim has to be dropped outside the lock.
+    /// Removes and returns an object's claim, which has to be dropped outside the lock.
     pub fn remove_claim(&mut self, id: ObjectId) -> Option<Claim> {
         let claim = self.claims.remove(&id)?;
         claim.addr.map(|addr| self.at_address.remove(&addr));
@@ -217,7 +217,8 @@ impl StorageTable {
         }
     }
 
-    /// Arms a storage again that a collective goes on using, or takes that back before the use ends.
+    /// Marks a use as a collective's that already has the address, so that the barrier can be armed again.
+    /// Call it with `false` before that use ends.
     pub fn set_served(&mut self, id: ObjectId, is_served: bool) {
         let Some(claim) = self.claims.get_mut(&id) else { return };
         if is_served {
@@ -240,12 +241,12 @@ impl StorageTable {
         claim.storage.repoint(addr.unwrap_or(PARKED));
     }
 
-    /// Whether a storage has to be fetched, though an operator has got it.
+    /// Whether a storage is parked or idle on loan, and so has to be fetched before an operator uses it.
     pub fn is_away(&self, id: ObjectId) -> bool {
         self.claims.get(&id).is_some_and(|it| it.addr.is_none() || it.loan == Some(Loan::Idle))
     }
 
-    /// Counts one more reference that is ours to a claimed storage. That reference exists already.
+    /// Counts a hold on a claimed storage. The reference that it stands for must exist already.
     pub fn hold(&mut self, id: ObjectId) {
         let Some(claim) = self.claims.get_mut(&id) else { return };
         claim.holds += 1;
@@ -254,8 +255,8 @@ impl StorageTable {
         self.update_reachable(id, is_parkable && !is_first);
     }
 
-    /// Counts one fewer, and says whether it was the last. That reference must die only afterwards,
-    /// or another would pass for it.
+    /// Ends a hold, and says whether it was the last. Drop its reference only afterwards, or one of the
+    /// script's would be mistaken for it.
     pub fn release(&mut self, id: ObjectId) -> bool {
         let Some(claim) = self.claims.get_mut(&id) else { return false };
         claim.holds -= 1;
@@ -279,7 +280,7 @@ impl StorageTable {
         }
     }
 
-    /// Has a claim bound once it is old, if it lives that long.
+    /// Queues a claim to be bound once it is old, if it lives that long.
     pub fn let_age(&mut self, id: ObjectId) {
         if self.reach > Reach::Nothing {
             self.young.push_back((id, self.tick + OLD_AGE));
@@ -308,7 +309,7 @@ impl StorageTable {
         self.young = young.into();
     }
 
-    /// Fixes every storage where it is. False, and no change, while autograd holds any.
+    /// Fixes every storage where it is. False, and no change, while any is held or bound.
     pub fn give_up_claims(&mut self) -> bool {
         if self.held > 0 || self.claims.values().any(|claim| claim.is_bound) {
             return false;

@@ -35,7 +35,7 @@ impl Drop for RowCall {
 
 impl RowCall {
     /// # Safety
-    /// It is null or a `RowWise`'s call, and nothing else will own that.
+    /// `call` is null or a `RowWise`'s call, and nothing else will own it.
     pub unsafe fn adopt(call: *mut c_void) -> Option<Self> {
         (!call.is_null()).then(|| Self(call))
     }
@@ -49,7 +49,7 @@ impl RowCall {
     }
 }
 
-/// Before the script writes to it, a copy takes its place.
+/// A storage that a chain reads. Before the script writes to it, a copy takes its place.
 pub(crate) struct Leaf(pub Mutex<Retained>);
 
 #[derive(Clone)]
@@ -60,9 +60,9 @@ pub(super) enum Source {
 
 pub(super) enum Work {
     Call(RowCall),
-    /// It overwrites its first input.
+    /// A call that overwrites its first input.
     InPlace(RowCall),
-    /// Zeros, but for so many rows of its one input, which go there.
+    /// A matrix of zeros, with this many rows of the one input copied to the given rows.
     Spread(u64, Rows),
 }
 
@@ -98,7 +98,7 @@ impl Tile {
         Place { storage: self.storage.raw(), offset: self.offset, stride: self.stride }
     }
 
-    /// Fills its first rows, which are adjacent.
+    /// Copies `rows` rows of `from` to the start of this tile, whose rows are contiguous.
     fn fill(&self, from: &Self, rows: u64) -> Result<()> {
         // SAFETY: both storages are alive, and have those rows.
         unsafe { (calls().copy_rows)(&self.place(), &from.place(), self.stride, rows) }.result()
@@ -125,10 +125,10 @@ impl Rows {
     }
 }
 
-/// All that a node is made from.
+/// All the nodes and leaves that a node is computed from.
 #[derive(Default)]
 pub(super) struct Chain {
-    /// How many inputs each node is.
+    /// How many times each node is read by other nodes of the chain.
     uses: FxHashMap<*const Node, usize>,
     pub leaves: Vec<Arc<Leaf>>,
 }
@@ -199,7 +199,7 @@ impl Chain {
     }
 }
 
-/// The storage for a node, and how many rows are in it.
+/// The storage for a node's result, and how many of its rows have been computed.
 pub(super) struct Output {
     pub storage: Retained,
     pub rows: u64,
@@ -209,7 +209,7 @@ fn len(rows: &Range<u64>) -> u64 {
     rows.end - rows.start
 }
 
-/// Nearly equal tiles, so that the last is no shorter than the others.
+/// Cuts `rows` into nearly equal tiles, so that the last is no shorter than the others.
 fn cut(rows: Range<u64>, least: u64) -> impl Iterator<Item = Range<u64>> {
     let count = (len(&rows) / least.next_multiple_of(ALIGNMENT)).max(1);
     let start = move |nth| match nth == count {
@@ -256,7 +256,8 @@ impl TileRun<'_> {
         Ok(tile)
     }
 
-    /// Rows that come in several runs are always copied, as a kernel would have them copied whole.
+    /// The given rows of an input, as a tile. They are copied if `is_own`, or if they lie in several runs,
+    /// since PyTorch would copy such an input too.
     fn input(&mut self, input: &(Source, Rows), rows: Range<u64>, is_own: bool) -> Result<Tile> {
         let (source, at) = input;
         if !is_own && at.run_stride == at.stride * at.run {

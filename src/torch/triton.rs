@@ -12,7 +12,7 @@ const PLAIN_FAMILIES: [&str; 5] =
     ["arith.", "math.", "ub.poison", "gpu.barrier", "llvm.intr.assume"];
 const CONTROL_FLOW: [&str; 3] = ["scf.", "cf.", "^"];
 const POINTER: &str = "!tt.ptr<";
-/// It stands for all the values that a loop or a branch passes on.
+/// A stand-in name for all the values that a loop or a branch passes on.
 const PASSED_ON: &str = "";
 
 /// For each pointer among its arguments, whether it may be written through. `None` unless the kernel is

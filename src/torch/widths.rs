@@ -7,12 +7,12 @@ use rustc_hash::FxHashMap;
 
 use super::table::{Phase, RowKind};
 
-/// Sequence lengths may be widths too, and there is no end to those.
+/// The most widths remembered. Sequence lengths can be widths too, so there could be any number.
 const MOST_WIDTHS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Outcome {
-    /// A chain was needed whole before it came to a softmax, or even after it.
+    /// The chain was needed whole before it reached a softmax. (`Softmax`: after it reached one.)
     Plain,
     Softmax,
     Loss,

@@ -8,7 +8,7 @@ use super::stacks::StackId;
 use super::{Action, Event, Object, Trace};
 use crate::{Bytes, Kind, Tier};
 
-/// Far beyond any machine, and low enough that no sum of sizes overflows.
+/// The most live bytes in a trace: far beyond any machine, and low enough that no sum overflows.
 const MOST_LIVE: Bytes = Bytes(1 << 46);
 const MOST_STREAMS: usize = 1024;
 
@@ -38,7 +38,7 @@ impl Builder {
         }
     }
 
-    /// Returns the new object's index.
+    /// Adds an object and its allocation, and returns its index.
     pub fn allocate(&mut self, size: Bytes, stack: StackId, stream: u16, tier: Tier) -> Built<u32> {
         if size > MOST_LIVE - self.live {
             return Err(format!(
@@ -67,7 +67,7 @@ impl Builder {
         &mut self.trace.objects[index as usize]
     }
 
-    /// Any action on an object but its allocation.
+    /// Adds an action on an object, other than its allocation.
     pub fn act(&mut self, action: Action, index: u32, stream: u16) -> Built {
         let object = self.trace.objects.get_mut(index as usize).filter(|it| it.died.is_none());
         let object =
@@ -106,8 +106,8 @@ impl Builder {
 /// The live objects of a format that knows them by their address.
 pub(super) struct Addresses<K> {
     live: FxHashMap<K, u32>,
-    /// For an object that got the address of a live one, that one. Requests for no bytes may share
-    /// an address, and a reallocation may move an object without a record.
+    /// For an object that got the address of a live one, the earlier object. Requests for no bytes may
+    /// share an address, and a reallocation may move an object without a record.
     hidden: FxHashMap<u32, u32>,
     unknown_frees: usize,
 }

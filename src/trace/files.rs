@@ -27,7 +27,7 @@ pub(crate) fn read_file(
     }
     let mut bytes = Vec::new();
     (&file).take(2 * START as u64).read_to_end(&mut bytes).map_err(unreadable)?;
-    // A problem that stays where it is does not come from the cut.
+    // A problem that is the same for both lengths was not caused by cutting the file short.
     if bytes.len() == 2 * START
         && let Some(problem) = problem_of(&bytes[..START])
         && problem_of(&bytes).as_ref() == Some(&problem)
@@ -40,7 +40,7 @@ pub(crate) fn read_file(
     if bytes.len() as u64 > limit.0 { Err(too_large()) } else { Ok(bytes) }
 }
 
-/// Writes a file that holds a `what`. One that is there is replaced only if it has this `start`.
+/// Writes a file that holds a `what`. An existing file is replaced only if it begins with `start`.
 pub(crate) fn write_file(path: &Path, content: &[u8], start: &[u8], what: &str) -> Result<()> {
     let refuse = |why: String| Error::File(format!("{}: {why}", path.display()));
     let mut found = Vec::new();

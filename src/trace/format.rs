@@ -49,7 +49,7 @@ pub(super) fn put_text(out: &mut Vec<u8>, text: &str) {
     out.extend_from_slice(text.as_bytes());
 }
 
-/// What is left of a record, or of a file. Each method gives `None` if that is too little.
+/// The unread bytes of a record or a file. Each method gives `None` if too few are left.
 pub(super) struct Fields<'a>(pub &'a [u8]);
 
 impl<'a> Fields<'a> {
@@ -117,7 +117,7 @@ pub(super) fn encode(action: Action, out: &mut Vec<u8>) -> u64 {
     FIRST_EVENT + index
 }
 
-/// `None` if a field is missing or wrong, and `Some(None)` for an action of a later release.
+/// Reads an action. `None` if a field is missing or wrong, and `Some(None)` for one of a later release.
 pub(super) fn decode(tag: u64, fields: &mut Fields<'_>) -> Option<Option<Action>> {
     Some(Some(match tag - FIRST_EVENT {
         0 => Action::Allocate(fields.one_of(&TIERS)?),

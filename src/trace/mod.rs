@@ -54,9 +54,9 @@ pub struct Trace {
     pub notes: Vec<String>,
     /// For a PyTorch snapshot: the GPU that this is of.
     pub device: Option<u32>,
-    /// Likewise, each of its GPUs with its peak.
+    /// For a PyTorch snapshot: each of its GPUs, with its peak.
     pub peaks: Vec<(u32, Bytes)>,
-    /// Likewise, the latest request on this GPU that ran out of memory.
+    /// For a PyTorch snapshot: the latest request on this GPU that ran out of memory.
     pub refusal: Option<Refusal>,
     /// The planner's forecast for other budgets, as the run ended.
     #[cfg_attr(not(feature = "python"), allow(dead_code))]
@@ -138,7 +138,7 @@ pub struct Event {
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Action {
-    /// It follows the evictions that made room for it, and names the tier that served it.
+    /// An allocation, with the tier that served it. It comes after the evictions that made room for it.
     Allocate(Tier),
     Free,
     RecordStream,
@@ -189,7 +189,7 @@ pub struct Totals {
     pub remaps: u64,
     /// The job's waits for copies.
     pub stalls: u64,
-    /// Their length.
+    /// The total time of those waits.
     pub stalled: Duration,
     /// The time that copies to the slow tier took.
     pub writing_back: Duration,
@@ -203,8 +203,8 @@ impl Trace {
         Self::open_device(path, None)
     }
 
-    /// Likewise, for one GPU of a PyTorch snapshot. By default that is the one that ran out of memory,
-    /// or else the one with the highest peak.
+    /// As [`open`](Self::open), for one GPU of a PyTorch snapshot. By default that is the one that ran out
+    /// of memory, or else the one with the highest peak.
     pub fn open_device(path: impl AsRef<Path>, device: Option<u32>) -> Result<Self> {
         let (path, name) = (path.as_ref(), path.as_ref().display().to_string());
         let problem_of = |start: &[u8]| Self::parse(start, &name).err().map(|it| it.to_string());

@@ -62,7 +62,7 @@ pub(super) fn read(bytes: &[u8]) -> Result<Trace, Damage> {
 /// A tag, its fields, and where the next record starts.
 type Record<'a> = (u64, &'a [u8], usize);
 
-/// `None` at the end.
+/// The record at offset `at`, or `None` at the end of the file.
 fn record(bytes: &[u8], at: usize) -> Result<Option<Record<'_>>, Damage> {
     let mut rest = Fields(&bytes[at..]);
     match (rest.number(), rest.number()) {
@@ -85,7 +85,7 @@ struct Reader {
 }
 
 impl Reader {
-    /// `None` if a field is missing or out of range.
+    /// Adds one record to the trace. `None` if a field is missing or out of range.
     fn add(&mut self, tag: u64, fields: &mut Fields<'_>) -> Option<Built> {
         let trace = &mut self.builder.trace;
         match tag {

@@ -22,7 +22,7 @@ const BATCH: usize = 64 << 10;
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
 
 pub(crate) struct Recorder {
-    /// `None` once writing has failed.
+    /// The trace's file, or `None` once writing has failed.
     file: Option<File>,
     path: PathBuf,
     batch: Vec<u8>,
@@ -42,7 +42,8 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    /// While another runtime is writing to `path`, it takes `path.1`, `path.2` and so on.
+    /// Starts a trace at `path` or, while another runtime is writing there, at `path.1`,
+    /// `path.2` and so on.
     pub fn create(path: &Path, run: &Run) -> Result<Self> {
         let (mut file, path) = claim(path)?;
         // A pipe or a device has no length.
@@ -123,7 +124,7 @@ impl Recorder {
         self.write_event(Action::Allocate(tier), 0, Some(stream), &more);
     }
 
-    /// An action on an object that is not alive fails, and is left out.
+    /// Records an action. One on an object that is not alive will fail, and is left out.
     pub fn event(&mut self, action: Action, id: Option<ObjectId>, stream: Option<Stream>) {
         let index = match id {
             Some(id) if action == Action::Free => self.objects.remove(&id),
@@ -156,7 +157,8 @@ impl Recorder {
         self.end_record(format::CURVE);
     }
 
-    /// `age` counts back from the next object, which keeps it short.
+    /// Writes an event. `age` names its object by counting back from the next,
+    /// which keeps the number small.
     fn write_event(&mut self, action: Action, age: u32, stream: Option<Stream>, more: &[u64]) {
         let now = self.began.elapsed();
         let stream = stream.map_or(0, |stream| {
@@ -191,7 +193,7 @@ impl Recorder {
         self.write_batch();
     }
 
-    /// The job matters more than its trace, so a failure only ends the recording.
+    /// Writes the batch to the file. A failure only ends the recording, and the job goes on.
     fn write_batch(&mut self) {
         if let Some(Err(error)) = self.file.as_mut().map(|file| file.write_all(&self.batch)) {
             tell(format_args!("the trace {} ends here: {error}", self.path.display()));

@@ -9,7 +9,7 @@ pub(crate) const DEEPEST_STACK: usize = 256;
 /// A longer name is cut.
 pub(crate) const LONGEST_NAME: usize = 1024;
 
-/// The default one is the empty stack.
+/// The index of a stack. The default is the empty stack.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct StackId(pub u32);
 
@@ -78,7 +78,7 @@ pub(crate) fn is_of_a_forward(frame: &str) -> bool {
     frame.ends_with(" forward")
 }
 
-/// Whether it is of a forward or of a backward, in Python or in PyTorch's C++.
+/// Whether a frame is of a forward or of a backward, in Python or in PyTorch's C++.
 pub(crate) fn is_of_a_pass(frame: &str) -> bool {
     is_of_a_forward(frame) || frame.ends_with("backward") || frame.contains("autograd::Engine")
 }

@@ -10,7 +10,7 @@ use super::library::{answer, cu};
 use crate::backend::Captures;
 use crate::{Result, Stream};
 
-/// The thread's earlier mode.
+/// Restores the thread's earlier capture mode when dropped.
 struct Relaxed(CUstreamCaptureMode);
 
 impl Drop for Relaxed {

@@ -79,7 +79,8 @@ impl Device {
         unsafe { cu!(cuDeviceGetAttribute(&mut value, attribute, self.handle)) }.map(|()| value)
     }
 
-    /// In bytes a second. PyTorch's kernels reach about two thirds of what the bus could carry.
+    /// The speed of the card's memory in bytes a second: two thirds of the bus's,
+    /// as PyTorch's kernels reach.
     pub(super) fn memory_speed(&self) -> Result<f64> {
         let kilohertz = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
         let bits = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
@@ -128,7 +129,7 @@ pub(super) struct Context {
     pub raw: CUcontext,
     spare_events: Mutex<Vec<CUevent>>,
     streams: Mutex<Vec<CUstream>>,
-    /// Those of the other GPUs whose streams have used this one's memory, by ordinal.
+    /// The contexts of the other GPUs whose streams have used this one's memory, by ordinal.
     others: Mutex<FxHashMap<u32, Arc<Context>>>,
     pub epoch: Instant,
 }
@@ -167,7 +168,7 @@ impl Context {
         Ok(others.entry(ordinal).or_insert(context).clone())
     }
 
-    /// Frees arrive on any thread, where another context or none may be current.
+    /// Makes the context current. Frees arrive on any thread, where another context or none may be.
     pub fn enter(&self) -> Result<Entered> {
         // SAFETY: the context is retained.
         unsafe { cu!(cuCtxPushCurrent_v2(self.raw)).map(|()| Entered) }
@@ -254,7 +255,7 @@ impl Signal for CudaEvent {
         unsafe { cu!(cuEventSynchronize(self.raw)) }
     }
 
-    /// It polls, since a thread that waits in the driver holds up those that queue work.
+    /// Polls the event, since a thread that waits in the driver holds up those that queue work.
     fn observe(&self) -> Result<Duration> {
         let _entered = self.context.enter()?;
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;

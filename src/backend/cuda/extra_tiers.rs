@@ -94,7 +94,7 @@ impl ExtraTier for Managed {
     }
 }
 
-/// With peer access, a copy goes from card to card. Without it, the driver takes it through the host.
+/// Another GPU's memory. With peer access a copy goes from card to card, and otherwise through the host.
 pub(super) struct Peer {
     context: Context,
     is_reachable: bool,

@@ -15,7 +15,7 @@ use crate::{Addr, Result, Stream};
 
 const PTX: &str = concat!(include_str!("../../../kernels/fingerprint.ptx"), "\0");
 const THREADS: u64 = 512;
-/// Enough to fill a large GPU twice over.
+/// The most thread blocks in a launch: enough to fill a large GPU twice over.
 const MOST_BLOCKS: u64 = 1056;
 /// The kernels work on pairs of 64-bit words. A slot is one pair: the sum taken, and the sum now.
 const PAIR: u64 = 16;

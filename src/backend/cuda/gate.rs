@@ -18,13 +18,13 @@ use super::pinned::PinnedWords;
 use crate::backend::{self};
 use crate::{Result, Stream, Tier};
 
-/// Then it opens by itself, in case a driver's mapping waits for the very copies that are held.
+/// A closed gate opens by itself after this long, in case a mapping waits for the very copies it holds.
 const LONGEST_CLOSURE: Duration = Duration::from_millis(50);
 const OPEN: u64 = 0;
 const CLOSED: u64 = 1;
 
 pub(super) struct Gate {
-    /// The first is the outbound stream's. The second stays open.
+    /// The outbound stream's word, and the inbound stream's, which always stays open.
     words: Arc<PinnedWords>,
     watchdog: Option<(Sender<()>, JoinHandle<()>)>,
 }
@@ -55,7 +55,7 @@ impl Gate {
     pub fn closed_for<T>(&self, work: impl FnOnce() -> T) -> T {
         self.words[0].store(CLOSED, Ordering::SeqCst);
         if let Some((sender, _)) = &self.watchdog {
-            // If it is full, an opening is due anyway.
+            // If the channel is full, the watchdog is about to open the gate anyway.
             _ = sender.try_send(());
         }
         let outcome = work();

@@ -86,7 +86,7 @@ pub(super) fn check(call: &'static str, answer: CUresult) -> Result<()> {
     }
 }
 
-/// False for "out of memory", which callers can work around.
+/// As `check`, but gives false for "out of memory", which callers can work around.
 pub(super) fn had_memory(call: &'static str, answer: CUresult) -> Result<bool> {
     match answer {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => Ok(false),
@@ -109,7 +109,7 @@ pub(super) fn describe(error: CUresult) -> String {
 pub(super) struct Release(pub c_int);
 
 impl Release {
-    /// The newest that the driver supports. Asking does not start CUDA.
+    /// The newest release that the driver supports. Asking does not start CUDA.
     pub fn of_driver() -> Result<Self> {
         let missing = || Error::NoGpu("NVIDIA's driver (libcuda.so.1) is not installed".into());
         let (_, mut release) = (library().ok_or_else(missing)?, 0);

@@ -36,7 +36,7 @@ use pinned::{Pinned, PinnedWords};
 /// Kept free for what the driver and libraries take outside any allocator, such as kernels that
 /// load at their first launch.
 const LIBRARY_MARGIN: Bytes = Bytes::mib(768);
-/// It added mapped pages of the host's memory, and the calls that steer managed memory.
+/// The release that added mapped pages of host memory, and the calls that steer managed memory.
 const CUDA_12_2: Release = Release(12020);
 
 pub(super) struct Cuda {
@@ -45,7 +45,7 @@ pub(super) struct Cuda {
     context: Arc<Context>,
     pages: Arc<Pages>,
     pinned: Mutex<BTreeMap<Addr, Pinned>>,
-    /// Loaded at their first use.
+    /// The fingerprint and copy kernels, loaded at their first use.
     kernels: Mutex<Option<Arc<Kernels>>>,
     /// What managed memory may come to take of the card.
     managed_cap: Mutex<Bytes>,

@@ -26,14 +26,14 @@ pub(super) struct Pages {
     /// Whether a network card may reach the pages, as NCCL and GPUDirect ask.
     has_rdma: bool,
     table: Mutex<Table>,
-    /// Made at the first copy, since it is pinned.
+    /// The gate for copies. It is made at the first copy, since it needs pinned memory.
     pub gate: OnceLock<Option<Gate>>,
 }
 
 struct Table {
     /// Each mapping of a page, with the page's size. A stitch is a second mapping.
     mapped: BTreeMap<Addr, (Physical, Bytes)>,
-    /// The GPUs that may use them, the owner first.
+    /// The GPUs that may use the mappings, the owner first.
     users: Vec<sys::CUmemAccessDesc>,
     exported: FxHashMap<Physical, Arc<ExportedPage>>,
 }

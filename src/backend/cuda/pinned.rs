@@ -12,7 +12,7 @@ use crate::backend::mapping::{self, GAP, HUGE_PAGE, pointer};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, Result};
 
-/// Makes any machine pin memory as WSL2 has to.
+/// The environment variable that makes the driver allocate pinned memory, as it has to on WSL2.
 const FORCE_DRIVER_MEMORY: &str = "HALOMEM_DRIVER_PINNING";
 
 /// A range that is pinned until this is dropped or [released](Self::release).
@@ -24,7 +24,7 @@ pub(super) struct Pinned {
 }
 
 impl Pinned {
-    /// `None` if there is not enough memory.
+    /// Pins `len` bytes. `None` if there is not enough memory.
     pub fn new(context: &Arc<Context>, len: Bytes) -> Result<Option<Self>> {
         let _entered = context.enter()?;
         // Registering is several times faster, but on WSL2 the GPU would see other addresses.

@@ -29,7 +29,8 @@ unsafe impl Send for CudaSlabKernels {}
 unsafe impl Sync for CudaSlabKernels {}
 
 impl CudaSlabKernels {
-    /// Loading may wait for the device, so it is done before any kernel can wait for the host.
+    /// Loads the kernels. That may wait for the device,
+    /// so it is done before any kernel can wait for the host.
     pub fn load(context: Arc<Context>) -> Result<Self> {
         let (_entered, mut module) = (context.enter()?, null_mut());
         let [mut free_block, mut close_shards, mut return_reserve, mut recall_spares] =

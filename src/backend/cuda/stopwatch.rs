@@ -10,7 +10,7 @@ use super::library::{Release, answer, cu};
 use crate::backend::Stopwatch;
 use crate::{Result, Stream};
 
-/// The first to have `cuEventElapsedTime_v2`.
+/// The first release to have `cuEventElapsedTime_v2`.
 const FIRST_DRIVER: Release = Release(12080);
 
 pub(super) struct EventPair {

@@ -12,7 +12,7 @@ use super::{Node, sysfs};
 use crate::Bytes;
 use crate::backend::sysfs::root;
 
-/// `None` if the library can't tell, or the kernel has no NUMA, for which it invents a node.
+/// The nodes. `None` if hwloc can't tell, or if the kernel has no NUMA, where hwloc invents a node.
 pub(super) fn nodes() -> Option<Vec<Node>> {
     let root = root();
     let known = sysfs::nodes(&root);
@@ -21,7 +21,7 @@ pub(super) fn nodes() -> Option<Vec<Node>> {
     let ours = topology.cpu_binding(CpuBindingFlags::PROCESS).ok()?;
     let node = |object: &TopologyObject| {
         let id = object.os_index()? as u32;
-        // It reports neither free memory nor which of the nearest CPUs are a node's own.
+        // hwloc reports neither free memory nor which of the nearest CPUs are a node's own.
         let known = known.iter().find(|node| node.id == id)?;
         let figure = |attribute: MemoryAttribute<'_>| {
             attribute.best_initiator(object).ok().flatten().map(|(_, figure)| figure)

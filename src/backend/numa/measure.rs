@@ -8,7 +8,7 @@ use crate::Bytes;
 use crate::backend::mapping::{self, HUGE_PAGE, pointer};
 use crate::units::Span;
 
-/// Several times the largest caches.
+/// The size of the buffer that is read: several times the largest caches.
 const BUFFER: Bytes = Bytes::mib(512);
 const LINE: usize = 64;
 const HOPS: usize = 1 << 16;
@@ -44,10 +44,10 @@ fn measure(node: &Node) -> Option<(Bytes, u64)> {
     figures
 }
 
-/// One core is bound by latency, and reads HBM no faster than DRAM. So all of them read.
+/// Measures bandwidth on all `cpus` at once, since one core alone reads HBM no faster than DRAM.
 fn bandwidth(words: &[u64], cpus: &[u32]) -> Option<Bytes> {
     let share = words.len() / cpus.len();
-    // A start that all know spares a barrier, which would hang if a thread could not be made.
+    // An agreed start time replaces a barrier, which would hang if a thread could not be made.
     let start = Instant::now() + Duration::from_micros(1000 + 50 * cpus.len() as u64);
     let ends = on_each(cpus, |index| {
         std::thread::sleep(start.saturating_duration_since(Instant::now()));
@@ -59,7 +59,7 @@ fn bandwidth(words: &[u64], cpus: &[u32]) -> Option<Bytes> {
     Some(Bytes((size_of_val(words) as f64 / time) as u64))
 }
 
-/// Each address depends on the word read before it, so the reads can't overlap.
+/// Measures a read's nanoseconds. Each address depends on the word before, so reads can't overlap.
 fn latency(words: &[u64]) -> u64 {
     let (began, mut state) = (thread_time(), 1u64);
     for _ in 0..HOPS {

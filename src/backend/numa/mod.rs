@@ -29,7 +29,7 @@ pub(crate) enum Outcome {
 ///
 /// Addresses are not checked: callers pass ranges from [`reserve`](Self::reserve).
 pub(crate) trait Chain: Send + Sync {
-    /// The nodes behind it. A replay has none, and no threads either: its job waits for each move.
+    /// The real nodes behind the chain. A replay has none, and no threads: its job waits for each move.
     fn nodes(&self) -> Option<&Nodes>;
     fn depth(&self) -> usize;
     /// What a level could still give.
@@ -53,7 +53,7 @@ fn discover() -> Vec<Node> {
     nodes
 }
 
-/// The nodes with all their figures and their tiers by default, and what is off here.
+/// The nodes with their figures and default tiers, and why they can't be tiered or moved, if so.
 pub(super) fn survey() -> (Vec<Node>, Option<String>) {
     let mut nodes = discover();
     measure::fill_in(&mut nodes);

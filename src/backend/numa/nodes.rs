@@ -65,7 +65,7 @@ impl Nodes {
         self.sampler.0.map(SamplerKind::name)
     }
 
-    /// The nodes, and what is off, in one line.
+    /// The nodes, and any feature that doesn't work here, in one line.
     pub fn describe(&self) -> String {
         let list: Vec<_> = self.levels.iter().map(|level| format_list(&ids(level))).collect();
         let off = match (&self.why_unmoving, &self.sampler.1) {

@@ -225,6 +225,6 @@ pub(super) struct Gpu {
 #[derive(Default)]
 pub(super) struct Gpus {
     pub all: Vec<Gpu>,
-    /// By the name of the frame.
+    /// The exported pages, by the address that names their frame.
     pub exported: FxHashMap<Addr, Arc<ExportedPage>>,
 }

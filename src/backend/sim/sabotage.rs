@@ -18,7 +18,7 @@ pub(super) struct Sabotage {
 
 #[doc(hidden)]
 impl Sim {
-    /// Makes these of the runtime's next calls fail, with no effect. The next one is number 0.
+    /// Makes the calls with these numbers fail, with no effect. The runtime's next call is number 0.
     pub fn fail_calls(&self, failing: Range<u64>) {
         let sabotage = &mut self.account.lock().sabotage;
         (sabotage.calls, sabotage.failing) = (0, failing);
@@ -43,7 +43,7 @@ impl Sim {
 }
 
 impl Sim {
-    /// The start of every call that can fail.
+    /// Counts a call that can fail, and fails it if a test has asked for that.
     pub(super) fn enter(&self, call: &'static str) -> Result<()> {
         let sabotage = &mut self.account.lock().sabotage;
         sabotage.calls += 1;

@@ -70,7 +70,7 @@ static SERVER: Mutex<Option<Server>> = Mutex::new(None);
 static IMPORTS: LazyLock<Imports> = LazyLock::new(Imports::default);
 
 thread_local! {
-    /// What this thread's latest answer points into.
+    /// The descriptors and the ticket that this thread's latest `Shared` points into.
     static SHARED: RefCell<(Vec<i32>, Vec<u8>)> = RefCell::default();
 }
 
@@ -87,7 +87,7 @@ fn with_pool(
     status(|| work(runtime(device)?, pool.key().ok_or_else(nameless)?))
 }
 
-/// For a question that has a plain answer if the device is not open, or after a panic.
+/// Asks something of a device. Gives the default value if the device is not open, or after a panic.
 fn ask<T: Default>(device: u32, question: impl FnOnce(&Device) -> T) -> T {
     let device = process::open_device(device as usize);
     device.and_then(|device| report_once(|| Ok(question(device)))).unwrap_or_default()

@@ -31,8 +31,8 @@ struct Call<'a, 'py> {
 }
 
 impl<'py> Call<'_, 'py> {
-    /// `access` says what it does to the storages of the argument in each place. The new storages among
-    /// those, and among its results, are watched afterwards.
+    /// Makes the call as an operator. `access` says what it does to the storages of the argument in each
+    /// place. The new storages among its arguments and results are watched afterwards.
     fn run(
         self,
         operator: u64,
@@ -52,7 +52,7 @@ impl<'py> Call<'_, 'py> {
         }
         guarded(|| deferred::begin(operator, manner, &operands, false))?;
         let result = function.call(arguments, Some(keywords));
-        // It may have emptied a list, or given a tensor another storage.
+        // List the storages again: the call may have emptied a list, or given a tensor another storage.
         found.clear();
         let listed = result.as_ref().map_or(Ok(()), |result| {
             storages(result, &mut found)?;

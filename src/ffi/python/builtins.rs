@@ -20,7 +20,7 @@ use crate::torch::table::{Access, Operand};
 use crate::torch::{deferred, process};
 
 struct Wrapped {
-    /// As it was, and where it is.
+    /// The original definition, and its place in PyTorch's method table.
     original: PyMethodDef,
     place: *mut PyMethodDef,
     is_method: bool,
@@ -135,8 +135,8 @@ fn definition(owner: &Bound<'_, PyAny>, name: &str) -> Option<*mut PyMethodDef> 
     None
 }
 
-/// Has a built-in of a class or module fix the storage that it is given or, if it `only_reads`, borrow
-/// that. A name that this release lacks is skipped.
+/// Wraps a built-in of a class or module, so that it fixes the storage that it is given or, if it
+/// `only_reads`, borrows it. A name that this release lacks is skipped.
 #[pyfunction]
 pub(super) fn wrap_builtin(owner: &Bound<'_, PyAny>, name: &str, only_reads: bool) -> PyResult<()> {
     let Some(place) = definition(owner, name) else { return Ok(()) };

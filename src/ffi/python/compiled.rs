@@ -23,7 +23,8 @@ fn object_on(device: usize, storage: Storage) -> Option<ObjectId> {
     claims::claimed(storage).filter(|it| it.0.index == device).map(|it| it.1)
 }
 
-/// `None` unless the graph is a forward that saves through our hooks.
+/// Begins to follow a call of a compiled graph.
+/// `None` unless it is a forward that saves through our hooks.
 fn follow(code: &str, arguments: &Bound<'_, PyTuple>) -> PyResult<Option<Run>> {
     if shim::current_saver() != Saver::Us || !process::is_watching() {
         return Ok(None);

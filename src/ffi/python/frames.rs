@@ -8,12 +8,12 @@ use rustc_hash::FxHashMap;
 use super::guards::inside_operator;
 use crate::trace::stacks::{DEEPEST_STACK, source_frame};
 
-/// By the address of a code object, which is kept alive, and a line. `None` for our own frames.
+/// Frames' names, by the address of a code object, which is kept alive, and a line. `None` for our own.
 type Names = FxHashMap<(usize, i32), Option<&'static str>>;
 static NAMES: Mutex<Option<Names>> = Mutex::new(None);
 
-/// Innermost first. It takes the GIL, as PyTorch's own memory history does, so the caller must
-/// hold none of our locks.
+/// The names of this thread's Python frames, innermost first. It takes the GIL, as PyTorch's own memory
+/// history does, so the caller must hold none of our locks.
 pub(super) fn python() -> Vec<&'static str> {
     inside_operator(walk).unwrap_or_default()
 }

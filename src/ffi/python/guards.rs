@@ -12,7 +12,7 @@ use crate::torch::table::{Outcome, Status};
 use crate::{Error, Result};
 
 thread_local! {
-    /// What this thread's latest status points into.
+    /// The message that this thread's latest `Status` points to.
     static MESSAGE: RefCell<CString> = RefCell::default();
 }
 
@@ -22,7 +22,7 @@ pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         .unwrap_or_else(|_| Err(Error::backend("the runtime", "a bug in halomem, described above")))
 }
 
-/// For a call from the shim.
+/// Runs `work` for a call from the shim, and turns an error or a panic into a `Status`.
 pub(super) fn status(work: impl FnOnce() -> Result<()>) -> Status {
     let Err(error) = guarded(work) else { return Status::DONE };
     let outcome = if error.is_out_of_memory() { Outcome::OutOfMemory } else { Outcome::Failed };
@@ -37,7 +37,8 @@ pub(super) fn status(work: impl FnOnce() -> Result<()>) -> Status {
     }
 }
 
-/// For callers that can't fail. A broken context fails every later call too, so say it once.
+/// Runs `work` for a caller that can't fail. Only the first error is printed, since a broken CUDA context
+/// fails every later call too.
 pub(super) fn report_once<T>(work: impl FnOnce() -> Result<T>) -> Option<T> {
     static REPORTED: Once = Once::new();
     let report = |error: &Error| {
@@ -55,7 +56,7 @@ pub(super) fn with_gil<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<T> {
             unsafe { pyo3::ffi::PyGILState_Release(self.0) };
         }
     }
-    // Beneath one of our functions PyO3 takes the GIL for held, though the operator has released it.
+    // Beneath one of our functions PyO3 assumes that the GIL is held, though the operator has released it.
     // SAFETY: both may be called from any thread, the second while the interpreter is running.
     let _held = unsafe {
         (pyo3::ffi::Py_IsInitialized() != 0).then(|| Held(pyo3::ffi::PyGILState_Ensure()))?
@@ -72,7 +73,8 @@ pub(super) fn holds_gil() -> bool {
     unsafe { PyGILState_Check() != 0 }
 }
 
-/// Looks at this thread's frames in the middle of PyTorch's work. `None` if it has none, or on a failure.
+/// Runs `look` with the GIL, in the middle of an operator. `None` if this is no Python thread,
+/// or on failure.
 pub(super) fn inside_operator<T>(look: impl FnOnce(Python<'_>) -> PyResult<T>) -> Option<T> {
     // SAFETY: it may be called from any thread, without the GIL.
     if unsafe { pyo3::ffi::PyGILState_GetThisThreadState() }.is_null() {

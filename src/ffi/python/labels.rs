@@ -42,7 +42,7 @@ pub(super) fn is_tracing() -> bool {
     process::open_devices().any(|device| device.runtime.is_recording())
 }
 
-/// As [`label`], for a trace alone.
+/// As [`label`], but only tells the trace, and binds nothing.
 #[pyfunction]
 pub(super) fn describe(tensor: &Bound<'_, PyAny>, kind: &str, site: &str) -> PyResult<()> {
     let kind = Kind::named(kind).map_err(PyValueError::new_err)?;

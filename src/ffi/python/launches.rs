@@ -15,7 +15,8 @@ use crate::torch::table::{Access, Operand, Recording};
 use crate::torch::{deferred, process, triton};
 use crate::{Addr, Error, Result};
 
-/// A call may be dropped under the runtime's locks, so its function waits here for the GIL.
+/// The functions of dropped `Relaunch`es. Those may be dropped under the runtime's locks, so their
+/// functions wait here until the GIL is held.
 static SPENT: Mutex<Vec<Py<PyAny>>> = Mutex::new(Vec::new());
 
 /// A function that launches a kernel on a list of addresses.
@@ -62,8 +63,9 @@ pub(super) fn pointers_written_by(code: &str) -> Option<Vec<bool>> {
     triton::written_pointers(code)
 }
 
-/// Calls a function that launches `kernel`. It `uses` some tensors, each as a `compat.Use` says.
-/// `relaunch` does the same again, given an address for each one's storage, if it then `is_repeatable`.
+/// Calls a function that launches `kernel`. `uses` has its tensors, and a `compat.Use` for each.
+/// `relaunch` repeats the launch on given addresses,
+/// and is kept if its `is_repeatable` is true afterwards.
 #[pyfunction]
 pub(super) fn call_repeatable<'py>(
     kernel: &Bound<'py, PyAny>,

@@ -154,7 +154,7 @@ mod _native {
         Ok(pythonize::pythonize(py, &with_runtime(py, device, |runtime| Ok(runtime.stats()))?)?)
     }
 
-    /// The bytes of the pieces for work on lists that makes `new` bytes. None if it should run whole.
+    /// The piece size for an operator on lists that allocates `new` bytes, or `None` to run it whole.
     #[pyfunction]
     fn piece_size(new: u64) -> Option<u64> {
         process::open_devices().filter_map(|device| Some(device.piece_size(Bytes(new))?.0)).min()

@@ -18,7 +18,7 @@ pub(super) fn on_notice(callback: Py<PyAny>) {
     process::ON_NOTICE.get_or_init(|| || call_soon(&ON_NOTICE));
 }
 
-/// The device's new ones, each with whether it is a warning.
+/// Takes the device's new notices, each with whether it is a warning.
 #[pyfunction]
 pub(super) fn take_notices(py: Python<'_>, device: usize) -> Result<Vec<(bool, String)>> {
     let split = |notice| match notice {

@@ -18,7 +18,8 @@ use super::torch_api::api;
 use crate::torch::shim;
 use crate::torch::table::Phase;
 
-/// A tensor that was packed as an alias. That keeps no cycle through its node, and lets it be parked.
+/// The script's tensor behind an alias that was packed in its place. Packing an alias avoids a cycle
+/// through the tensor's node, and lets the storage be parked.
 pub(super) struct Original {
     address: usize,
     tensor: Py<PyWeakrefReference>,
@@ -29,7 +30,7 @@ pub(super) struct Original {
 }
 
 type Originals = FxHashMap<usize, SmallVec<[Weak<Original>; 1]>>;
-/// By the address of the tensor's Python object.
+/// The originals, by the address of the tensor's Python object.
 static ORIGINALS: Mutex<Option<Originals>> = Mutex::new(None);
 
 type Unpacked = (Py<PyAny>, bool);
@@ -69,7 +70,7 @@ impl Drop for Original {
     }
 }
 
-/// Whether it is a result of the node that saved it, of which autograd keeps only the content.
+/// Whether the tensor is a result of the node that saved it, of which autograd keeps only the content.
 pub(super) fn is_result(tensor: &Bound<'_, PyAny>, next_node: u64) -> PyResult<bool> {
     let py = tensor.py();
     let node = tensor.getattr(intern!(py, "grad_fn"))?;
@@ -82,7 +83,7 @@ pub(super) fn is_result(tensor: &Bound<'_, PyAny>, next_node: u64) -> PyResult<b
         || node.call_method0(intern!(py, "_sequence_nr"))?.extract::<u64>()? + 1 == next_node)
 }
 
-/// Before the tensor with this Python object gets other data.
+/// Called before the `.data` of the tensor at `address` is replaced, so that backward sees the new data.
 pub(super) fn follow(address: usize) -> PyResult<()> {
     let saved = ORIGINALS.lock().as_ref().and_then(|all| all.get(&address).cloned());
     let Some(saved) = saved else { return Ok(()) };

@@ -13,8 +13,7 @@ pub(super) fn is_short_of_room_for(bytes: u64) -> bool {
         && process::open_devices().any(|device| Bytes(bytes) > device.runtime.capacity() / 2)
 }
 
-/// Says whether this thread's innermost hooks pass what they get on to ours, and gives what was said
-/// before.
+/// Sets whether this thread's innermost hooks pass what they get on to ours, and returns the old value.
 #[pyfunction]
 pub(super) fn pack_recomputed(is_on: bool) -> bool {
     IS_RECOMPUTING.replace(is_on)

@@ -11,7 +11,7 @@ use crate::torch::process;
 use crate::trace::Trace;
 use crate::{Error, Result};
 
-/// The settings and the trace that they record. If they had none, that is a light one at `spare`.
+/// Settings that record a trace, and its path. If they recorded none, it is a light one at `spare`.
 #[pyfunction]
 pub(super) fn with_recording(
     settings: &Settings,
@@ -31,7 +31,7 @@ pub(super) fn with_trace(settings: &Settings, path: PathBuf) -> Settings {
     Settings(settings.0.clone().with_trace(path))
 }
 
-/// The device's trace, if it has one, with all that has happened so far in it.
+/// Flushes the device's trace, if it has one, and returns its path.
 #[pyfunction]
 pub(super) fn flush_trace(py: Python<'_>, device: usize) -> Result<Option<PathBuf>> {
     py.detach(|| guarded(|| Ok(process::device(device)?.runtime.flush_trace())))
@@ -44,7 +44,7 @@ pub(super) fn curve(py: Python<'_>, device: usize) -> Result<String> {
     Ok(serde_json::to_string(&curve).expect("it is plain data"))
 }
 
-/// As JSON.
+/// The analysis of a trace for a report, as JSON.
 #[pyfunction]
 pub(super) fn analyse(py: Python<'_>, trace: PathBuf, device: Option<u32>) -> Result<String> {
     py.detach(|| {

@@ -30,7 +30,7 @@ pub(super) struct Packed {
     /// The tensor, or an alias of it. While the storage is parked that has no data, so nobody else
     /// may ever see it.
     kept: Py<PyAny>,
-    /// `None` if it is the tensor itself.
+    /// The script's tensor, or `None` if `kept` is that tensor itself.
     original: Option<Arc<Original>>,
     version: u64,
     hold: Option<(&'static Device, ObjectId)>,
@@ -88,8 +88,8 @@ fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
     Ok(Packed { kept: alias.unbind(), original, version, hold, is_of_a_graph: false, repacked })
 }
 
-/// We keep parameters themselves, constants that can't move, and inputs with attributes of the
-/// script's. A result of the node that saves it would keep that node alive.
+/// Whether to keep the tensor itself: a parameter, a constant that can't move, or an input with attributes
+/// of the script's. Never a result of the node that saves it, which would keep that node alive.
 fn needs_no_alias(tensor: &Bound<'_, PyAny>, is_tensor: bool) -> PyResult<bool> {
     let (py, api) = (tensor.py(), api());
     // `isinstance` would run Python code, for subclasses that pose as parameters.
@@ -120,7 +120,7 @@ pub(super) fn save(
     device.save(id, site, shim::current_stream(device.index)?)
 }
 
-/// Says that this thread's innermost hooks are these.
+/// Tells the shim that this thread's innermost saved-tensor hooks are ours.
 #[pyfunction]
 pub(super) fn adopt_hooks() {
     // SAFETY: we hold the GIL, under which autograd's engine is not being made.

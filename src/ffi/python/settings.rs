@@ -74,12 +74,13 @@ impl Settings {
         self.0.summary
     }
 
-    /// Whether they name a budget for this backend.
+    /// Whether the settings name a budget for this backend.
     fn has_budget(&self, backend: &str) -> Result<bool> {
         Ok(self.budget(backend)?.is_some())
     }
 
-    /// Gives their budget to the running process. The result is the bytes of the tensors that can't move.
+    /// Gives these settings' budget to the running process.
+    /// Returns the bytes of the tensors that can't move.
     fn change_budget(&self, py: Python<'_>, backend: &str) -> Result<u64> {
         let budget = self.budget(backend)?;
         py.detach(|| guarded(|| Ok(budgets::change(budget)?.0)))
@@ -125,7 +126,8 @@ pub(super) fn survey() {
     process::IS_SURVEY.store(true, Ordering::Relaxed);
 }
 
-/// Asks NVML, because starting CUDA would fix the visible devices before the script sets them.
+/// The memory and the name of the largest GPU. It asks NVML, because starting CUDA would fix the visible
+/// devices before the script sets them.
 fn largest_gpu() -> Option<(Bytes, String)> {
     let nvml = nvml_wrapper::Nvml::init().ok()?;
     let gpu = |index| {

@@ -13,7 +13,7 @@ pub(super) struct SimulatedGpus(Vec<Sim>);
 
 #[pymethods]
 impl SimulatedGpus {
-    /// The process's runtimes are opened on them from now on.
+    /// Makes the simulated GPUs, on which the process's runtimes are opened from now on.
     #[new]
     fn new(count: usize, memory: u64, are_linked: bool) -> Self {
         let first = Sim::new(SimSpec {

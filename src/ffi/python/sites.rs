@@ -19,7 +19,7 @@ type Key = (Code, i32, Code);
 
 #[derive(Clone, Copy)]
 struct Class {
-    /// Whether it is PyTorch's or ours.
+    /// Whether the code is PyTorch's or ours.
     is_skipped: bool,
     is_forward: bool,
     starts_backward: bool,
@@ -27,10 +27,10 @@ struct Class {
 
 #[derive(Default)]
 struct Known {
-    /// Each is kept alive.
+    /// The class of each code object, which is kept alive so that its address stays unique.
     codes: FxHashMap<Code, (Py<PyAny>, Class)>,
     lines: FxHashMap<Key, Line>,
-    /// By the device too.
+    /// The site for each device and key.
     sites: FxHashMap<(usize, Key), SiteId>,
 }
 

@@ -18,8 +18,8 @@ use crate::Result;
 use crate::backend::spawn;
 use crate::torch::process;
 
-/// The thread that got the signal stands still for so long. After that it may be holding a lock that
-/// the summary needs, and goes on.
+/// How long the thread that got the signal pauses. It then goes on, in case it holds a lock that the
+/// summary needs.
 const STANDSTILL_MILLISECONDS: c_int = 500;
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -35,7 +35,8 @@ impl Semaphore {
 }
 
 static SIGNALLED: Semaphore = Semaphore(UnsafeCell::new(MaybeUninit::uninit()));
-/// A forked child has the handler but not its thread, and may be signalled before it knows of the fork.
+/// The id of the process that installed the handler. A forked child has the handler but not its thread,
+/// and may be signalled before it knows of the fork.
 static OWNER: AtomicI32 = AtomicI32::new(0);
 /// What the summary begins with. `None` for no summary.
 static HEADING: Mutex<Option<String>> = Mutex::new(None);

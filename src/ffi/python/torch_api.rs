@@ -51,7 +51,7 @@ impl Api {
         unsafe { Storage::of(self.directly_on(tensor, read).ok()?) }
     }
 
-    /// Likewise for any object: a storage, or a tensor of any class that has one.
+    /// The storage of any object that has one: a storage itself, or a tensor of any class.
     pub fn any_storage(&self, object: &Bound<'_, PyAny>) -> Option<Storage> {
         let (py, kind) = (object.py(), object.get_type());
         if kind.is(&self.tensor_type) || kind.is(&self.parameter_type) {

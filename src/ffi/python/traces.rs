@@ -16,7 +16,8 @@ use crate::{Bytes, Error, Result, Size};
 /// What Umpire starts a QuickPool with.
 const FIRST_BLOCK: Bytes = Bytes::mib(512);
 
-/// The outcome as a table and as data. `progress` gets the events done and their total.
+/// Replays a trace, and returns the outcome as a table and as data. `progress` is called with the events
+/// done and their total.
 #[pyfunction]
 #[pyo3(signature = (trace, settings, *, device, pool, first_block, lifetimes, speeds, ult, progress))]
 #[allow(clippy::too_many_arguments)]
@@ -83,8 +84,8 @@ pub(super) fn replay<'py>(
     Ok((outcome.to_string(), pythonize::pythonize(py, &outcome)?))
 }
 
-/// The report as text and as data. The last of several traces scores a model of the others, and the
-/// model that is written has learnt from all.
+/// Trains a lifetime model on all traces, writes it, and returns a report as text and as data. With
+/// several traces, the report scores a model of the others on the last.
 #[pyfunction]
 pub(super) fn train(
     py: Python<'_>,

@@ -10,18 +10,18 @@ use super::PagedHeap;
 use crate::units::Span;
 use crate::{Bytes, Result};
 
-/// With less than this free beside the margin, allocations keep an eye on the card.
+/// With less than this free beyond the margin, allocations recheck the card's free memory.
 const NEAR: Bytes = Bytes::gib(4);
-/// Those looks take at most this share of the host's time.
+/// Those checks take at most one part in this many of the host's time.
 const TIME_SHARE: u32 = 200;
 
 #[derive(Default)]
 pub(super) struct Margin {
-    /// Beside the backend's own.
+    /// The margin on top of the backend's own.
     extra: Bytes,
     is_near: bool,
     possible: Bytes,
-    /// On the host's clock.
+    /// When the card may be checked again, on the host's clock.
     next_look: Duration,
 }
 
@@ -38,7 +38,7 @@ impl PagedHeap {
         Ok(())
     }
 
-    /// A later window leaves out a page at each end, so that no block can lie in two.
+    /// The windows, each but the first less a page at each end, so that no block can lie in two.
     pub(super) fn usable_windows(&self) -> impl Iterator<Item = Span> + use<> {
         let (page, mut windows) = (self.page, self.windows.clone());
         windows[1..].iter_mut().for_each(|it| *it = it.skip(page).prefix(it.len - page * 2));
@@ -70,7 +70,7 @@ impl PagedHeap {
         self.margin.is_near || self.committed() > self.capacity
     }
 
-    /// Measures the capacity again, unless that was done only just now. False then.
+    /// Measures the capacity again. False, and no measurement, if the last was too recent.
     pub fn look_at_the_card(&mut self) -> Result<bool> {
         let Some(began) = self.backend.host_clock() else {
             return self.measure_capacity().map(|()| true);
@@ -84,7 +84,7 @@ impl PagedHeap {
         Ok(true)
     }
 
-    /// The capacity that no budget would give, as it was last measured.
+    /// The capacity that the heap could have with no budget, as it was last measured.
     pub fn possible_budget(&self) -> Bytes {
         self.margin.possible
     }

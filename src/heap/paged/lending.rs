@@ -12,7 +12,7 @@ use crate::units::{Spans, prefix};
 use crate::{Bytes, Result, Stream};
 
 impl PagedHeap {
-    /// As much of `len` as there is, in multiples of `unit`, which is a multiple of the page.
+    /// Lends as much of `len` as there is, in multiples of `unit`, which is a multiple of the page.
     pub fn lend(
         &mut self,
         len: Bytes,

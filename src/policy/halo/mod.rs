@@ -20,7 +20,7 @@ use record::{RebuildCosts, Slot};
 
 /// A job that never ends a pass must not grow its record for ever.
 const LONGEST_PASS: usize = 1 << 19;
-/// Bytes a second, until a copy has been timed: about PCIe 4.
+/// The link's speed in bytes a second, until a copy has been timed: about PCIe 4.
 const ASSUMED_LINK: f64 = 25e9;
 
 pub(crate) struct Halo {
@@ -29,7 +29,7 @@ pub(crate) struct Halo {
     recompute: bool,
     /// How many passes rebuilding has made spill, up to `MOST_SPILLS`.
     spills: u32,
-    /// Bytes a second, if the user has said.
+    /// The link's speed in bytes a second, if the user has set it.
     link: Option<f64>,
     rebuild_costs: RebuildCosts,
     plans: PlanCache,
@@ -67,7 +67,7 @@ impl Halo {
         })
     }
 
-    /// In bytes a second.
+    /// The link's speed in bytes a second.
     fn link(&self, view: &View<'_>) -> f64 {
         self.link.or(view.link).unwrap_or(ASSUMED_LINK)
     }
@@ -190,7 +190,7 @@ impl Policy for Halo {
         };
         let (room, plan) = (pass.room(course, view), &course.plan);
         match (course.known.exact, plan.write_backs.is_empty() && plan.drops.is_empty()) {
-            // A pass that fits is never pushed.
+            // A pass that fits needs no room made for it.
             (true, true) => Bytes::ZERO,
             (true, false) => room + tolerance(self.headroom.of(view.capacity())),
             // This pass may be the largest yet.

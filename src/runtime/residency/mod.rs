@@ -15,7 +15,7 @@ pub(super) use copying::{Copying, Switching};
 pub(crate) use in_place::Levels;
 pub(super) use in_place::{InPlace, NumaThreads};
 
-/// One of the two ways. What has a default is needed by only one of them.
+/// A way to move objects: `Copying` or `InPlace`. Only one of them needs each method with a default.
 pub(super) trait Residency: Sync {
     /// Whether an object leaves by a copy on a stream, so that its fast memory can be had at any time
     /// that it is out of use.
@@ -27,10 +27,11 @@ pub(super) trait Residency: Sync {
     /// Tells the policy, and starts the moves that it asks for.
     fn notify(&self, state: &mut State, event: Event, stream: Stream) -> Result<()>;
 
-    /// Before a parked object with no fast block is used.
+    /// Prepares a parked object that has no fast block for use, bringing it in if the policy wants that.
     fn bring_back(&self, state: &mut State, id: ObjectId, at: &mut At<'_>) -> Result<()>;
 
-    /// A switch point. If it has stopped for a task of the policy's, `State::end_switch` is to follow that.
+    /// Handles a switch point. If it returns a task of the policy's,
+    /// run that and then `State::end_switch`.
     fn switch(
         &self,
         state: &mut State,
@@ -38,22 +39,22 @@ pub(super) trait Residency: Sync {
         at: &mut At<'_>,
     ) -> Result<Option<Task>>;
 
-    /// The uses of the last switch point have ended.
+    /// Ends the uses of the last switch point.
     fn end_uses(&self, _state: &mut State, _at: &mut At<'_>) -> Result<()> {
         Ok(())
     }
 
-    /// An object has been bound while it is out of use.
+    /// Called when an object has been bound while it is out of use.
     fn enlist(&self, _state: &mut State, _id: ObjectId, _at: &mut At<'_>) -> Result<()> {
         Ok(())
     }
 
-    /// Leaves a bound object for good where its owner points.
+    /// Unbinds an object, which stays for good at the address that its owner has.
     fn unbind(&self, state: &mut State, id: ObjectId, _stream: Stream) -> Result<()> {
         state.forget_binding(id)
     }
 
-    /// A call of the backend's has failed, and the device is idle.
+    /// Repairs the state after a backend call has failed. The device is idle.
     fn recover(&self, _state: &mut State) -> Result<()> {
         Ok(())
     }

@@ -49,7 +49,7 @@ impl Memory {
         None
     }
 
-    /// It times out after one look, so that every race with the reply is explored.
+    /// Requests a block, and times out after one look, so that every race with the reply is explored.
     fn take(&self, index: usize) -> Result<u64, Reason> {
         let number = self.enter(index).ok_or(Reason::Timeout)?;
         self.send(index, number, TAKE_BLOCK, 1);
@@ -67,7 +67,7 @@ impl Memory {
         Ok(reply & VALUE)
     }
 
-    /// False if the box was not free.
+    /// Frees a block. False if the box was not free.
     fn give(&self, index: usize, block: u64) -> bool {
         let Some(number) = self.enter(index) else { return false };
         self.send(index, number, GIVE_BLOCK, block);

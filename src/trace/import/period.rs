@@ -8,7 +8,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use crate::trace::stacks::is_of_a_forward;
 use crate::trace::{Action, Event, Object, Trace};
 
-/// Fewer repeats tell no period, and would not change which objects are permanent.
+/// The fewest repeats that count as steps. Fewer show no period, and would not change what is permanent.
 const FEWEST_STEPS: usize = 3;
 const MOST_TRIED: usize = 32;
 
@@ -33,8 +33,8 @@ pub(super) fn mark_steps(mut trace: Trace) -> Trace {
     trace
 }
 
-/// The events that steps end before. Each step begins with an allocation that comes once in each. The
-/// rarest such one belongs to the outermost loop.
+/// The events before which steps end. Each step begins with an allocation that occurs once in every step,
+/// and the rarest such allocation belongs to the outermost loop.
 fn step_ends(trace: &Trace) -> Option<Vec<usize>> {
     let objects: Vec<&Object> = trace.objects.iter().filter(|object| !object.inherited).collect();
     // Sizes may follow the batch, so they count only where stacks tell too little.
@@ -73,7 +73,7 @@ fn step_ends(trace: &Trace) -> Option<Vec<usize>> {
     earliest.into_values().take(MOST_TRIED).find_map(steps_from)
 }
 
-/// Whether all of them come from one line of a model's forward, as those of a layer do.
+/// Whether all these objects come from one line of a model's forward, as those of a layer do.
 fn is_one_call(trace: &Trace, objects: &[&Object]) -> bool {
     let mut shared: Vec<&str> = trace.stack(objects[0]).filter(|it| is_of_a_forward(it)).collect();
     for object in objects {

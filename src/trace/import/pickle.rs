@@ -14,21 +14,21 @@ use crate::trace::builder::Built;
 const DEEPEST: usize = 64;
 /// Keys after this many are not looked at.
 const MOST_KEYS: usize = 64;
-/// With the arena's, this bounds the memory that a pickle can take.
+/// The most values in a pickle, which bounds the memory that it can take.
 const MOST_VALUES: usize = 1 << 27;
-/// A snapshot's bytes for each value are at least these, once it has so many values. Empty containers
-/// and items of one byte would take a hundred times their file.
+/// Beyond `FEW_VALUES`, a pickle must have this many bytes for each value. Empty containers and items of
+/// one byte would otherwise take a hundred times their file's size.
 const LEAST_BYTES: usize = 2;
 const FEW_VALUES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Value {
     Int(i64),
-    /// Its offset and length.
+    /// A string, by its offset and length.
     Text(u32, u32),
     /// A list, a tuple or a set.
     List(u32),
-    /// Its items are keys and values in turn.
+    /// A dictionary, whose items are keys and values in turn.
     Dict(u32),
     /// Data that no importer needs.
     Other,

@@ -33,7 +33,7 @@ struct Importer<'a> {
     stacks: FxHashMap<Value, StackId>,
 }
 
-/// Of the GPU that is `wanted`, if the snapshot has it.
+/// Reads the trace of the `wanted` GPU, if the snapshot has it.
 pub(super) fn read(bytes: &[u8], wanted: Option<u32>) -> Result<Trace, Damage> {
     let pickle = &Pickle::parse(bytes)?;
     let segments = pickle.list(pickle.root, "segments").ok_or_else(|| {

@@ -12,7 +12,7 @@ use crate::trace::builder::Built;
 /// The header has to be within this many bytes of the start.
 const LONGEST_PREAMBLE: usize = 16 << 10;
 
-/// Each of a row's cells takes memory, even an empty one.
+/// The longest row allowed, since each of its cells takes memory, even an empty one.
 const LONGEST_ROW: Bytes = Bytes::mib(1);
 
 /// The names that a column goes by, and whether it has to be there.
@@ -95,7 +95,7 @@ impl<'a, const N: usize> Table<'a, N> {
                 has_decimal_comma: self.delimiter == b';',
             });
             let is_blank = || (0..record.len()).all(|at| text(at).is_empty());
-            // A spreadsheet's errors start with the same sign.
+            // A spreadsheet's errors, such as `#N/A`, start with `#` too.
             let is_comment =
                 text(0).starts_with("# ") || (record.len() == 1 && text(0).starts_with('#'));
             let is_header = |cell: &Cell<'_>| cell.text.eq_ignore_ascii_case(cell.column);

@@ -47,7 +47,7 @@ struct Arguments<'a> {
 struct Importer {
     builder: Builder,
     live: Addresses<(u64, u64)>,
-    /// In order of appearance, because their addresses differ between runs.
+    /// A made-up stack for each allocator, numbered by appearance since addresses differ between runs.
     allocators: rustc_hash::FxHashMap<u64, StackId>,
     began: Option<f64>,
 }
@@ -121,7 +121,7 @@ fn from_json<'a, T: Deserialize<'a>>(json: &'a str) -> Built<T> {
     })
 }
 
-/// A frame to a line, without its number and the absolute addresses that differ between runs.
+/// Parses a backtrace, one frame to a line, without the numbers and addresses that differ between runs.
 fn stack(stacks: &mut Stacks, backtrace: &str) -> StackId {
     let is_stable = |word: &&str| {
         let word = word.trim_matches(['[', ']']);

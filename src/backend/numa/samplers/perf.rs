@@ -13,10 +13,10 @@ use crate::backend::mapping::SMALL_PAGE;
 use crate::units::Span;
 use crate::{Addr, Bytes};
 
-/// Samples in a second, for each thread. One takes a few microseconds.
+/// Samples in a second, for each thread. Each sample takes a few microseconds.
 const FREQUENCY: u64 = 1000;
 const BUFFER: Bytes = Bytes::kib(16);
-/// Each takes a file descriptor, of which the job may need the rest.
+/// The most threads that are sampled. Each takes a file descriptor, and the job may need the rest.
 const MOST_THREADS: usize = 128;
 /// Loads that take fewer cycles were served by a cache, and gain nothing from fast memory.
 const LEAST_LATENCY: u64 = 64;
@@ -80,7 +80,7 @@ impl Threads {
         self.open.retain(|thread, _| threads.contains(thread));
         for thread in threads {
             if self.open.len() < MOST_THREADS && !self.open.contains_key(&thread) {
-                // It may have ended, or the buffers may have used up what can be locked.
+                // A failure is ignored: the thread may have ended, or lockable memory may have run out.
                 self.open.extend(self.attach(thread).ok().map(|rings| (thread, rings)));
             }
         }
@@ -98,12 +98,12 @@ impl Hardware {
         let threads = if let Some(unit) = intel.iter().find(|unit| has(unit, "mem-loads")) {
             let mut loads = event(unit, Some("mem-loads"), &[("ldlat", LEAST_LATENCY)])?;
             loads.precise_ip(SampleSkid::RequestZero);
-            // From Sapphire Rapids on, the kernel demands it.
+            // From Sapphire Rapids on, the kernel demands this auxiliary event as the group's leader.
             let helper =
                 has(unit, "mem-loads-aux").then(|| event(unit, Some("mem-loads-aux"), &[]));
             Threads::new(loads, helper.transpose()?)
         } else if units.join("ibs_op").exists() {
-            // It can leave out the kernel's own work only with this filter, and never a hypervisor's.
+            // IBS can leave out the kernel's own work only with this filter, and never a hypervisor's.
             let mut ops = event(&units.join("ibs_op"), None, &[("swfilt", 1)])?;
             ops.exclude_hv(false);
             Threads::new(ops, None)
@@ -162,7 +162,7 @@ impl Faults {
     }
 }
 
-/// Page faults alone. They tell only memory that has been used from memory that never was.
+/// A sampler of page faults alone. They only tell memory that has been used from memory that never was.
 pub(super) struct FirstTouch {
     faults: Faults,
     touched: FxHashMap<Addr, Bytes>,

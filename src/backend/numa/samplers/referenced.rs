@@ -25,17 +25,18 @@ const PIECE: Bytes = Bytes::mib(8);
 const READ_AHEAD: usize = 256;
 
 pub(super) struct Referenced {
-    /// In seconds.
+    /// The seconds between clearing the bits and reading them.
     window: f64,
     round: u64,
     /// Where the next round starts, if there are too many ranges for one.
     next: usize,
-    /// They show a first touch that falls between two windows.
+    /// Page faults, which show a first touch that falls between two windows.
     faults: Option<Faults>,
 }
 
 impl Referenced {
-    /// Tries it on a few pages, since a kernel or a sandbox may only pretend to clear the bits.
+    /// Opens the sampler after a trial on a few pages:
+    /// a kernel or sandbox may only pretend to clear the bits.
     pub fn open() -> Result<Self, String> {
         let start = mapping::map(SMALL_PAGE * 32, SMALL_PAGE).ok().flatten();
         let whole = Span::new(start.ok_or("there is no address space left")?, SMALL_PAGE * 32);
@@ -79,14 +80,14 @@ impl Sampler for Referenced {
             let fresh = fresh.as_ref().map_or(0.0, |shares| shares[index]);
             readings[first + index] = Some(share.max(fresh).min(1.0));
         }
-        // Gently, or the window's own swings would drown the differences between ranges.
+        // Adapt the window gently, or its own swings would drown the differences between ranges.
         let factor = (fast_share.clamp(0.15, 0.6) * all.max(1.0) / seen).sqrt().clamp(0.8, 1.25);
         self.window = (self.window * factor).clamp(SHORTEST_WINDOW, LONGEST_WINDOW);
         readings
     }
 }
 
-/// The bytes of each range that are used within a `window`, of which `wait` passes the rest.
+/// The bytes of each range that are used within a `window`. `wait` sleeps for what is left of that.
 fn watch(spans: &[Span], window: Duration, wait: impl Fn(Duration)) -> io::Result<Vec<Bytes>> {
     let smaps = BufReader::with_capacity(READ_AHEAD, File::open("/proc/self/smaps")?);
     // smaps has one total for each mapping. Neighbours with different advice are never one, and
@@ -107,8 +108,8 @@ fn watch(spans: &[Span], window: Duration, wait: impl Fn(Duration)) -> io::Resul
     referenced
 }
 
-/// Sums each range's mappings. At the end of the mapping in front of a range that has not been
-/// cleared, it has `clear` do that for some of those ahead, and say for how many.
+/// Sums the referenced bytes of each range's mappings. Just before the reader reaches a range whose bits
+/// are not cleared yet, it calls `clear`, which clears some of the ranges ahead and says how many.
 pub(super) fn read(
     mut smaps: impl BufRead,
     spans: &[Span],

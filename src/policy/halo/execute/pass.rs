@@ -12,11 +12,11 @@ use crate::policy::recompute::Quote;
 use crate::policy::{Move, Object, View};
 use crate::{Bytes, Kind, ObjectId};
 
-/// Copies end in order, so only the oldest are worth asking about.
+/// How many releases one switch point asks for. Copies end in order, so only the oldest are worth it.
 const RELEASES_AT_ONCE: usize = 2;
-/// The room that is left to spare in a pass whose sizes are only predicted.
+/// How many times the headroom is left free in a pass whose sizes are only predicted.
 const PREDICTED_HEADROOMS: u64 = 3;
-/// Recipes are kept once the predicted peak is within one part in this many of the budget.
+/// Recipes are kept once the predicted peak leaves less free than the budget divided by this.
 const DOUBT: u64 = 16;
 
 #[derive(Default)]
@@ -29,14 +29,14 @@ pub(crate) struct RunningPass {
     pub(super) size_estimate: SizeEstimate,
     pub(super) recipes: Recipes,
     pub(super) prefetches: Prefetches,
-    /// What the plan counts as gone but still has fast memory, in the order in which its copies end.
+    /// The objects that the plan counts as gone but still have fast memory, in the order of their copies.
     pub(super) written: VecDeque<ObjectId>,
-    /// State that is to follow them.
+    /// State that is waiting to be written back after those.
     pub(super) backlog: Backlog<ObjectId>,
     pub largest: Bytes,
     /// What was evicted because the plan did not make enough room, and is still away.
     pub(super) off_plan: Vec<ObjectId>,
-    /// If its own plan did not make enough room, the most that proved too little to make up for it.
+    /// If the pass's exact plan made too little room, the most extra evicted bytes that still fell short.
     pub shortfall: Option<Bytes>,
     /// Whether passes like it do not fit as they are.
     pub is_tight: bool,
@@ -100,7 +100,7 @@ impl RunningPass {
         self.work_off_backlog(view, moves);
     }
 
-    /// The gap that an object is in, or is about to begin.
+    /// The gap that a slot's object is in or is about to begin, as the slot and its accesses so far.
     pub(super) fn gap(&self, slot: usize) -> (usize, u32) {
         (slot, self.recorder.record.slots[slot].accesses)
     }
@@ -137,8 +137,8 @@ impl RunningPass {
         }
     }
 
-    /// In a pass of new sizes: the peak to expect during the first of some gaps, and the bytes of the
-    /// others that should leave first.
+    /// For a pass of new sizes, the peak to expect during the first planned gap among `gaps`, and the
+    /// bytes of the cheaper moves that come before it.
     fn outlook(&self, gaps: RangeInclusive<(usize, u32)>) -> Option<(Bytes, Bytes)> {
         let Course { record, plan, .. } = self.course.as_ref()?;
         let (_, &rung) = plan.rungs.range(gaps).next()?;
@@ -196,7 +196,7 @@ impl RunningPass {
         if is_predicted && !self.outlook(gap..=gap).is_some_and(is_too_much) {
             return;
         }
-        // One that has a recipe can wait until its room is needed.
+        // An object that has a recipe can wait until its room is needed.
         let is_beyond_plan = is_predicted && !was_fetched && !object.may_drop;
         if plan.dropped_slots.contains_key(&slot) && !was_fetched {
             // It is written back instead if no recipe was offered for it.
@@ -211,8 +211,8 @@ impl RunningPass {
         }
     }
 
-    /// Lets the bound objects go whose copies have ended. Left until their room is needed, they
-    /// would fill every hole, and most allocations would have to be stitched.
+    /// Releases the fast memory of bound objects whose copies have ended. Left until their room is needed,
+    /// they would fill every hole, and most allocations would have to be stitched.
     pub fn release_written(&mut self, view: &View<'_>, moves: &mut Vec<Move>) {
         self.written.retain(|&id| view.object(id).is_some_and(|object| object.in_fast));
         let present = self.written.iter().filter_map(|&id| view.object(id));

@@ -6,20 +6,20 @@ use crate::policy::halo::plan::Prefetch;
 use crate::policy::{Move, Object, View};
 use crate::{Bytes, ObjectId};
 
-/// How many accesses before its use an object is asked back that the plan did not send away.
+/// An object that was evicted outside the plan is prefetched this many accesses before its use.
 pub(super) const UNPLANNED_LEAD: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Prefetches {
-    /// The index of the next among the plan's.
+    /// The index of the next of the plan's prefetches.
     next: usize,
-    /// Those that are due and have not found room yet.
+    /// The prefetches that are due and have not found room yet.
     pub due: BTreeSet<Prefetch>,
-    /// Those of objects that were evicted beyond the plan, and are not due yet.
+    /// The prefetches, not due yet, of objects that were evicted outside the plan.
     unplanned: BTreeSet<Prefetch>,
     /// The slots of the activations that were evicted.
     pub evicted: BTreeSet<usize>,
-    /// Those of a pass of new sizes, each after the access that needs it.
+    /// In a pass of new sizes, the evicted activations, as pairs of the next access and the slot.
     pub by_need: BTreeSet<(usize, usize)>,
     /// The slot of the activation that was fetched last.
     pub last_fetched: usize,
@@ -33,12 +33,13 @@ impl Prefetches {
         self.by_need.clear();
     }
 
-    /// For an object that has left beyond the plan, and is `needed` at that access.
+    /// Schedules a prefetch for an object that was evicted outside the plan,
+    /// and is `needed` at that access.
     pub fn add(&mut self, slot: usize, needed: usize) {
         self.unplanned.insert(Prefetch { needed, at: needed.saturating_sub(UNPLANNED_LEAD), slot });
     }
 
-    /// One more among `planned` that is due by interval `now`, for one of the first `slots`.
+    /// Takes the next of `planned` that is due by interval `now`, among those for the first `slots` slots.
     pub fn take_planned(
         &mut self,
         planned: &[Prefetch],
@@ -59,7 +60,7 @@ impl Prefetches {
         self.due.is_empty() && self.next == planned.len()
     }
 
-    /// Asks for what is due. `objects` has the one in each slot.
+    /// Asks for the prefetches that are due. `objects` maps each slot to its object.
     pub fn ask(
         &mut self,
         now: usize,
@@ -74,7 +75,8 @@ impl Prefetches {
         moves.extend(self.due.iter().map(|prefetch| Move::Prefetch(objects[prefetch.slot])));
     }
 
-    /// What is still away of `by_need`, each with the access that needs it. `None` if nothing is.
+    /// The objects of `by_need` that are still away, each with the access that needs it.
+    /// `None` if none is.
     pub fn away(
         &mut self,
         now: usize,

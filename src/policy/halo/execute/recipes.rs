@@ -12,13 +12,13 @@ use crate::policy::halo::plan::{EXPOSED_COPY, LONGEST_CHAIN};
 use crate::policy::recompute::Quote;
 use crate::{Bytes, ObjectId};
 
-/// A rebuild may bring back one part in this many of the budget, and take as much for its work.
+/// The budget divided by this limits both what a rebuild brings back and its scratch memory.
 const CHAINS_PER_BUDGET: u64 = 8;
-/// What lies within one part in this many of the top of the stack is about to be needed.
+/// An object is about to be needed if its height is within the budget divided by this of `top`.
 const NEARNESS: u64 = 16;
 
 struct Saved {
-    /// The bytes with recipes that the pass had saved before it.
+    /// The object's place on the stack of saves: the bytes with recipes that were saved before it.
     height: Bytes,
     /// What its recipe reads, and what has a recipe that reads it.
     neighbours: Vec<ObjectId>,
@@ -27,7 +27,7 @@ struct Saved {
 #[derive(Default)]
 pub(super) struct Recipes {
     saved: FxHashMap<ObjectId, Saved>,
-    /// The cheapest first, and of equal ones the oldest.
+    /// The objects that could be dropped, cheapest first and then oldest first.
     candidates: BTreeSet<(u32, ObjectId)>,
     total: Bytes,
     /// The height of the latest access.

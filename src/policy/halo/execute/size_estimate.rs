@@ -4,7 +4,8 @@ use crate::policy::halo::plan::Rung;
 use crate::policy::halo::record::PassRecord;
 use crate::{Bytes, Kind};
 
-/// The bytes that each has saved in the current forward. Accumulated batches differ in size.
+/// Compares the bytes that the two passes have saved in the current forward. Earlier forwards are left
+/// out, since accumulated batches differ in size.
 #[derive(Default)]
 pub(super) struct SizeEstimate {
     /// The first slot of that forward.
@@ -15,7 +16,7 @@ pub(super) struct SizeEstimate {
 }
 
 impl SizeEstimate {
-    /// The pass has saved the object in `slot`.
+    /// Notes that the pass has saved the object in `slot`.
     pub fn saved(&mut self, slot: usize, so_far: &PassRecord, known: Option<&PassRecord>) {
         if self.is_backward {
             *self = Self { first: so_far.slots.len() - 1, ..Self::default() };
@@ -47,7 +48,7 @@ impl SizeEstimate {
         (so_far.demand_at[now] + self.scaled(rise)).saturating_sub(rung.covered)
     }
 
-    /// What bytes of the known pass come to in this one.
+    /// Scales bytes of the known pass to the running one.
     pub fn scaled(&self, bytes: Bytes) -> Bytes {
         match self.known {
             Bytes::ZERO => bytes,

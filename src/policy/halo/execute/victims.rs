@@ -1,4 +1,4 @@
-//! What gives up its room when that is needed.
+//! Choosing the object to evict or drop when room is needed.
 
 use super::pass::RunningPass;
 use super::prefetches::UNPLANNED_LEAD;
@@ -10,7 +10,8 @@ use crate::{Bytes, Kind, ObjectId};
 const URGENT: usize = 4;
 
 impl RunningPass {
-    /// What to drop for room that is needed now. What the plan counts as gone goes first.
+    /// The object to drop for room that is needed now.
+    /// `None` while one that the plan sends away can leave.
     pub fn victim_to_drop(&mut self, view: &View<'_>) -> Option<ObjectId> {
         let is_ready = |&id: &ObjectId| view.may_evict(id);
         if self.written.iter().any(is_ready) || self.backlog.has(is_ready) {
@@ -73,8 +74,8 @@ impl RunningPass {
         self.off_plan.push(victim);
     }
 
-    /// What the known pass takes until its next switch point, less what parked objects
-    /// will give up by themselves.
+    /// The room that the known pass takes until its next switch point, less what parked objects will give
+    /// up by themselves.
     pub fn room(&self, course: &Course, view: &View<'_>) -> Bytes {
         let (Course { record: known, plan, .. }, now) = (course, self.recorder.position());
         let next = known.switch_points.partition_point(|&point| point <= now);
@@ -97,8 +98,8 @@ impl RunningPass {
     }
 }
 
-/// Such an activation has been idle long, but is about to be used. And its room can be had only once the
-/// link has got to it, behind all that is needed sooner.
+/// Whether an activation has been prefetched. It is a poor victim: it is about to be used, and its room is
+/// free only once its copy has ended, behind all that are needed sooner.
 fn was_prefetched(object: Object) -> bool {
     object.kind == Kind::Activation && object.in_slow
 }

@@ -14,7 +14,7 @@ use crate::{Bytes, Kind, ObjectId, SiteId, Tier};
 
 /// A job that never ends a pass must not grow its record for ever.
 const LONGEST_CYCLE: usize = 1 << 17;
-/// What an object without hints is taken for: written once, and read once.
+/// The accesses assumed for an object without hints: one write and one read.
 const UNANNOUNCED: u32 = 2;
 /// A score that is surely under this is taken for no use at all.
 const IDLE: f64 = 0.05;
@@ -29,9 +29,9 @@ pub(super) struct Item {
     /// How often all of it is read or written.
     pub accesses: u32,
     pub alive: Range<usize>,
-    /// For one that dies in the next cycle, where the same object of the last cycle died in this.
+    /// For an object that outlives the cycle, when to expect its death in the next, going by the last.
     pub lingers_until: usize,
-    /// On the runtime's clock.
+    /// How long it lived, on the runtime's clock.
     pub lifetime: u64,
     /// Whether it lived through the whole cycle.
     pub is_resident: bool,
@@ -39,7 +39,7 @@ pub(super) struct Item {
 }
 
 pub(super) struct Cycle {
-    /// One for each allocation.
+    /// The cycle's signature at each allocation.
     pub signatures: Vec<Signature>,
     /// The allocations in order, then the older objects that could move.
     pub items: Vec<Item>,
@@ -85,7 +85,8 @@ impl Cycle {
         self.items.iter().map(Item::traffic).sum()
     }
 
-    /// For a ranking: each item as one gap, as long as the mean time between its accesses.
+    /// The cycle as a `PassRecord` for ranking: each item is one gap,
+    /// idle for its mean time between accesses.
     pub fn as_trace(&self) -> PassRecord {
         let slot = |item: &Item| {
             let Item { size, kind, site, accesses, .. } = *item;
@@ -187,7 +188,7 @@ impl CycleRecorder {
         let Self { began, signatures, mut items, new, accesses, lingered, .. } =
             std::mem::replace(self, next);
         let (end, length) = (items.len(), view.now() - began);
-        // What the items hold now is theirs to divide. The rest is held by small, old objects.
+        // The room includes what the items hold now. The rest is held by small, old objects.
         let mut room = view.room_on(0);
         for object in new.keys().filter_map(|&id| view.object(id)) {
             let item = &mut items[new[&object.id]];

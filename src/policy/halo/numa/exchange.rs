@@ -1,4 +1,4 @@
-//! Trading places by sampled hotness, so that each level holds the hottest of what is left for it.
+//! Swapping objects between levels by sampled hotness, so that hotter ones end up on faster levels.
 
 use crate::policy::{Move, Resident};
 use crate::{Bytes, ObjectId};
@@ -6,8 +6,8 @@ use crate::{Bytes, ObjectId};
 /// How much hotter an object must surely be than those that it pushes out.
 const MARGIN: f64 = 1.25;
 
-/// `rooms` has the free bytes on each level. Only objects that `may_change_tier` enter or leave the
-/// first.
+/// Asks for moves that swap hot objects with colder ones above them. `rooms` has the free bytes on each
+/// level. Only objects that `may_change_tier` enter or leave level 0.
 pub(super) fn exchange(
     mut objects: Vec<Resident>,
     mut rooms: Vec<Bytes>,
@@ -37,7 +37,7 @@ pub(super) fn exchange(
     }
 }
 
-/// How many of the last of `here` have to leave for `hot`, if it is worth that.
+/// How many objects from the cold end of `here` have to leave for `hot`. `None` if that isn't worth it.
 fn victims(hot: &Resident, here: &[Resident], mut room: Bytes) -> Option<usize> {
     let (least, mut lost) = (hot.score.at_least() / MARGIN, 0.0);
     let mut coldest = here.iter().rev().take_while(|cold| cold.score.at_most() < least);
@@ -73,7 +73,7 @@ mod tests {
             Self { objects: (0..100).map(object).collect(), random: seed }
         }
 
-        /// The number of moves.
+        /// Runs rounds of sampling and exchange, and returns the number of moves.
         fn run(&mut self, rounds: usize, chance: impl Fn(u64) -> f64) -> usize {
             let mut count = 0;
             for _ in 0..rounds {

@@ -6,21 +6,21 @@ use super::cycle::{Cycle, Item};
 use crate::policy::halo::plan::Levels;
 use crate::{Bytes, Tier};
 
-/// How much a long life counts against an object. Where memory is short only at one peak it
-/// shouldn't, and where it is short throughout it should in full, so each is tried.
+/// The powers of its lifetime by which an object's accesses are divided to rank it. 0 suits memory that is
+/// short only at one peak, and 1 memory that is short throughout, so each is tried.
 const LIFETIME_POWERS: [f64; 4] = [0.0, 0.25, 0.5, 1.0];
 
 pub(super) struct Choice {
-    /// For each item.
+    /// For each item, whether it gets fast memory.
     pub is_fast: Vec<bool>,
     /// The traffic that the fast tier gets.
     pub traffic: f64,
-    /// The most that it holds of the objects that are born in the cycle.
+    /// The most that the fast tier holds of the objects that are born in the cycle.
     pub new_peak: Bytes,
 }
 
-/// Keeps within `limit`, unless the items whose tier is `fixed` exceed it. With `scores`, the lowest
-/// go first.
+/// Chooses the items for the fast tier, within `limit` unless those whose tier is `fixed` exceed it. With
+/// `scores`, the lowest-scoring get fast memory first.
 pub(super) fn choose(
     cycle: &Cycle,
     limit: Bytes,
@@ -42,7 +42,7 @@ pub(super) fn choose(
             let (item, size) = (&items[index], items[index].size.0 as i64);
             let at = |time| peaks.partition_point(|&peak| peak < time);
             let spans = lives(item).map(|life| at(life.start)..at(life.end));
-            // The two overlap if it is still alive when the next of its kind is born.
+            // The two spans overlap if the item is still alive when its successor is born.
             let mut add = |bytes: i64| {
                 spans.iter().for_each(|span| left.add(span.clone(), bytes));
                 spans.iter().map(|span| left.min(span.clone())).fold(i64::MAX, i64::min)

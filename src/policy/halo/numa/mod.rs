@@ -21,18 +21,18 @@ use knapsack::Choice;
 /// Scalars come and go with a job's logging, and would make each pass look new.
 const LEAST_PLANNED: Bytes = Bytes::kib(4);
 const KEPT_PLANS: usize = 16;
-/// What a pass's traffic weighs one pass later.
+/// The factor by which the weight of past traffic fades with each pass.
 const DECAY: f64 = 0.9;
-/// Long-lived objects move only if that saves this share of a pass's traffic, and pays for the
-/// move, which costs a read and a write, within so many passes.
+/// Long-lived objects move only if that gains this share of a pass's traffic, and repays the move's read
+/// and write within `PAYBACK` passes.
 const LEAST_GAIN: f64 = 0.0025;
 const PAYBACK: f64 = 16.0;
 
 /// The tiers for one kind of pass.
 struct Placement {
-    /// For each allocation, the pass up to it, and whether it goes to the fast tier.
+    /// For each allocation, the pass's signature up to it, and whether it goes to the fast tier.
     steps: Vec<(Signature, bool)>,
-    /// The most fast memory that those take together.
+    /// The most fast memory that these allocations take at once.
     peak: Bytes,
     premise: Premise,
     scores: Scores,
@@ -48,7 +48,7 @@ struct Premise {
     /// The long-lived objects: their number, and the fast memory that they hold.
     residents: (usize, Bytes),
     is_scored: bool,
-    /// Whether it decides where the long-lived objects go. If each plan did, they would bounce.
+    /// Whether this plan decides where the long-lived objects go. If each plan did, they would bounce.
     leads: bool,
 }
 
@@ -56,7 +56,7 @@ pub(super) struct Placer {
     ranking: Ranking,
     headroom: Size,
     recorder: CycleRecorder,
-    /// The latest last.
+    /// The plans, most recently used last.
     plans: Vec<Placement>,
     /// The long-lived objects that have yet to leave the fast tier, and to enter it.
     leaving: BTreeSet<ObjectId>,
@@ -71,8 +71,8 @@ impl Placer {
         Self { ranking, headroom, recorder, plans, leaving, entering, is_crowded }
     }
 
-    /// By the plan of this very pass, or of one that differs only in its sizes. Without either, the
-    /// fast tier fills first, but a permanent object doesn't take room that every pass is short of.
+    /// Chooses a tier by the plan for this pass, or for one that differs only in its sizes. With neither,
+    /// the fast tier fills first, but a permanent object doesn't take room that every pass is short of.
     pub fn place(&mut self, Request { size, fetching, permanent }: Request) -> Tier {
         if fetching.is_some() {
             return Tier::Slow;
@@ -219,7 +219,7 @@ impl Placer {
         fast.map(|item| item.size).sum()
     }
 
-    /// Asks for the moves that are still due. One may have found no room, or be resting.
+    /// Asks for the moves that are still due: an object may have found no room before, or been resting.
     fn move_residents(&mut self, view: &View<'_>, moves: &mut Vec<Move>) {
         let is_in = |id, fast| view.object(id).is_some_and(|object| object.in_fast == fast);
         self.leaving.retain(|&id| is_in(id, true));

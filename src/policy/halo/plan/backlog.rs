@@ -13,7 +13,7 @@ use crate::timing::Cost;
 /// The seconds of copying that are kept queued.
 const LEAD: f64 = 0.02;
 
-/// For each interval, the bytes that should have been started by then. `link` is in bytes a second.
+/// For each interval, the bytes whose write-back should have started by then. `link` is in bytes a second.
 pub(crate) fn pace(costs: &[Cost], link: f64) -> Vec<Bytes> {
     let ends = costs.iter().scan(LEAD, |seconds, cost| {
         *seconds += cost.device;
@@ -22,8 +22,9 @@ pub(crate) fn pace(costs: &[Cost], link: f64) -> Vec<Bytes> {
     ends.collect()
 }
 
-/// With no times to go by, as for new sizes: all of it is started halfway to where its room is needed.
-/// A new size often loads a kernel in the first layer, and that waits for all that has been queued.
+/// The pace for a pass with no times, as at new sizes: all write-backs start evenly, by halfway to where
+/// their room is needed. A new size often loads a kernel in the first layer,
+/// which waits for all queued work.
 pub(crate) fn even_pace(plan: &Plan) -> Vec<Bytes> {
     let Plan { course: PassRecord { slots, demand, .. }, write_backs, ceiling, .. } = plan;
     let is_due = |&(index, slot): &(usize, &Slot)| {
@@ -46,7 +47,7 @@ impl<T> Default for Backlog<T> {
 }
 
 impl<T> Backlog<T> {
-    /// One that begins in `interval`.
+    /// Starts a backlog at the given interval of the plan.
     pub fn new(pace: &[Bytes], interval: usize) -> Self {
         let passed = pace.get(interval).zip(pace.first()).map(|(&now, &first)| now - first);
         Self { started: passed.unwrap_or_default(), ..Self::default() }
@@ -56,7 +57,8 @@ impl<T> Backlog<T> {
         self.waiting.push_back((item, size));
     }
 
-    /// The next, if the link is ready for it. Beyond the end of the pace, it always is.
+    /// Takes the next item, if `pace` says that the link is ready for it.
+    /// Past the end of `pace` it always is.
     pub fn pop_due(&mut self, pace: &[Bytes], interval: usize) -> Option<T> {
         if pace.get(interval).is_some_and(|&bytes| self.started >= bytes) {
             return None;
@@ -66,8 +68,8 @@ impl<T> Backlog<T> {
         Some(item)
     }
 
-    /// The next, out of turn, because its room is needed. The job will wait for it, so it is no
-    /// reason to start the others later.
+    /// Takes the first usable item out of turn, because its room is needed. The job will wait for it, so
+    /// it does not delay the others.
     pub fn pop_needed(&mut self, is_usable: impl Fn(&T) -> bool) -> Option<T> {
         let index = self.waiting.iter().position(|(item, _)| is_usable(item))?;
         Some(self.waiting.remove(index)?.0)

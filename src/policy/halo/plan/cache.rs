@@ -17,21 +17,21 @@ use crate::{Bytes, Forecast};
 const KEPT_PASSES: usize = 32;
 /// How many more headrooms a plan may get after fragmentation got in its way.
 const MOST_WIDENINGS: u64 = 4;
-/// A pass of new sizes follows the largest of so many like it, so that an outlier is forgotten.
+/// A pass of new sizes follows the largest of this many recent passes like it, so outliers are forgotten.
 const RECENT_PASSES: usize = 16;
-/// It may start from a demand that is one part in this many of the budget off its plan's.
+/// A pass of new sizes keeps a plan while its base differs by at most the budget divided by this.
 const BASE_SLACK: u64 = 16;
-/// So many passes stand for the job under other budgets.
+/// How many passes are used to forecast the job under other budgets.
 const SAMPLES: usize = 4;
 
 struct Known {
     record: Arc<PassRecord>,
     scores: Scores,
-    /// A task puts it here.
+    /// The plan, once a `Task` has made it.
     plan: Arc<Mutex<Option<Kept>>>,
     widenings: u64,
     has_repeated: bool,
-    /// The number of the latest pass that was this one.
+    /// The number of the latest pass that matched this record.
     number: u64,
 }
 
@@ -49,7 +49,7 @@ pub(crate) struct Terms<'a> {
 }
 
 impl Terms<'_> {
-    /// What to plan for, or `None` if a pass that starts with `base` fits as it is.
+    /// The limit to plan for, or `None` if a pass that starts with a demand of `base` fits as it is.
     fn limit(&self, record: &PassRecord, base: Bytes, headrooms: u64) -> Option<Bytes> {
         let peak = (record.peak() + base).saturating_sub(record.base);
         let overflows = peak > self.capacity
@@ -62,15 +62,15 @@ impl Terms<'_> {
     }
 }
 
-/// A known pass that the current one has matched so far. It holds until the next `learn`.
+/// A known pass that the current one has matched so far. It is valid until the next `learn`.
 #[derive(Clone, Copy)]
 pub(crate) struct Match {
     index: usize,
-    /// If not, the sizes differ.
+    /// Whether the sizes match too.
     pub exact: bool,
 }
 
-/// What a pass follows.
+/// The known pass and the plan that a running pass follows.
 #[derive(Clone)]
 pub(crate) struct Course {
     pub known: Match,
@@ -90,7 +90,7 @@ impl Course {
 
 pub(crate) struct PlanCache {
     ranking: Ranking,
-    /// Oldest first.
+    /// The known passes, oldest first.
     passes: Vec<Known>,
     peak: Bytes,
     /// The most by which a pass's demand has risen above its base.
@@ -126,7 +126,7 @@ impl PlanCache {
             || alike(false).take(RECENT_PASSES).min_by_key(|&known| Reverse(growth(known)));
         let nearest = alike(true)
             .min_by_key(|&known| self.record(known).base.abs_diff(so_far.base).max(tolerance));
-        // A pass that begins with a weight matches any. Where sizes vary, that will not last.
+        // A pass that begins with a weight matches any exactly at first. Distrust that where sizes vary.
         let end = |known| self.record(known).accesses.last().copied().unwrap_or_default();
         let is_chance = |known: Match| {
             let varies = |it| end(it).shape == end(known).shape && end(it) != end(known);
@@ -147,7 +147,7 @@ impl PlanCache {
         self.peak.max(base + self.growth)
     }
 
-    /// What it takes to plan a pass that starts with a demand of `base`, unless its plan nearly holds.
+    /// The task that plans a known pass for a starting demand of `base`. `None` if its plan is still good.
     pub fn task(&self, known: Match, base: Bytes, terms: Terms<'_>) -> Option<Task> {
         let Known { record, scores, plan, widenings, .. } = &self.passes[known.index];
         let Terms { capacity, headroom, rebuild_costs, link, timer, spills } = terms;
@@ -207,7 +207,7 @@ impl PlanCache {
         timed.into_iter().take(SAMPLES).map(sample).collect()
     }
 
-    /// Keeps a finished pass. If its own plan made too little room, that lacked over `shortfall`.
+    /// Keeps a finished pass. `shortfall` is set if its own plan lacked room, by more than so many bytes.
     pub fn learn(
         &mut self,
         record: PassRecord,
@@ -217,7 +217,7 @@ impl PlanCache {
     ) {
         self.peak = self.peak.max(record.peak());
         self.growth = self.growth.max(record.peak().saturating_sub(record.base));
-        // At once, since each new plan shifts the heap's layout.
+        // Widen in one go, since each new plan shifts the heap's layout.
         let widenings = shortfall.map_or(0, |bytes| 1 + bytes.0 / headroom.0.max(1));
         let near = |a: Bytes, b: Bytes| a.abs_diff(b) <= tolerance(headroom);
         let is_repeat = |known: &Known| {
@@ -256,7 +256,7 @@ impl PlanCache {
     }
 }
 
-/// Differences that the headroom absorbs.
+/// The largest difference in demand that the headroom is taken to absorb.
 pub(crate) fn tolerance(headroom: Bytes) -> Bytes {
     headroom / 4
 }

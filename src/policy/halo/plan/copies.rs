@@ -14,8 +14,8 @@ use crate::policy::halo::record::{Gap, Habit, PassRecord};
 /// directions of the link busy while one piece is in use.
 const PIECES_IN_FLIGHT: u64 = 3;
 
-/// Weights are used at an even pace, so a lead of one part in this many of the limit hides their copies. A
-/// longer one would only take the free room that keeps the heap's holes large.
+/// Weights are prefetched ahead by at most the limit divided by this. They are used at an even pace, so
+/// that hides their copies. A longer lead would only take the free room that keeps the heap's holes large.
 const WEIGHT_LEAD: u64 = 8;
 
 /// For each interval, the bytes left under the limit.
@@ -105,8 +105,8 @@ pub(crate) fn plan(
     plan
 }
 
-/// Has each bound object that leaves copied out as soon as it was last written, even if it is read in
-/// between. What many short operators have just read, as DDP's buckets are, then leaves at once.
+/// Plans to copy out each bound object that will leave right after its last write, even if it is read
+/// later. An object that many short operators have just read, such as a DDP bucket, then leaves at once.
 pub(super) fn copy_early(plan: &mut Plan) {
     let Plan { course: record, write_backs, early_copies, .. } = plan;
     let writes = record.writes.iter().map(|&(access, slot)| (access, slot, None));
@@ -130,7 +130,8 @@ pub(super) fn copy_early(plan: &mut Plan) {
     }
 }
 
-/// Brings each of the `chosen` back as soon as what is `left` in each interval allows.
+/// Schedules the prefetch that ends each `chosen` gap,
+/// as early as the room `left` in each interval allows.
 fn prefetches(
     plan: &Plan,
     mut chosen: Vec<Gap>,

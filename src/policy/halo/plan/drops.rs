@@ -13,16 +13,16 @@ pub(crate) const EXPOSED_COPY: f64 = 1.5;
 /// The most objects that one fetch has rebuilt. It keeps planning linear in their number.
 pub(crate) const LONGEST_CHAIN: usize = 48;
 
-/// How to choose, in bytes.
+/// The limits and preferences for choosing drops. Amounts are in bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct Aims {
     /// How far the demand may rise above the base.
     pub room: i64,
-    /// How much may be back before its own fetch.
+    /// How much may be brought back ahead of its own fetch, as the input of a recipe.
     pub early: i64,
     /// The excess that is left to copies, unless rebuilding is cheaper even than a hidden one.
     pub copied: i64,
-    /// Where nearly all must go, small and cheap drops would use up `early` and keep larger ones.
+    /// Whether to drop the largest first. Where nearly all must go, small drops would use up `early`.
     pub largest_first: bool,
     /// What a second of the host's counts for, beside one of the device's.
     pub host_weight: f64,
@@ -31,7 +31,7 @@ pub(crate) struct Aims {
 struct Chooser<'a> {
     record: &'a PassRecord,
     rebuilds: &'a [Option<Rebuild>],
-    /// Those of the record, each ending where a recipe first needs its object.
+    /// The record's gaps, each cut short where a recipe first needs its object.
     gaps: Vec<Gap>,
     gaps_of_slot: Vec<Vec<usize>>,
     is_dropped: Vec<bool>,
@@ -57,7 +57,7 @@ impl Chooser<'_> {
         inputs.copied().filter(spans).collect()
     }
 
-    /// The intervals in which a dropped object takes no memory. The last of its gap rebuilds it.
+    /// The intervals in which a dropped object takes no memory. It is rebuilt in the last one of its gap.
     fn absence(&self, gap: usize) -> std::ops::Range<usize> {
         self.gaps[gap].start..self.gaps[gap].end - 1
     }
@@ -140,7 +140,7 @@ pub(crate) fn choose(
         (device + host * host_weight) * link / chooser.size(gap) as f64
     };
     let cost = |chooser: &Chooser<'_>, gap| weighed(chooser, gap, host_weight);
-    // The excess that is better left to copies than spent this object's rebuilding on.
+    // The excess that is better left to copies than covered by dropping this object.
     let copied = |chooser: &Chooser<'_>, gap| match cost(chooser, gap) {
         ..HIDDEN_COPY => 0,
         _ => copied,
@@ -199,7 +199,7 @@ mod tests {
 
     use super::*;
 
-    /// A stack of objects of 10 bytes. The link moves one byte a second.
+    /// Chooses drops for a stack of objects of 10 bytes. The link moves one byte a second.
     fn dropped(rebuilds: &[Option<Rebuild>], limit: u64) -> (Vec<(usize, usize)>, PassRecord) {
         leaving_to_copies(0, rebuilds, limit)
     }

@@ -14,17 +14,17 @@ use crate::policy::halo::record::{Gap, Habit, PassRecord};
 /// How a plan ends its pass.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Ending {
-    /// State leaves as soon as it is updated.
+    /// State leaves as soon as the optimizer has updated it.
     Eager,
-    /// It stays where there is room, and this share of the gradients makes more.
+    /// State stays where there is room, and this share of the gradients leaves to make more.
     Deferred { gradients: f64 },
 }
 
 impl Ending {
     pub const PLAIN: Self = Self::Deferred { gradients: 0.0 };
 
-    /// Amends a plan that has `left` bytes of room in each interval and leaves `chosen` gaps. It comes
-    /// before the prefetches, which would take all room however far ahead of the link that put them.
+    /// Amends a plan that has `left` bytes of room in each interval and sends the `chosen` gaps away. Call
+    /// it before scheduling prefetches, which would take all the room.
     pub fn apply(self, plan: &mut Plan, chosen: &[Gap], left: &mut Levels, spare: Bytes) {
         let Self::Deferred { gradients } = self else { return };
         let record = &plan.course;
@@ -33,7 +33,7 @@ impl Ending {
         let mut spent = if gradients > 0.0 { spent_gradients(record) } else { Vec::new() };
         let mut wanted = (spent.iter().map(size).sum::<i64>() as f64 * gradients) as i64;
         spent.retain(|gap| !plan.write_backs.contains(&(gap.slot, gap.after_accesses)));
-        // One that was away has its copy already. Otherwise the earliest gives room for longest.
+        // Prefer a gradient that was away before, which has a copy; then the one that leaves earliest.
         let before = |gap: &Gap| (gap.slot, gap.after_accesses - 1);
         spent.sort_by_key(|gap| (!plan.write_backs.contains(&before(gap)), gap.start));
         for gap in spent {

@@ -14,12 +14,12 @@ use crate::{Bytes, Forecast};
 struct Player<'a> {
     record: &'a PassRecord,
     link: Link,
-    /// In bytes a second.
+    /// The link's speed in bytes a second.
     speed: f64,
     /// How much of the demand the fast tier can hold.
     ceiling: i64,
     now: f64,
-    /// When the host has queued the work so far, and what each copy takes it.
+    /// The time at which the host has queued the work so far, and the host's time to queue one copy.
     host: f64,
     host_per_copy: f64,
     queueing: f64,
@@ -60,7 +60,7 @@ impl Player<'_> {
         self.link.queue(direction, self.size(slot) as f64 / self.speed)
     }
 
-    /// False if there was no need.
+    /// Copies a slot out, unless the slow tier has its content already. False if so.
     fn copy_out(&mut self, slot: usize) -> bool {
         let was_clean = std::mem::replace(&mut self.slots[slot].is_clean, true);
         if !was_clean {
@@ -174,8 +174,8 @@ impl Player<'_> {
     }
 }
 
-/// `costs` has the job's work in each interval, and `link` is in bytes a second. The host takes
-/// `host_factor` times as long as it was timed at.
+/// Forecasts a pass's time under a plan. `costs` has the job's work in each interval, and `link` is in
+/// bytes a second. The host's measured times are multiplied by `host_factor`.
 pub(crate) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64) -> Forecast {
     let (record, ceiling) = (&plan.course, plan.ceiling);
     let mut busy = costs.to_vec();
@@ -200,7 +200,7 @@ pub(crate) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64)
         absent_bytes: 0,
         slots: vec![Whereabouts::default(); record.slots.len()],
     };
-    // What outlives a pass starts the next where the plan left it.
+    // Play the pass twice, so that lasting objects start the second where the plan leaves them.
     player.play(plan, &busy);
     let began = (player.now, player.link.total(), player.queueing);
     player.play(plan, &busy);
@@ -211,7 +211,7 @@ pub(crate) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64)
     Forecast::new(compute, busy - compute, copying, queueing)
 }
 
-/// The mean between two accesses. Queueing a copy, with its events, takes about as long.
+/// The host's mean time between two accesses. Queueing a copy, with its events, takes about as long.
 fn usual_host_time(costs: &[Cost]) -> f64 {
     costs.iter().skip(1).map(|cost| cost.host).sum::<f64>() / costs.len().max(1) as f64
 }

@@ -12,7 +12,8 @@ use super::moves::{Plan, Rung};
 use crate::Bytes;
 use crate::policy::halo::record::{Gap, Habit, PassRecord};
 
-/// `order` has the indices of the record's gaps, the first to leave first. `link` is in bytes a second.
+/// Gives each activation's gap its place in the order of leaving. `order` has the indices of the record's
+/// gaps, the first to leave first. `link` is in bytes a second.
 pub(super) fn rungs(
     record: &PassRecord,
     plan: &Plan,

@@ -16,7 +16,7 @@ pub(crate) struct Ticket(f64);
 
 #[derive(Default)]
 pub(crate) struct Link {
-    /// For each direction, in seconds at its best speed.
+    /// For each direction, all the work ever queued and the work left, in seconds at its best speed.
     queued: [f64; 2],
     left: [f64; 2],
 }

@@ -14,10 +14,10 @@ use crate::{Bytes, Forecast};
 struct Mix {
     /// The excess that is left to copies, as a share of what the link moves until the peak.
     copied: f64,
-    /// A recipe needs its inputs back early, and they theirs. That may take this share of the limit.
+    /// The share of the limit that may be brought back early, as the inputs of recipes.
     early: f64,
     largest_first: bool,
-    /// Where the device waits for the host, a few large rebuilds beat many small ones.
+    /// How much the host's time counts. Where the device waits for it, a few large rebuilds are best.
     host_weight: f64,
     ending: Ending,
     /// Whether bound objects are copied out after their last write, and not only as they leave.
@@ -40,13 +40,13 @@ const OTHER_COPIED: [f64; 3] = [0.0, 0.3, 1.0];
 const SPENT_GRADIENTS: [f64; 3] = [0.7, 0.35, 1.0];
 const LONG_EARLY: f64 = 0.25;
 const OTHER_HOST_WEIGHTS: [f64; 2] = [0.5, 4.0];
-/// A host's pace varies far more than a device's, so plans are compared at a bad one.
+/// Plans are compared with the host this many times slower, since its pace varies more than a device's.
 const SLOW_HOST: f64 = 1.25;
 /// A plan displaces another only if it takes at most this share of the time. The times are rough,
 /// and a copy that turns out not to be hidden costs ten times what it was to save.
 pub(crate) const CLEARLY_FASTER: f64 = 0.99;
 
-/// Spills that go on beyond this many have another cause, and small recipes are worth keeping.
+/// The most spills counted. Any beyond have another cause, and small recipes are worth keeping.
 pub(crate) const MOST_SPILLS: u32 = 4;
 
 struct Judged {
@@ -60,7 +60,7 @@ pub(crate) struct Problem<'a> {
     pub record: &'a PassRecord,
     /// The indices of the gaps, the first to leave first.
     pub order: &'a [usize],
-    /// The same with weights sooner, unless the user has chosen the order.
+    /// The same order with weights leaving sooner, or `None` if there is no such choice.
     pub other_order: Option<&'a [usize]>,
     /// For each slot, how to rebuild it.
     pub rebuilds: Vec<Option<Rebuild>>,
@@ -68,10 +68,10 @@ pub(crate) struct Problem<'a> {
     pub costs: Option<Vec<Cost>>,
     pub base: Bytes,
     pub limit: Bytes,
-    /// In bytes a second.
+    /// The link's speed in bytes a second.
     pub link: f64,
-    /// How many passes rebuilding has made spill. Until one has, a plan that seems not to fit may:
-    /// what recipes take is counted generously. Each further one halves what they may take.
+    /// How many passes have spilled because of rebuilding. Until one has, a plan that seems not to fit is
+    /// allowed, since recipes' memory is overestimated. Each further spill halves what recipes may take.
     pub spills: u32,
 }
 

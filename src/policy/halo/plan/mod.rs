@@ -1,7 +1,7 @@
 //! What to move and when, given the record of a pass. Nothing here sees the running job.
 //!
-//! `plans` keeps the passes and says when a `task` is due. That has `mixes` try mixes of `drops`
-//! and `copies`, compares them by their `forecast`, and ranks the winner's `moves` on a `ladder`.
+//! `cache` keeps the known passes and says when a planning `task` is due. In a task, `mixes` tries mixes
+//! of `drops` and `copies` and compares them by their `forecast`, and `ladder` ranks the winner's `moves`.
 
 mod backlog;
 mod cache;

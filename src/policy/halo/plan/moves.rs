@@ -13,15 +13,16 @@ use crate::timing::Cost;
 pub(crate) struct Plan {
     /// The gaps to write back in, by slot and accesses so far.
     pub write_backs: FxHashSet<(usize, u32)>,
-    /// Likewise those in which an object is copied out but stays, to leave for free in its next.
+    /// The gaps in which an object is copied out but stays, so that it can leave later with no transfer.
     pub early_copies: FxHashSet<(usize, u32)>,
-    /// For each gap that a fetch ends, that access.
+    /// For each gap that ends in a fetch, the number of that access.
     pub next_uses: FxHashMap<(usize, u32), usize>,
-    /// For the write-backs that are due from the start.
+    /// For each interval, how many bytes of the backlog's write-backs should have started.
     pub pace: Vec<Bytes>,
-    /// In the order in which they start.
+    /// The prefetches, in the order in which they start.
     pub prefetches: Vec<Prefetch>,
-    /// In the order in which they are rebuilt, and by slot the access that needs each.
+    /// The drops in the order in which they are rebuilt,
+    /// and for each dropped slot the access that needs it.
     pub drops: Vec<Dropped>,
     pub dropped_slots: FxHashMap<usize, usize>,
     /// Whether the pass would not fit as it is.
@@ -33,13 +34,13 @@ pub(crate) struct Plan {
     pub ceiling: i64,
     /// The bytes of activations whose copies are expected to be hidden.
     pub hidden: Bytes,
-    /// For a pass with other sizes, by gap.
+    /// Each activation gap's place in the order of leaving, for a pass with other sizes.
     pub rungs: BTreeMap<(usize, u32), Rung>,
 }
 
 impl Plan {
-    /// About the most that it has in the slow tier. What is written has a copy there only during its
-    /// gaps, and anything else keeps one.
+    /// An estimate of the plan's peak use of the slow tier. An object that is written has a copy there
+    /// only during its gaps, and any other bound object keeps its copy.
     pub fn host_bytes(&self) -> Bytes {
         let record = &self.course;
         let written: FxHashSet<usize> = record.writes.iter().map(|write| write.1).collect();
@@ -67,15 +68,15 @@ impl Plan {
         later.iter().take_while(move |dropped| dropped.needed < until)
     }
 
-    /// The memory that those take. They are rebuilt one after the other, so they share their scratch.
+    /// The memory for the rebuilds between two accesses. They run in turn, so they share their scratch.
     pub fn room_to_rebuild(&self, now: usize, until: usize) -> Bytes {
         let drops = self.rebuilt_between(now, until);
         let scratch = drops.clone().map(|dropped| dropped.scratch).max();
         drops.map(|dropped| dropped.size).chain(scratch).sum()
     }
 
-    /// The slots of the other activations that are needed then. Not only those that the plan sends
-    /// away, since any may have been evicted.
+    /// The slots of the activations that are fetched, and not rebuilt, between two accesses. That includes
+    /// those that the plan keeps, since any may have been evicted.
     pub fn fetched_between(&self, now: usize, until: usize) -> FxHashSet<usize> {
         let fetches = &self.course.fetches;
         let later = fetches[fetches.partition_point(|fetch| fetch.0 <= now)..].iter();
@@ -102,7 +103,7 @@ pub(crate) struct Dropped {
     pub needed: usize,
     pub slot: usize,
     pub size: Bytes,
-    /// What that takes for a moment, beyond the object.
+    /// The memory that the rebuild takes for a moment, beyond the object itself.
     pub scratch: Bytes,
     pub cost: Cost,
 }

@@ -40,7 +40,7 @@ impl Sample {
     }
 }
 
-/// `link` is in bytes a second.
+/// Forecasts the samples under one budget. `link` is in bytes a second.
 pub(crate) fn point(samples: &[Sample], budget: Bytes, headroom: Bytes, link: f64) -> Point {
     let mut point = Point { budget_bytes: budget, ..Point::default() };
     let (mut unhindered, mut hindered) = (0.0, 0.0);
@@ -65,7 +65,7 @@ pub(crate) fn point(samples: &[Sample], budget: Bytes, headroom: Bytes, link: f6
 mod tests {
     use super::*;
 
-    /// Of 40 objects that each take a second to copy, and a hundredth of one to make.
+    /// The forecast for 40 objects that each take a second to copy, and a hundredth of one to make.
     fn at(budget: u64, rebuilding: Option<f64>) -> Point {
         let cost = |device| Cost { device, host: 0.0 };
         let rebuild =

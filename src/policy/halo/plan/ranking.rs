@@ -16,11 +16,11 @@ pub(crate) enum Ranking {
     HotnessOnly,
     /// The objects that live longest.
     LifetimeOnly,
-    /// Scores that somebody else gives, between passes. Until then, as `Halo`.
+    /// By scores from outside, such as a policy in Python. Until they arrive, as `Halo`.
     Delegated(Arc<Mutex<Vec<Question>>>),
 }
 
-/// One gap, as somebody who scores it sees it. Times are in passes.
+/// One gap, as it is shown to whoever scores it. Times are in passes.
 #[derive(Serialize)]
 pub(crate) struct Candidate {
     #[serde(skip)]
@@ -40,7 +40,7 @@ pub(crate) struct Question {
     pub scores: Scores,
 }
 
-/// One for each gap, highest first to leave.
+/// A score for each gap. The highest leaves first.
 pub(crate) type Scores = Arc<OnceLock<Vec<f64>>>;
 
 impl Ranking {
@@ -84,13 +84,13 @@ pub(crate) fn order(record: &PassRecord, scores: Option<&Vec<f64>>) -> Vec<usize
     by_score(record, |index, gap| scores.map_or_else(|| idle_per_copy(gap), |scores| scores[index]))
 }
 
-/// Likewise, where a weight is taken to leave with no transfer.
+/// As `order`, with weights' gaps counting double, since a weight leaves with no transfer.
 pub(crate) fn with_weights_sooner(record: &PassRecord) -> Vec<usize> {
     let is_weight = |gap: &Gap| record.slots[gap.slot].habit == Habit::Read;
     by_score(record, |_, gap| idle_per_copy(gap) * if is_weight(gap) { 2.0 } else { 1.0 })
 }
 
-/// Likewise, where each weight's long gaps stand together and such weights are spread evenly. The same
+/// The `usual` order, with each weight's long gaps put together and the weights spread evenly. The same
 /// few then leave in forward and in backward, and the others never get a copy in the slow tier.
 pub(crate) fn with_few_weights(record: &PassRecord, usual: &[usize]) -> Vec<usize> {
     let is_long = |&index: &usize| {
@@ -111,7 +111,7 @@ pub(crate) fn with_few_weights(record: &PassRecord, usual: &[usize]) -> Vec<usiz
         .collect()
 }
 
-/// What is never fetched costs one copy, not two.
+/// A gap's idle time, doubled if no fetch ends it, since it then costs one copy and not two.
 fn idle_per_copy(gap: &Gap) -> f64 {
     gap.idle as f64 * if gap.fetched { 1.0 } else { 2.0 }
 }

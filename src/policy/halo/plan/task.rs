@@ -18,7 +18,7 @@ use crate::{Bytes, Forecast};
 #[derive(Clone, Copy)]
 pub(super) struct Premise {
     pub base: Bytes,
-    /// `None` if the pass fits as it is.
+    /// The limit to stay within, or `None` if the pass fits as it is.
     pub limit: Option<Bytes>,
     pub scored: bool,
     pub edition: u64,
@@ -29,7 +29,7 @@ pub(super) struct Kept {
     pub premise: Premise,
     pub plan: Arc<Plan>,
     pub forecast: Option<Forecast>,
-    /// The edition of the times that the forecast was made from.
+    /// The `Timer::edition` of the times that the forecast was made from.
     pub times: u64,
 }
 
@@ -43,7 +43,7 @@ pub(crate) struct Task {
     /// The job's work in each interval, and the edition of those times.
     pub(super) costs: Option<Vec<Cost>>,
     pub(super) times: u64,
-    /// In bytes a second.
+    /// The link's speed in bytes a second.
     pub(super) link: f64,
     /// A plan that still holds, but was made from other times.
     pub(super) old: Option<Kept>,
@@ -57,7 +57,8 @@ impl Task {
         *self.result.lock() = Some(best);
     }
 
-    /// The old plan stays unless a new one is clearly faster, since each shifts the heap's layout.
+    /// Chooses between the old plan and a new one, which has to be clearly faster: a change of plan shifts
+    /// the heap's layout.
     fn best(&mut self, old: Option<Kept>) -> Kept {
         let before = old.as_ref().and_then(|old| old.forecast);
         let mut old = old.map(|old| self.judged(old.premise, old.plan));

@@ -13,14 +13,14 @@ pub(crate) struct Rebuild {
     pub cost: Cost,
     /// The most that it allocates, the result included.
     pub peak: Bytes,
-    /// Earlier slots.
+    /// The slots that its recipe reads, which are all earlier ones.
     pub inputs: Vec<usize>,
 }
 
 struct Entry {
     signature: u64,
     inputs: Vec<Name>,
-    /// The object's size when it was quoted, for which the rest holds.
+    /// The object's size when it was quoted, to which `cost` and `peak` apply.
     size: Bytes,
     cost: Cost,
     peak: Bytes,
@@ -28,11 +28,11 @@ struct Entry {
 
 #[derive(Default)]
 pub(crate) struct RebuildCosts {
-    /// `None` for an object that can't be rebuilt.
+    /// The latest quote for each object, or `None` if it can't be rebuilt.
     entries: FxHashMap<Name, Option<Entry>>,
-    /// Those that have been quoted twice. A first pass may lack the lineage of its beginning.
+    /// The objects that have been quoted twice. A first pass may lack the lineage of its beginning.
     confirmed: FxHashSet<Name>,
-    /// It changes when a plan might.
+    /// Bumped after each pass in which a recipe changed, since that could change a plan.
     pub edition: u64,
     is_amended: bool,
 }
@@ -46,7 +46,7 @@ impl RebuildCosts {
         Some(self.entries.get(&name)?.as_ref()?.signature)
     }
 
-    /// Notes the quote for a slot, whose recipe reads the slots `inputs`. True if it is another recipe.
+    /// Notes the quote for a slot, whose recipe reads the slots `inputs`. True if the recipe has changed.
     pub fn record(
         &mut self,
         record: &PassRecord,

@@ -15,7 +15,7 @@ pub(crate) struct Gap {
     pub slot: usize,
     /// The object's accesses so far, which tells its gaps apart.
     pub after_accesses: u32,
-    /// It may be absent in the intervals `start..end`.
+    /// The object may be absent in the intervals `start..end`.
     pub start: usize,
     pub end: usize,
     /// Whether access `end` fetched it. If not, it died or outlived the pass.
@@ -46,13 +46,13 @@ pub(crate) enum Name {
 /// How a pass treats an object, whatever that is to the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Habit {
-    /// It is parked between its uses.
+    /// A saved tensor, parked between its uses.
     Saved,
-    /// It is bound, and made in the pass, as a gradient is.
+    /// A bound object that is made in the pass, as a gradient is.
     Made,
-    /// It is older than the pass, and is written in one short spell, as an optimizer's state is.
+    /// An object older than the pass that is written in one short spell, as an optimizer's state is.
     Updated,
-    /// Any other that is older than the pass, such as a weight.
+    /// Any other object older than the pass, such as a weight.
     Read,
 }
 
@@ -62,14 +62,14 @@ pub(crate) struct Slot {
     pub name: Name,
     pub size: Bytes,
     pub kind: Kind,
-    /// It is known once the pass has ended.
+    /// How the pass treats the object, which is known only once it has ended.
     pub habit: Habit,
     pub site: Option<SiteId>,
     pub accesses: u32,
     pub was_fetched: bool,
     /// Whether its latest access wrote it.
     pub was_last_written: bool,
-    /// On the runtime's clock. `None` if it outlived the pass.
+    /// How long it lived, on the runtime's clock. `None` if it outlived the pass.
     pub lifetime: Option<u64>,
 }
 
@@ -77,7 +77,7 @@ pub(crate) struct Slot {
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Signature {
     pub exact: u64,
-    /// Without the sizes.
+    /// The same hash without the sizes.
     pub shape: u64,
 }
 
@@ -86,7 +86,7 @@ pub(crate) struct PassRecord {
     pub accesses: Vec<Signature>,
     /// For each interval, the most fast memory that the job would have held with no budget.
     pub demand: Vec<Bytes>,
-    /// That figure at each access, and when the pass began.
+    /// The demand at each access, and when the pass began.
     pub demand_at: Vec<Bytes>,
     pub base: Bytes,
     /// The accesses that are switch points.
@@ -95,7 +95,7 @@ pub(crate) struct PassRecord {
     pub gaps: Vec<Gap>,
     /// The accesses that write a bound object, with its slot.
     pub writes: Vec<(usize, usize)>,
-    /// Likewise those that need an activation in fast memory.
+    /// The accesses that fetch an activation, with its slot.
     pub fetches: Vec<(usize, usize)>,
     /// The job's work before the first access, and then in each interval.
     pub works: Vec<Work>,

@@ -39,7 +39,7 @@ impl PassRecorder {
         self.slots.get(&id).copied()
     }
 
-    /// The objects that were bound when the pass began, but for those with one of these gaps.
+    /// The objects that were bound when the pass began, except those with a gap in `gaps`.
     pub fn older_but(&self, gaps: &FxHashSet<(usize, u32)>) -> FxHashSet<ObjectId> {
         let slots: FxHashSet<usize> = gaps.iter().map(|gap| gap.0).collect();
         (0..self.older)

@@ -6,7 +6,7 @@ use crate::runtime::State;
 use crate::{ObjectId, Result, Stream};
 
 impl State {
-    /// `moves` are the policy's answer to `event`.
+    /// Advises the driver about `event`, and about the `moves` that the policy answered it with.
     pub fn advise(&mut self, event: Event, moves: &[Move], stream: Stream) -> Result<()> {
         if !self.slow.has_managed() {
             return Ok(());
@@ -25,7 +25,7 @@ impl State {
         })
     }
 
-    /// An object with a fast block is used there, whatever becomes of its copy.
+    /// Advises the driver about an object's slow block, unless it has a fast block, which is the one used.
     fn advise_on(&mut self, id: ObjectId, advice: Advice, stream: Stream) -> Result<()> {
         let Ok(object) = self.objects.get(id) else { return Ok(()) };
         let (None, Some(block)) = (&object.fast, &object.slow) else { return Ok(()) };

@@ -1,8 +1,9 @@
-//! Bound objects, which their owner can reach at any time. They move by copy, then switch: the old
-//! block stays valid until the owner has been pointed at the new one, in a call that it attends.
+//! Bound objects, which their owner can reach at any time. They move by copy, then switch: the old block
+//! stays valid until the owner has been pointed at the new one, in a call that was given the owner.
 //!
-//! A write can come between the copy and the switch, and the owner is asked about that. Where it may
-//! miss one, a fingerprint finds it on the way out. So an unchanged object leaves with no transfer.
+//! A write can come between the copy and the switch, so the owner is asked about writes. Where it may miss
+//! one, a checksum (*fingerprint*) finds it on the way out.
+//! So an unchanged object leaves with no transfer.
 
 use smallvec::SmallVec;
 
@@ -18,20 +19,20 @@ use crate::{Addr, Bytes, ObjectId, Result, Stream, Tier};
 /// The bound objects that are between two states.
 #[derive(Default)]
 pub struct Switching {
-    /// Those in use, or new, or held by something that can't be rebound.
+    /// The objects that are in use, or new, or held by something that can't be rebound.
     pub busy: Vec<ObjectId>,
-    /// Those that were prefetched and are not switched yet.
+    /// The objects that were prefetched and are not switched yet.
     arriving: Vec<ObjectId>,
     /// The policy's moves that have to wait for a switch point.
     pub deferred: Vec<Move>,
     /// The most fast memory that nothing could have moved, in this pass and the one before.
     unmovable: Bytes,
     unmovable_before: Option<Bytes>,
-    /// Whether the pass began with a switch point, so that its figure is whole.
+    /// Whether the pass began with a switch point, so that `unmovable` covers all of it.
     seen_from_start: bool,
-    /// Whether the owner attends allocations, so that they can evict bound objects.
+    /// Whether the owner is passed to allocations, so that they can evict bound objects.
     pub is_attended: bool,
-    /// What has found no room because the owner could switch nothing just then.
+    /// The bytes that found no room because the owner could switch nothing just then.
     pub interrupted: Bytes,
 }
 
@@ -106,7 +107,7 @@ impl State {
     pub fn end_switch(&mut self, at: &mut At<'_>) -> Result<()> {
         self.timer.pause();
         self.repay_unless_lending(at)?;
-        // Unless the owner attends it, an allocation can't push a bound object out.
+        // An allocation that is not given the owner can't evict a bound object, so make room now.
         let room = self.ask(Need::Room, |policy, view| policy.room(view));
         self.keep_free(room, Need::Room, at)?;
         self.carry_out_deferred(Some(room), at)
@@ -147,7 +148,7 @@ impl State {
         Ok(())
     }
 
-    /// After a failure, trusts no copy beside the block that an owner points at.
+    /// After a failure, treats every block but the one that the owner points at as stale.
     pub fn forget_switches(&mut self) -> Result<()> {
         let mut outcome = Ok(());
         for id in self.objects.bound.ids.clone() {
@@ -161,7 +162,7 @@ impl State {
         outcome
     }
 
-    /// Notes the need of this moment, with `spilled` bytes that found no room.
+    /// Updates the pass's peak of unmovable memory, counting `spilled` bytes that found no room.
     pub fn note_unmovable(&mut self, spilled: Bytes) {
         self.switching.unmovable = self.switching.unmovable.max(self.unmovable() + spilled);
     }
@@ -280,14 +281,14 @@ impl State {
         self.switching.arriving.retain(|&other| other != id);
         let (fast, slow) = self.spans(id)?;
         self.engine.inbound.verify(slow, fast, at.stream)?;
-        // One that is about to be written gets its fingerprint when it is written back.
+        // An object that is about to be written gets its fingerprint when it is written back.
         if !self.objects.binding(id)?.changed {
             self.take_fingerprint(id, at)?;
         }
         self.finish_switch(id, Tier::Fast, fast.start, at)
     }
 
-    /// Brings the slow block up to date with what is known. False if the slow tier is full.
+    /// Copies an object to its slow block, if it is known to have changed. False if the slow tier is full.
     fn snapshot(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<bool> {
         if self.objects.binding(id)?.live == Tier::Slow {
             return Ok(true);

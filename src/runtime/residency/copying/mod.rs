@@ -69,7 +69,7 @@ impl Residency for Copying {
 }
 
 impl State {
-    /// The block for a new object that no hole was ready for.
+    /// Finds a block for a new object, when no free block could simply be reused.
     #[cold]
     fn place_new(
         &mut self,
@@ -81,7 +81,7 @@ impl State {
         if wants_fast && let Some(block) = self.make_room(size, Need::Use, at)? {
             return Ok((block, Tier::Fast));
         }
-        // A rebuilt object takes over its scratch block, and goes on moving.
+        // A rebuild can't use a private pool, since the rebuilt object keeps the block and must move.
         if wants_fast
             && !self.rebuilding.is_running()
             && let Some(block) = self.last_resort(size, stream)?

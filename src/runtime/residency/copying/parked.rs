@@ -107,7 +107,7 @@ impl State {
         Ok(true)
     }
 
-    /// False if the policy names no victim that can leave.
+    /// Drops or evicts one object. False if the policy names no victim that can leave.
     pub fn evict_one(&mut self, need: Need, at: &mut At<'_>) -> Result<bool> {
         if need == Need::Use && self.drop_one(at)? {
             return Ok(true);
@@ -169,7 +169,7 @@ impl State {
         Ok(true)
     }
 
-    /// False if there is no room for the object and `leave` bytes more.
+    /// Starts to bring an idle object back. False if there is no room for it and `leave` bytes more.
     pub fn prefetch(&mut self, id: ObjectId, leave: Bytes, at: &mut At<'_>) -> Result<bool> {
         let Ok(object) = self.objects.get(id) else { return Ok(true) };
         let (size, is_bound) = (object.size, object.binding.is_some());
@@ -222,7 +222,7 @@ impl State {
         copied.map(drop)
     }
 
-    /// Call it once an object that had no fast block may have got one.
+    /// Tells the observer of an object's fast block. Call it once an object may have gained one.
     pub fn note_arrival(&self, id: ObjectId) -> Result<()> {
         if let Some(place) = self.objects.get(id)?.place() {
             self.fast.changes.tell(|| Change::Arrived(id, place));

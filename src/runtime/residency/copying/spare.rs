@@ -11,11 +11,11 @@ use crate::order::Fence;
 use crate::runtime::State;
 use crate::{Bytes, ObjectId, Result, Tier};
 
-/// The slow tier grows for copies that no plan counts on only up to so many eighths of the job's excess.
+/// The slow tier grows for unplanned copies only up to this many eighths of the job's excess over budget.
 const EIGHTHS_OF_EXCESS: u64 = 9;
 
 impl State {
-    /// Frees them all. False if there were none.
+    /// Frees every spare copy. False if there were none.
     pub fn drop_spare_copies(&mut self) -> Result<bool> {
         let ids = self.objects.bound.ids.clone();
         ids.into_iter().try_fold(false, |dropped, id| Ok(self.drop_spare_copy(id)? | dropped))
@@ -34,8 +34,8 @@ impl State {
         Ok(true)
     }
 
-    /// Before a slow block of `size` is taken. Frees copies that no plan counts on, if the slow tier would
-    /// otherwise grow beyond what the job's excess calls for.
+    /// Frees copies that no plan counts on, if a new slow block of `size` would otherwise grow the slow
+    /// tier beyond what the job's excess calls for.
     pub(super) fn free_copies_for(&mut self, size: Bytes) -> Result<()> {
         let excess = self.counts.needed.saturating_sub(self.fast.capacity());
         let limit = (excess * EIGHTHS_OF_EXCESS / 8).max(Bytes(self.slow.usage.used.high_water));

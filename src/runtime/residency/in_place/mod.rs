@@ -32,17 +32,17 @@ pub(crate) struct Levels {
     pub extents: Extents,
     /// The smallest object that gets an extent.
     pub least: Bytes,
-    /// The clock for rests, which counts rounds of sampling and passes.
+    /// The clock for an object's rest between moves. It counts rounds of sampling, and passes.
     pub round: u64,
     /// The fast memory that is kept from one pass to the next, used or not.
     kept: Bytes,
-    /// To the thread that moves objects to levels, while it runs.
+    /// The queue to the thread that moves objects between levels, while that runs.
     queue: Option<Sender<(ObjectId, usize)>>,
     pub stats: NumaStats,
 }
 
 impl Levels {
-    /// `None` unless the backend has a chain of nodes.
+    /// Sets up the levels, or returns `None` if the backend has no chain of nodes.
     pub(in crate::runtime) fn new(
         config: &Config,
         backend: &dyn Backend,
@@ -179,7 +179,7 @@ impl State {
         Ok(())
     }
 
-    /// A switch point. Nothing has to be switched, so it only tells of uses.
+    /// Handles a switch point. Addresses never change here, so it only reports the uses.
     fn switch_in_place(&mut self, uses: &[(ObjectId, bool)], stream: Stream) -> Result<()> {
         if !self.pass.is_open {
             self.begin_pass(stream)?;

@@ -9,7 +9,7 @@ use crate::trace::Action;
 use crate::units::Span;
 use crate::{Bytes, ObjectId, Tier};
 
-/// A thread that touches a page waits for the batch that it is in.
+/// The bytes moved in one call. A thread that touches a page waits for that page's whole batch.
 const BATCH: Bytes = Bytes::mib(8);
 const SHORTEST_REST: u64 = 16;
 const LONGEST_REST: u64 = 1024;
@@ -24,8 +24,8 @@ pub(super) struct Journey {
 }
 
 impl Journey {
-    /// Has the kernel move the pages, which needs no lock. It gives up if `goes_on`, told what the
-    /// last batch moved, says so.
+    /// Has the kernel move the pages in batches, which needs no lock. After each batch, `goes_on` is given
+    /// the bytes moved, and can stop the move.
     pub fn travel(&mut self, chain: &dyn Chain, mut goes_on: impl FnMut(Bytes) -> bool) {
         let Transit { span, to, .. } = self.transit;
         for start in span.pages(BATCH) {
@@ -48,7 +48,7 @@ impl State {
         for wanted in moves {
             let (id, to) = match wanted {
                 Move::WriteBack(id) | Move::Drop(id) => (id, 1),
-                // Leaving always takes a move.
+                // There are no copies here, so an object can never leave for free.
                 Move::Release(_) => continue,
                 Move::Prefetch(id) => (id, 0),
                 Move::Relocate(id, level) => (id, level),
@@ -63,7 +63,7 @@ impl State {
         }
     }
 
-    /// Queues a move. One to the object's own level brings back the pages that are elsewhere.
+    /// Queues a move. A move to the object's own level brings back its pages that are elsewhere.
     pub(super) fn move_soon(&mut self, id: ObjectId, level: usize) {
         let levels = self.parts().0;
         let (queue, round) = (levels.queue.clone(), levels.round);
@@ -113,7 +113,7 @@ impl State {
         Some(Journey { id, transit: transit?, began, outcome, moved: Bytes::ZERO })
     }
 
-    /// Books a journey's outcome, and says whether the object arrived.
+    /// Records a move's outcome, and says whether the object arrived.
     pub(super) fn end_journey(&mut self, journey: Journey) -> bool {
         let Journey { id, transit, began, outcome, moved } = journey;
         let (Transit { from, to, .. }, has_arrived) = (transit, outcome == Outcome::Arrived);
@@ -147,9 +147,9 @@ impl State {
 
         let next = match outcome {
             Outcome::Arrived => None,
-            // A full level passes on what can't stay where it is.
+            // If the level is full, an object that can't stay where it is goes to the next.
             Outcome::Full if to >= from && to + 1 < levels.extents.depth() => Some(to + 1),
-            // What did move is on a level that no longer counts it.
+            // Move back the pages that did move, since their new level does not count them.
             _ => (to != from && moved > Bytes::ZERO).then_some(from),
         };
         let round = levels.round;

@@ -28,7 +28,7 @@ pub(super) fn sample(state: &Mutex<State>, sampler: &mut dyn Sampler) {
     let readings = sampler.sample(&spans, fast_share);
     let state = &mut *state.lock();
     state.parts().0.stats.samples += 1;
-    // A job that waits for its data has not changed its habits.
+    // Ignore a round with no use at all: the job may only be waiting for its data.
     if !readings.iter().flatten().any(|&reading| reading > 0.0) {
         return;
     }

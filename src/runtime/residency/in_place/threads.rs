@@ -22,13 +22,13 @@ pub(in crate::runtime) struct NumaThreads {
 }
 
 struct Running {
-    /// The threads end when it is dropped.
+    /// Dropping this sender ends the threads.
     alive: Sender<()>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl NumaThreads {
-    /// `None` unless there are pages that can move.
+    /// Starts the threads, or returns `None` if no pages can move.
     pub fn start(config: &Config, state: &Arc<Mutex<State>>) -> Result<Option<Self>> {
         let chain = state.lock().levels.as_ref().map(|levels| levels.chain.clone());
         let can_move = |nodes: &Nodes| nodes.why_unmoving().is_none();
@@ -79,7 +79,7 @@ struct Worker {
 }
 
 impl Worker {
-    /// Rests after each round for long enough to take only `cost` of a core.
+    /// Samples in a loop, pausing after each round for long enough to take only `cost` of a core.
     fn sample(&self, cost: f64) {
         let (mut sampler, mut pause) =
             (self.chain.nodes().and_then(Nodes::sampler), SHORTEST_PAUSE);
@@ -128,7 +128,7 @@ impl Worker {
         }
     }
 
-    /// False if it is time to end.
+    /// Sleeps for `time`. False if the thread has been told to end.
     fn sleep(&self, time: Duration) -> bool {
         self.stop.recv_timeout(time) == Err(RecvTimeoutError::Timeout)
     }
