@@ -1,10 +1,14 @@
 """Draws docs/speed.svg from the rows of `activations` in the table of docs/benchmarks.md."""
 
+import re
+from collections import defaultdict
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
+# GiB that the card shows beside the budget.
+CUDAS_OWN = 0.8
 LABELS = {
     "halo": "halomem",
     "checkpoint": "hand-picked checkpointing",
@@ -14,15 +18,17 @@ LABELS = {
 
 
 def points() -> dict[str, list[tuple[float, float]]]:
-    """For each method, the card's peak and the speed of each row that has both."""
-    table = (DOCS / "benchmarks.md").read_text().partition("## Training")[2].partition("\n## ")[0]
-    found: dict[str, list[tuple[float, float]]] = {}
-    workload = ""
-    for row in (line for line in table.splitlines() if line.startswith("| ")):
-        name, _, method, speed, card = (cell.strip() for cell in row.split("|")[1:6])
-        workload = name or workload
-        if workload == "`activations`" and card:
-            found.setdefault(method.split("`")[1], []).append((float(card), float(speed)))
+    """For each method, the card's peak and the speed of each of its rows."""
+    table = (
+        (DOCS / "benchmarks.md").read_text().partition("| `activations`")[2].partition("\n| `")[0]
+    )
+    found: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for row in table.splitlines():
+        job, budget, speed, peers = (cell.strip() for cell in row.split("|")[-5:-1])
+        card = float(job.split()[-1]) if budget == "fits" else float(budget) + CUDAS_OWN
+        found["halo"].append((card, float(speed)))
+        for peer, its_speed, its_card in re.findall(r"`(\w+)` ([\d.]+) in ([\d.]+)", peers):
+            found[peer].append((float(its_card), float(its_speed)))
     return found
 
 

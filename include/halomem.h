@@ -111,7 +111,7 @@ enum halomem_status halomem_read(const struct halomem_heap *heap,
                                  uint64_t size,
                                  void *stream);
 
-// Likewise, from the caller's host memory to a block.
+// Copies from the caller's host memory to a block, and waits for `stream`.
 enum halomem_status halomem_write(const struct halomem_heap *heap,
                                   void *to,
                                   const void *from,

@@ -269,3 +269,25 @@ proptest! {
         prop_assert_eq!(job.sim.faults(), [""; 0]);
     }
 }
+
+#[test]
+fn any_stream_may_use_an_object_that_another_has_brought_back() {
+    let mut job = Job::new("lru", UNIT * 24);
+    let (streams, mut tensors) = (job.streams(2), Tensors::default());
+    let mut weights = Vec::new();
+    for &stream in streams.iter().cycle().take(4) {
+        job.stream = stream;
+        tensors.switch(&job, &[]);
+        weights.push(tensors.add(&job, UNIT * 8, Kind::Parameter).unwrap());
+        job.sim.synchronize();
+    }
+    for &weight in &weights {
+        for &stream in &streams {
+            job.stream = stream;
+            tensors.switch(&job, &[(weight, false)]);
+            tensors.read(&job, weight, Duration::ZERO);
+        }
+    }
+    assert!(job.runtime.stats().bytes_fetched > Bytes::ZERO);
+    assert_eq!(job.sim.faults(), [""; 0]);
+}

@@ -1,6 +1,7 @@
 //! The runtime on a chain of nodes, on any machine: one node stands for both tiers, so all of it
 //! runs but no page has to go anywhere. `tests/guest` has real moves.
 
+use std::io::{Write, stderr};
 use std::time::{Duration, Instant};
 
 use halomem::policy::Registry;
@@ -20,15 +21,30 @@ fn one_node() -> Option<String> {
     Some(format!("runtime.backend = 'cpu'\ntiers.hbm.nodes = {node}\ntiers.host.nodes = {node}\n"))
 }
 
+/// Asks the kernel itself, so that no failure of halomem's can pass for a machine that lacks them.
+fn has_numa_calls() -> bool {
+    // SAFETY: both calls are for no pages at all.
+    let answers = unsafe {
+        [
+            libc::syscall(libc::SYS_mbind, 0, 0, 0, 0, 0, 0),
+            libc::syscall(libc::SYS_move_pages, 0, 0, 0, 0, 0, 0),
+        ]
+    };
+    let has_nodes = std::path::Path::new("/sys/devices/system/node/has_memory").exists();
+    answers == [0, 0] && has_nodes
+}
+
 /// `None`, having said so, if this kernel or sandbox has no NUMA calls.
 fn open(toml: &str) -> Option<Runtime> {
-    let config = Config::parse(&(one_node().unwrap_or_default() + toml), "test.toml").unwrap();
-    let runtime = Runtime::open(&config, &Registry::default(), 0).ok();
-    let runtime = runtime.filter(|r| r.stats().numa.is_some_and(|numa| !numa.nodes.is_empty()));
-    if runtime.is_none() {
-        eprintln!("skipped: this machine has no mbind and move_pages");
+    if !has_numa_calls() {
+        // Straight to the stream, which the harness doesn't capture.
+        stderr().write_all(b"skipped: this machine has no mbind and move_pages\n").unwrap();
+        return None;
     }
-    runtime
+    let config = Config::parse(&(one_node().unwrap() + toml), "test.toml").unwrap();
+    let runtime = Runtime::open(&config, &Registry::default(), 0).unwrap();
+    assert!(!runtime.stats().numa.unwrap().nodes.is_empty(), "{}", runtime.stats());
+    Some(runtime)
 }
 
 /// Makes one system call fail on this thread, and those that it starts, as a container would.

@@ -1,4 +1,4 @@
-"""halomem's figures in the logs of a Lightning `Trainer`. See docs/stacks.md."""
+"""halomem's figures in the logs of a Lightning `Trainer`. See docs/recipes.md."""
 
 import sys
 from typing import Any

@@ -1,4 +1,4 @@
-"""halomem's figures in the logs of a Hugging Face `Trainer`. See docs/stacks.md."""
+"""halomem's figures in the logs of a Hugging Face `Trainer`. See docs/recipes.md."""
 
 from typing import Any
 

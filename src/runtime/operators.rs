@@ -177,3 +177,25 @@ impl Runtime {
         (is_plain && !was_short && peak * 2 <= fast.capacity()).then_some(peak)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use crate::policy::Registry;
+    use crate::{Bytes, Config, Runtime, Sim, SimSpec, Stream};
+
+    #[test]
+    fn deferred_work_comes_after_every_streams_and_before_what_they_get_next() {
+        let (size, time) = (Bytes::kib(64), Duration::from_millis(1));
+        let sim = Sim::new(SimSpec { fast: size * 16, slow: size, link: size });
+        let runtime = Runtime::simulated(&Config::default(), &Registry::default(), &sim).unwrap();
+        let (ours, theirs) = (Stream::DEFAULT, runtime.create_stream().unwrap());
+        let addr = runtime.allocate(size, theirs).unwrap().addr;
+        runtime.begin_tiles(ours).unwrap();
+        sim.fill(addr, size, 1, theirs, time).unwrap();
+        runtime.among_all_streams(ours, || sim.fill(addr, size, 2, ours, time)).unwrap();
+        assert_eq!(sim.load(addr, size, theirs, time).unwrap()[0], 2);
+        assert_eq!(sim.faults(), [""; 0]);
+    }
+}

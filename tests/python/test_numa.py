@@ -1,5 +1,6 @@
 """Training on a chain of NUMA nodes. One node stands for both tiers, so it runs on any machine."""
 
+import ctypes
 import json
 import sys
 
@@ -29,9 +30,11 @@ def topology():
 
 @pytest.fixture
 def config(tmp_path, topology):
-    nodes = [node["id"] for node in topology["nodes"] if node["allowed"] and node["bandwidth"]]
-    if not nodes:
+    mbind = 237
+    if ctypes.CDLL(None).syscall(mbind, *[ctypes.c_long(0)] * 6):
         pytest.skip("this machine has no NUMA calls")
+    nodes = [node["id"] for node in topology["nodes"] if node["allowed"] and node["bandwidth"]]
+    assert nodes
     path = tmp_path / "numa.toml"
     path.write_text(f"tiers.hbm.nodes = {nodes[:1]}\ntiers.host.nodes = {nodes[:1]}\n")
     return path

@@ -1,5 +1,7 @@
 """The examples, unmodified, under `halomem run`: the same bits as under `python`, on each rank."""
 
+import os
+
 import pytest
 from jobs import finished
 from stacks import (
@@ -131,9 +133,10 @@ def test_pretrained_weights_follow_the_stock_loss_curve():
     files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
     print(snapshot_download("distilbert/distilgpt2", allow_patterns=files))
     """
+    if os.environ.get("HF_HUB_OFFLINE") == "1":
+        pytest.skip("HF_HUB_OFFLINE is set, and it needs distilbert/distilgpt2")
     download = finished([*PYTHON, "-c", source])
-    if download.returncode:
-        pytest.skip(f"can't download distilbert/distilgpt2: {download.stderr.splitlines()[-1]}")
+    assert download.returncode == 0, download.stderr
     command = (EXAMPLES / "finetune_lora.py", "--model", download.stdout.strip())
     command += ("--steps", 4, "--batch", 1)
     job = launch("cpu", *HALOMEM, "--budget", "96MiB", *command)

@@ -266,7 +266,7 @@ pub unsafe extern "C" fn halomem_read(
     })
 }
 
-/// Likewise, from the caller's host memory to a block.
+/// Copies from the caller's host memory to a block, and waits for `stream`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn halomem_write(
     heap: Option<&halomem_heap>,

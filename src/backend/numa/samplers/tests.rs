@@ -1,5 +1,6 @@
 //! Each sampler on real memory. One that this machine refuses is skipped, and says so.
 
+use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::*;
@@ -37,27 +38,33 @@ fn readings(mut sampler: impl Sampler, refault: bool) -> Vec<f64> {
     sums
 }
 
-fn finds_the_hot_range(sampler: Result<impl Sampler, String>, refault: bool) {
-    match sampler {
-        Ok(sampler) => {
-            let sums = readings(sampler, refault);
-            assert!(sums[1] >= 10.0 && sums[0] + sums[2] < 3.0, "{sums:?}");
-        }
-        Err(why) => {
-            assert!(why.contains("refused") || why.contains("MADV_COLD"), "{why}");
-            eprintln!("skipped: {why}");
-        }
+/// Asks the kernel itself, so that no failure of ours can pass for a machine that lacks the feature.
+fn has_perf_events() -> bool {
+    perf_event::Builder::new(perf_event::events::Software::PAGE_FAULTS).build().is_ok()
+}
+
+fn has_cold_advice() -> bool {
+    // SAFETY: the range is empty.
+    unsafe { libc::madvise(std::ptr::null_mut(), 0, libc::MADV_COLD) == 0 }
+}
+
+fn finds_the_hot_range(is_possible: bool, sampler: Result<impl Sampler, String>, refault: bool) {
+    if !is_possible {
+        // Straight to the stream, which the harness doesn't capture.
+        return writeln!(std::io::stderr(), "skipped: {}", sampler.err().unwrap()).unwrap();
     }
+    let sums = readings(sampler.unwrap(), refault);
+    assert!(sums[1] >= 10.0 && sums[0] + sums[2] < 3.0, "{sums:?}");
 }
 
 #[test]
 fn referenced_bits_tell_neighbours_apart() {
-    finds_the_hot_range(Referenced::open(), false);
+    finds_the_hot_range(has_cold_advice(), Referenced::open(), false);
 }
 
 #[test]
 fn faults_show_a_first_touch() {
-    finds_the_hot_range(FirstTouch::open(), true);
+    finds_the_hot_range(has_perf_events(), FirstTouch::open(), true);
 }
 
 fn unit(files: &[(&str, &str)]) -> tempfile::TempDir {
@@ -83,7 +90,7 @@ fn the_hardware_path_decodes_the_addresses_of_a_stand_in_event() {
         ("cpu/events/mem-loads", "event=0x02,umask=0x0,ldlat=3\n"),
         ("cpu/events/mem-loads-aux", "event=0x09,umask=0x0\n"),
     ]);
-    finds_the_hot_range(Hardware::open(root.path()), true);
+    finds_the_hot_range(has_perf_events(), Hardware::open(root.path()), true);
 }
 
 #[test]
