@@ -1,12 +1,14 @@
 """The report as one HTML file, from `page.html`. Its script holds no data."""
 
 import functools
-
-import jinja2
+from typing import TYPE_CHECKING
 
 from halomem._report import charts, figures, tables
 from halomem._report.figures import Data
 from halomem._report.units import printable
+
+if TYPE_CHECKING:
+    import jinja2
 
 START = "<!doctype html><!-- halomem report -->"
 # Laying out thousands of rows takes a browser seconds. The rest are sorted and filtered unseen.
@@ -31,7 +33,10 @@ def render_inline(report: Data) -> str:
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def _environment() -> "jinja2.Environment":
+    # Every Python below `halomem run` imports this module as it starts, and few render a page.
+    import jinja2
+
     return jinja2.Environment(
         loader=jinja2.PackageLoader("halomem._report", ""),
         autoescape=True,
