@@ -89,9 +89,8 @@ enum halomem_status halomem_open(const struct halomem_options *options, struct h
 // Waits for the device, and frees the heap with all its blocks. Null is ignored.
 void halomem_close(struct halomem_heap *heap);
 
-// Gives the handle for kernels. It never changes, but call this before a launch to wake the service.
-enum halomem_status halomem_prepare(const struct halomem_heap *heap,
-                                    struct halomem_handle *handle);
+// Gives the handle for kernels. It never changes, but call this before each launch, on its thread.
+enum halomem_status halomem_prepare(const struct halomem_heap *heap, struct halomem_handle *handle);
 
 // Gives a block, aligned to 512 bytes, that any stream may use at once and any GPU thread may free.
 // On failure `*block` is null.
@@ -126,6 +125,7 @@ enum halomem_status halomem_touch(const struct halomem_heap *heap,
 
 // Waits for `stream` and all other work on the GPU, and moves pages of large blocks between the GPU
 // and the host as the policy decides. Addresses stay. `halomem_prepare` waits until it has ended.
+// It is refused between another thread's `halomem_prepare` and that thread's `halomem_check`.
 enum halomem_status halomem_rebalance(const struct halomem_heap *heap, void *stream);
 
 // Waits for `stream`, and gives the system every page that holds no block, the reserve too.

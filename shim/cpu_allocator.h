@@ -17,7 +17,7 @@ inline void free_block(void* context) {
 struct CpuAllocator final : c10::Allocator {
     c10::DataPtr allocate(size_t size) override {
         uint64_t address = 0;
-        const Request request = {size, 0, 0, {0, 0}, 0};
+        const Request request = {size, 0, {}, {}, 0};
         if (size > 0) check(runtime->allocate(&request, &address));
         if (address == 0) return stock_allocator->allocate(size);
         return {pointer(address), pointer(address), &free_block, c10::Device(c10::kCPU)};
@@ -35,8 +35,8 @@ inline void install_allocator() {
     c10::SetCPUAllocator(new CpuAllocator);
 }
 
-inline Status current_stream(uint32_t, uint64_t* stream) noexcept {
-    *stream = 0;
+inline Status current_stream(uint32_t, JobStream* stream) noexcept {
+    *stream = {};
     return {Outcome::Done, nullptr};
 }
 

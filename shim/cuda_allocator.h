@@ -40,11 +40,14 @@ public:
     }
 
     void* raw_alloc(size_t size) override {
-        return size ? raw_alloc_with_stream(size, stream_of(c10::cuda::current_device())) : nullptr;
+        const DeviceIndex device = c10::cuda::current_device();
+        return size ? serve(size, device, stream_of(device), nullptr) : nullptr;
     }
 
     void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
-        return size ? serve(size, c10::cuda::current_device(), stream, nullptr) : nullptr;
+        if (number(stream) == stream_of(c10::cuda::current_device()).handle) return raw_alloc(size);
+        const JobStream anybodys = {number(stream), stream != nullptr};
+        return size ? serve(size, c10::cuda::current_device(), anybodys, nullptr) : nullptr;
     }
 
     void raw_delete(void* address) override {
@@ -61,7 +64,7 @@ public:
 
     using AnyRelease::recordStream;
     void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
-        check(runtime->record_stream(number(data.get()), number(stream.stream()),
+        check(runtime->record_stream(number(data.get()), job_stream(stream),
                                      stream.device_index()));
     }
 
@@ -209,7 +212,7 @@ public:
             raw_delete(delta.ptrs_freed.emplace_back(pointer(object.address)));
         }
         for (const Piece& object : saved.objects) {
-            const Request request = {object.requested, uint32_t(device), object.stream,
+            const Request request = {object.requested, uint32_t(device), {object.stream, false},
                                      pool_id(saved.pool), object.address};
             delta.dataptrs_allocd.push_back(owned(serve(request), device));
         }
@@ -257,7 +260,7 @@ public:
     }
 
     void copy_data(void* to, const void* from, size_t size) const override {
-        const cudaStream_t stream = stream_of(c10::cuda::current_device());
+        const cudaStream_t stream = c10::cuda::getCurrentCUDAStream().stream();
         C10_CUDA_CHECK(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream));
     }
 
@@ -276,11 +279,16 @@ public:
         return {pointer(address), [](void* start) { runtime->close_shared(number(start)); }};
     }
 
-    static cudaStream_t stream_of(DeviceIndex device) {
-        return c10::cuda::getCurrentCUDAStream(device).stream();
+    static JobStream stream_of(DeviceIndex device) {
+        return job_stream(c10::cuda::getCurrentCUDAStream(device));
     }
 
 private:
+    // An external stream's id is its handle. Of PyTorch's own, all but the default have odd ids.
+    static JobStream job_stream(c10::cuda::CUDAStream stream) {
+        return {number(stream.stream()), stream.id() != 0 && stream.id() % 2 == 0};
+    }
+
     static c10::DataPtr owned(void* address, DeviceIndex device) {
         return {address, address, &free_block, c10::Device(c10::kCUDA, device)};
     }
@@ -307,11 +315,11 @@ private:
         return device;
     }
 
-    void* serve(size_t size, DeviceIndex device, cudaStream_t stream, void* address) {
-        const PoolId pool = routes.pool_for(device, stream);
+    void* serve(size_t size, DeviceIndex device, JobStream stream, void* address) {
+        const PoolId pool = routes.pool_for(device, cudaStream_t(pointer(stream.handle)));
         TORCH_CHECK(address == nullptr || pool.of_graph != 0 || pool.of_user != 0,
                     "halomem can allocate at a given address only within a private pool");
-        return serve({size, uint32_t(device), number(stream), pool, number(address)});
+        return serve({size, uint32_t(device), stream, pool, number(address)});
     }
 
     void* serve(const Request& request) {
@@ -333,7 +341,7 @@ private:
         const auto device = DeviceIndex(request.device);
         size_t free = 0, total = 0;
         C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
-        history.note(TraceEntry::OOM, device, {0, free, request.size, 0, request.stream});
+        history.note(TraceEntry::OOM, device, {0, free, request.size, 0, request.stream.handle});
         const Statistics now = runtime->statistics(device);
         c10::reportOutOfMemoryToProfiler(int64_t(request.size), now.allocated.current,
                                          now.reserved.current, c10::Device(c10::kCUDA, device));
@@ -366,8 +374,8 @@ inline void install_allocator() {
     c10::SetAllocator(c10::kCUDA, allocator, UINT8_MAX);
 }
 
-inline Status current_stream(uint32_t device, uint64_t* stream) noexcept {
-    return without_exceptions([&] { *stream = number(CudaAllocator::stream_of(device)); });
+inline Status current_stream(uint32_t device, JobStream* stream) noexcept {
+    return without_exceptions([&] { *stream = CudaAllocator::stream_of(device); });
 }
 
 inline void record(const Event* event) noexcept {

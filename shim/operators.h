@@ -47,6 +47,9 @@ public:
         keys = keys & BENEATH_WATCHERS;
         if (is_unwatched) return op.redispatchBoxed(keys, stack);
         if (has_new_operators && !is_forked) watch_new_operators();
+        // The version check catches this, unless the script resets the counter.
+        if (schema_.reshapes && is_watching)
+            Saved::follow(torch::jit::peek(*stack, 0, schema_.accesses.size()).toTensor());
         if (form_ != Form::None && run_row_wise(op, keys, *stack)) return;
         // It looks at no content, and makes its result through other operators.
         if (form_ == Form::Zeros) return op.redispatchBoxed(keys, stack);

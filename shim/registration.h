@@ -116,7 +116,6 @@ inline void check_new_data(const c10::OperatorHandle&, torch::jit::Stack* stack)
     const at::Tensor self = torch::jit::pop(*stack).toTensor();
     c10::TensorImpl* impl = self.unsafeGetTensorImpl();
     Saved::follow(self);
-    runtime->before_new_data(python_object_of(*impl->pyobj_slot()).address);
     stack->emplace_back(impl->has_compatible_shallow_copy_type(from.key_set()));
 }
 

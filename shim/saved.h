@@ -119,12 +119,13 @@ public:
         return python_->retrieve_unpack_hook_data();
     }
 
-    // Before a tensor gets other `.data`. Without hooks, backward would see that.
+    // Before a tensor gets other `.data`, or another shape. Without hooks, backward would see that.
     static void follow(const at::Tensor& tensor) {
+        c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+        runtime->before_new_data(python_object_of(*impl.pyobj_slot()).address);
         const std::lock_guard held(barrier_mutex);
         for (Input& input : inputs) {
-            if (input.tensor._unsafe_get_target() == tensor.unsafeGetTensorImpl())
-                input.followed = tensor;
+            if (input.tensor._unsafe_get_target() == &impl) input.followed = tensor;
         }
     }
 

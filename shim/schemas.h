@@ -66,6 +66,8 @@ struct Schema {
     bool takes_tensors;
     bool is_repeatable = false;
     bool is_seeded;
+    // Whether it gives its first argument another shape or storage.
+    bool reshapes;
     // Whether it is a product that overwrites its last argument, as a compiled graph's do.
     bool fills_last;
     bool may_run_in_pieces = false;
@@ -89,6 +91,7 @@ struct Schema {
         takes_tensors = halomem::takes_tensors(schema);
         is_collective = space == "c10d";
         is_seeded = op.hasTag(at::Tag::nondeterministic_seeded);
+        reshapes = op.hasTag(at::Tag::inplace_view);
         dtype = place("dtype"), layout = place("layout"), device = place("device");
         training = place("training"), async = place("async_op");
         gradient_scale = place("grad_scale"), steps = place("state_steps");

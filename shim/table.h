@@ -9,7 +9,7 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 6;
+constexpr static const uint32_t TABLE_VERSION = 7;
 
 // Deferred storages have addresses from here on, where no memory can be.
 constexpr static const uint64_t NOWHERE = 4611686018427387904;
@@ -107,6 +107,12 @@ struct Status {
   const char *message;
 };
 
+struct JobStream {
+  uint64_t handle;
+  // Whether it may be another library's. PyTorch never destroys its own.
+  bool is_foreign;
+};
+
 // A storage's fields.
 struct StorageView {
   uint64_t data;
@@ -164,7 +170,7 @@ struct Event {
 struct Request {
   uint64_t size;
   uint32_t device;
-  uint64_t stream;
+  JobStream stream;
   PoolId pool;
   // The address in the pool that the block must have, or zero for any.
   uint64_t address;
@@ -180,7 +186,7 @@ struct ShimCalls {
   void (*set_watching)(bool is_on, bool has_claims);
   // Says that this thread's innermost saved-tensor hooks are ours.
   void (*adopt_hooks)();
-  Status (*current_stream)(uint32_t device, uint64_t *stream);
+  Status (*current_stream)(uint32_t device, JobStream *stream);
   Phase (*current_phase)();
   Saver (*current_saver)();
   // The sequence number of the node that this thread makes next, or of the one that backward is
@@ -370,7 +376,7 @@ struct RuntimeCalls {
   Status (*run_row_wise)(const RowWise *wise, void **result);
   // The barrier: something takes an armed storage's address. Unless it fails, it disarms that.
   Status (*expose)(uint64_t context);
-  // The tensor with this Python object may be about to get another's `.data`.
+  // The tensor with this Python object may be about to get another's `.data`, or another shape.
   void (*before_new_data)(void *python_object);
   // For a dense tensor's Python object and storage, of which either may be null. An alias is a hold on
   // the storage, whose context the next three take.
@@ -383,7 +389,7 @@ struct RuntimeCalls {
   Status (*unpack)(uint64_t context);
   // Before the alias dies.
   void (*release)(uint64_t context);
-  Status (*record_stream)(uint64_t address, uint64_t stream, uint32_t stream_device);
+  Status (*record_stream)(uint64_t address, JobStream stream, uint32_t stream_device);
   // The block that holds an address. Its object is zero if there is none.
   Piece (*block_at)(uint64_t address, uint32_t *device);
   Status (*empty_cache)(bool pools_only);

@@ -13,6 +13,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::Stream;
 use crate::backend::{Backend, Stopwatch};
+use crate::order::ForeignStreams;
 
 /// The most laps in one spell of timing, in case the job's passes never end.
 const MOST_LAPS: usize = 1 << 17;
@@ -46,6 +47,8 @@ type Laps = Vec<Box<dyn Stopwatch>>;
 
 pub(crate) struct Timer {
     backend: Arc<dyn Backend>,
+    /// These are not timed, since one may be gone by the end of a lap.
+    foreign: Arc<ForeignStreams>,
     /// The latest marks that tell work apart, and how many others have come since.
     named: [u64; 3],
     unnamed: u32,
@@ -76,7 +79,7 @@ pub(crate) struct Timer {
 }
 
 impl Timer {
-    pub fn new(backend: Arc<dyn Backend>) -> Self {
+    pub fn new(backend: Arc<dyn Backend>, foreign: Arc<ForeignStreams>) -> Self {
         let (named, latest, running, laps, unread, best) = Default::default();
         let (unnamed, stream, laps_left, edition) = Default::default();
         let (is_backward, host, began, ran_dry, wants_head_start, head_starts_left) =
@@ -90,6 +93,7 @@ impl Timer {
             wants_head_start,
             head_starts_left,
             backend,
+            foreign,
             named,
             unnamed,
             latest,
@@ -134,7 +138,7 @@ impl Timer {
         if self.stream.is_some() {
             self.unread.push_back((self.latest, std::mem::take(&mut self.laps), host));
         }
-        self.stream = (self.laps_left > 0).then_some(stream);
+        self.stream = (self.laps_left > 0 && !self.foreign.has(stream)).then_some(stream);
     }
 
     #[inline]

@@ -145,6 +145,23 @@ fn pages_move_only_once_every_stream_is_done_with_them() {
 }
 
 #[test]
+fn no_page_moves_while_another_thread_may_launch() {
+    let m = machine("halo", 5, 16);
+    let [_, hot] = [MIB * 4, MIB * 2].map(|size| m.filled(size, 1).unwrap());
+    m.heap.touch(hot, MIB * 2, 1000);
+    m.heap.handle().unwrap();
+    let elsewhere = || std::thread::scope(|it| it.spawn(|| m.heap.rebalance(MAIN)).join().unwrap());
+    assert!(elsewhere().unwrap_err().to_string().contains("another thread may launch"));
+    m.heap.check().unwrap();
+    assert_eq!(elsewhere().unwrap(), MIB * 4);
+    // Neither a thread that has ended nor the caller can be about to launch.
+    std::thread::scope(|it| it.spawn(|| m.heap.handle()).join().unwrap()).unwrap();
+    m.heap.handle().unwrap();
+    assert_eq!(m.heap.rebalance(MAIN).unwrap(), Bytes::ZERO);
+    m.close();
+}
+
+#[test]
 fn pages_come_home_once_there_is_room() {
     let m = machine("halo", 5, 16);
     let object = m.runtime.allocate(MIB * 4, MAIN).unwrap();

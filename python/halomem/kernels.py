@@ -52,7 +52,8 @@ class Heap:
     def rebalance(self, stream: int = 0) -> int:
         """Move the hottest pages of large blocks to the device, and return the bytes moved.
 
-        It first waits for `stream` and all other work on the device.
+        It first waits for `stream` and all other work on the device. It is refused between
+        another thread's `handle` and that thread's `check`.
         """
         return self._heap.rebalance(stream)
 

@@ -217,6 +217,10 @@ pub(crate) trait Backend: Send + Sync {
     /// A stream that does not wait for the default one. It lives as long as the backend.
     fn create_stream(&self) -> Result<Stream>;
     fn record(&self, stream: Stream) -> Result<Event>;
+    /// An event after all work on the device that `stream` belongs to. The stream may be gone.
+    fn record_all(&self, _stream: Stream) -> Result<Event> {
+        Err(Error::backend("waiting for a device", "there is none"))
+    }
     /// Starts a stopwatch on `stream`. `None` if the backend can't time that stream.
     fn stopwatch(&self, _stream: Stream) -> Option<Box<dyn Stopwatch>> {
         None

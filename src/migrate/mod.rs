@@ -155,7 +155,7 @@ impl Engine {
         if finished.is_done()? {
             return Ok(());
         }
-        let reached = self.backend.record(stream)?;
+        let reached = order.record(stream)?;
         order.wait(stream, &[copy])?;
         self.stalls.watch(reached, finished, Bytes::ZERO);
         Ok(())

@@ -119,6 +119,10 @@ impl State {
     #[inline]
     pub(super) fn free(&mut self, id: ObjectId) -> Result<()> {
         self.fast.changes.tell(|| Change::Freed(id));
+        if self.order.foreign.has_any() {
+            let Object { home, other_streams, .. } = self.objects.get(id)?;
+            other_streams.iter().chain([home]).for_each(|&it| self.order.foreign.assume_work(it));
+        }
         self.keep_for_pools(id)?;
         let mut object = self.objects.remove(id)?;
         self.observers.freed((object.role != Role::Scratch).then_some(id), object.birth);

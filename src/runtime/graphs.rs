@@ -160,6 +160,7 @@ impl State {
     pub(super) fn quiesce(&mut self) -> Result<()> {
         let Some(captures) = self.backend.captures() else { return self.order.drain_all() };
         captures.synchronize()?;
+        self.order.foreign.note_idle();
         let mut elsewhere = self.streams.iter().filter(|stream| stream.other_gpu().is_some());
         elsewhere.try_for_each(|&stream| self.order.drain(stream))
     }

@@ -133,7 +133,9 @@ impl Runtime {
     /// Waits for the host callers' streams.
     pub(crate) fn wait_for_streams(&self) -> Result<()> {
         let streams = self.state.lock().streams_to_wait_for();
-        streams.into_iter().try_for_each(|stream| self.backend.record(stream)?.synchronize())
+        let drain =
+            |stream| self.backend.record(self.foreign_streams.usable(stream)?)?.synchronize();
+        streams.into_iter().try_for_each(drain)
     }
 
     /// Waits for `stream` and all other work on the device, which a graph's capture does not allow.

@@ -34,7 +34,7 @@ use crate::hotness::Sites;
 use crate::lifetime::Origins;
 use crate::migrate::Engine;
 use crate::object::Objects;
-use crate::order::Order;
+use crate::order::{ForeignStreams, Order};
 use crate::policy::{Move, Policy, Registry};
 use crate::service::Service;
 use crate::timing::Timer;
@@ -87,6 +87,7 @@ pub struct Runtime {
     alarms: Arc<Alarms>,
     pub(crate) verifies: bool,
     pub(crate) origins: Origins,
+    pub(crate) foreign_streams: Arc<ForeignStreams>,
     numa_threads: Option<NumaThreads>,
     state: Arc<Mutex<State>>,
 }
@@ -197,6 +198,8 @@ impl Runtime {
         let others = OtherTiers::open(&config.others, &service)?;
         let policy = registry.build(config)?;
         let sizes = sizing::Sizes::choose(config, &*backend)?;
+        let order = Order::new(backend.clone());
+        let foreign_streams = order.foreign.clone();
         let (observers, origins) = Observers::new(config, backend.spec(), sizes.budget)?;
         let mut fast =
             PagedHeap::new(service.clone(), sizes.largest_budget, sizes.page, &config.pool)?;
@@ -207,7 +210,7 @@ impl Runtime {
         let alarms = Arc::new(Alarms::new(observers.is_recording(), levels.is_none()));
         let state = State {
             backend: backend.clone(),
-            order: Order::new(backend.clone()),
+            order,
             fast,
             slow: others.before(PinnedHeap::new(service.clone(), sizes.host_budget)),
             engine: Engine::new(backend.clone(), config.verify)?,
@@ -225,7 +228,7 @@ impl Runtime {
             alarms: alarms.clone(),
             switching: Switching::default(),
             rebuilding: Rebuilding::default(),
-            timer: Timer::new(backend.clone()),
+            timer: Timer::new(backend.clone(), foreign_streams.clone()),
             forecasts: Forecasts::default(),
             graphs: Graphs::default(),
             observers,
@@ -236,7 +239,16 @@ impl Runtime {
         };
         let state = Arc::new(Mutex::new(state));
         let numa_threads = NumaThreads::start(config, &state)?;
-        Ok(Self { backend, service, alarms, verifies: config.verify, origins, numa_threads, state })
+        Ok(Self {
+            backend,
+            service,
+            alarms,
+            verifies: config.verify,
+            origins,
+            foreign_streams,
+            numa_threads,
+            state,
+        })
     }
 
     /// Has `observer` told of every change to the fast tier. Call it before any allocation.

@@ -3,6 +3,7 @@
 
 mod copies;
 mod frames;
+mod launchers;
 mod layout;
 mod rebalance;
 mod region;
@@ -25,12 +26,16 @@ use crate::backend::{SlabKernel, SlabKernels};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, Failure, Reason, Result, Runtime, Stream};
 use frames::{Frames, SharedRuntime};
+use launchers::Launchers;
 pub use layout::Handle;
 use layout::{Layout, SLAB};
 use ring::{Ring, Unit};
 use server::{RequestServer, Shared};
 use space::Space;
 use spares::Recall;
+
+const MAY_LAUNCH: &str = "pages can't move while another thread may launch a kernel on this heap; \
+    have each thread check the heap for failures after its last launch";
 
 /// How a [`KernelHeap`] is opened.
 #[derive(Clone, Copy, Debug)]
@@ -93,6 +98,7 @@ pub struct KernelHeap {
     stream: Stream,
     /// Locked for writing while pages move between tiers. Copies, and callers of `handle`, wait for that.
     pages_stay: RwLock<()>,
+    launchers: Launchers,
 }
 
 impl KernelHeap {
@@ -135,6 +141,7 @@ impl KernelHeap {
             handle,
             stream,
             pages_stay: RwLock::default(),
+            launchers: Launchers::default(),
         };
         heap.start(options.reserve).map(|()| heap)
     }
@@ -154,10 +161,17 @@ impl KernelHeap {
         &self.runtime
     }
 
-    /// The handle for kernels. It never changes, but call this before each launch: it wakes the
-    /// service, and lets the kernel have what the runtime's other users have freed.
+    /// The handle for kernels. It never changes, but call this before each launch, on the thread that
+    /// launches. It wakes the service, lets the kernel have what the runtime's other users have freed, and
+    /// keeps other threads from [rebalancing](Self::rebalance).
     pub fn handle(&self) -> Result<Handle> {
-        drop(self.pages_stay.read());
+        let staying = self.pages_stay.read();
+        self.launchers.add_this_thread();
+        drop(staying);
+        self.wake()
+    }
+
+    fn wake(&self) -> Result<Handle> {
         self.runtime.offer_freed()?;
         self.shared.expects_work.store(true, Ordering::Relaxed);
         self.runtime.service.wake();
@@ -229,11 +243,15 @@ impl KernelHeap {
     /// Moves pages of large blocks between the tiers as the policy decides, and returns the bytes moved.
     ///
     /// It first waits for `stream` and all other work on the device, and [`handle`](Self::handle) waits
-    /// until it has ended. It is refused while a graph is captured.
+    /// until it has ended. It is refused while a graph is captured, and while another thread may be about
+    /// to launch: from that thread's call of `handle` until it ends or looks for [failures](Self::check).
     pub fn rebalance(&self, stream: Stream) -> Result<Bytes> {
         // A running kernel may be waiting for another, which is yet to get its handle.
         self.runtime.wait_for_all_work(stream)?;
         let _alone = self.pages_stay.write();
+        if self.launchers.remove_this_thread() {
+            return Err(Error::Config(MAY_LAUNCH.into()));
+        }
         self.runtime.offer_freed()?;
         self.runtime.wait_for_all_work(stream)?;
         let table = self.layout.heats(self.server().base());
@@ -253,7 +271,7 @@ impl KernelHeap {
     /// Waits for `stream`, and gives the runtime every page that holds no block, the reserve too.
     pub fn trim(&self, stream: Stream) -> Result<()> {
         if let Some(slab_kernels) = &self.slab_kernels {
-            slab_kernels.launch(SlabKernel::Sweep, self.handle()?.0, stream)?;
+            slab_kernels.launch(SlabKernel::Sweep, self.wake()?.0, stream)?;
         }
         self.runtime.backend().record(stream)?.synchronize()?;
         self.server().space.release_all()
@@ -261,11 +279,13 @@ impl KernelHeap {
 
     /// The latest failure of each kind in kernels, since the last call.
     pub fn failures(&self) -> Vec<Failure> {
+        self.launchers.remove_this_thread();
         Reason::ALL.into_iter().filter_map(|reason| self.take_failure(reason)).collect()
     }
 
     /// Fails with one of the [`failures`](Self::failures), if there are any, and leaves the others.
     pub fn check(&self) -> Result<()> {
+        self.launchers.remove_this_thread();
         let failure = Reason::ALL.into_iter().find_map(|reason| self.take_failure(reason));
         failure.map_or(Ok(()), |failure| Err(Error::Heap(failure)))
     }

@@ -140,7 +140,7 @@ impl Device {
 
     /// Binds a reachable object, with a kind and a site for reports, and maybe a tier to stay in.
     pub fn label(&self, id: ObjectId, kind: Kind, site: &str, tier: Option<Tier>) -> Result<()> {
-        let (stream, storages) = (shim::current_stream(self.index)?, &mut *self.storages.lock());
+        let (stream, storages) = (self.current_stream()?, &mut *self.storages.lock());
         let site = self.runtime.site(site);
         let Some(claim) = storages.claims.get_mut(&id).filter(|it| it.may_move) else {
             return Ok(());

@@ -6,11 +6,11 @@ use parking_lot::MutexGuard;
 
 use super::claims::decode;
 use super::lines::{self, Line};
+use super::pools;
 use super::process::{self, Device};
 use super::storage_table::{Reach, StorageTable};
 use super::table::Request;
-use super::{pools, shim};
-use crate::{Addr, Allocation, Bytes, ObjectId, Result, Stream, Tier};
+use crate::{Addr, Allocation, Bytes, ObjectId, Result, Tier};
 
 /// How many blocks have been allocated, on any device.
 static BLOCKS: AtomicU64 = AtomicU64::new(0);
@@ -44,7 +44,7 @@ impl Device {
         frames: fn() -> Vec<&'static str>,
         operator: Option<Option<Line>>,
     ) -> Result<Allocation> {
-        let (size, stream) = (Bytes(request.size), Stream(request.stream));
+        let (size, stream) = (Bytes(request.size), self.stream_for(request.stream, self.index)?);
         let origin = self.runtime.origins.here(size, frames);
         let wants_line = self.runtime.wants_lines();
         let line =
@@ -95,7 +95,7 @@ impl Device {
     /// Keeps a reachable object at one address for the rest of its life. Its writes go unseen from now
     /// on. It comes to fast memory if it `must`, or while fixed objects leave half of that to others.
     pub fn fix(&'static self, id: ObjectId, must: bool) -> Result<()> {
-        let stream = shim::current_stream(self.index)?;
+        let stream = self.current_stream()?;
         self.take_back(id, stream)?;
         self.before_write(id, stream)?;
         let storages = &mut *self.storages.lock();

@@ -3,7 +3,6 @@
 use std::sync::atomic::Ordering;
 
 use super::process::{self, Device};
-use super::shim;
 use super::storage_table::{Reach, Rest, StorageTable};
 use super::table::Phase;
 use crate::{Bytes, Error, Result, Size, Tier};
@@ -41,7 +40,7 @@ impl Device {
         let total = self.runtime.backend().spec().fast_total;
         let share = Size::Percent(process::fraction(self.index) * 100.0).of(total);
         self.runtime.change_budget(budget, share)?;
-        let (stream, storages) = (shim::current_stream(self.index)?, &mut *self.storages.lock());
+        let (stream, storages) = (self.current_stream()?, &mut *self.storages.lock());
         storages.rest = Rest::default();
         if self.runtime.fast_used() > self.runtime.capacity() {
             storages.widen(Reach::Unsaved);

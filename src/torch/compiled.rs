@@ -11,9 +11,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::extensions;
 use super::process::Device;
 use super::table::Access;
-use super::{extensions, shim};
 use crate::{ObjectId, Result, SiteId};
 
 /// A graph's first call parks a buffer that has been unused for this many operators.
@@ -117,7 +117,7 @@ impl Run {
             return Ok(());
         };
         if life.written == self.now {
-            self.device.save_for_graph(id, site, shim::current_stream(self.device.index)?)?;
+            self.device.save_for_graph(id, site, self.device.current_stream()?)?;
         }
         // The caller still has the inputs.
         if life.used == self.now && place >= self.inputs {
@@ -133,11 +133,7 @@ impl Run {
             let is_idle = |&place: &usize| place >= self.inputs && self.lives[place].used.0 == then;
             // It may be a result for the script, which an extension would read unseen.
             if self.places.get(&id).is_some_and(is_idle) && !extensions::are_any_plain() {
-                self.device.save_for_graph(
-                    id,
-                    self.site,
-                    shim::current_stream(self.device.index)?,
-                )?;
+                self.device.save_for_graph(id, self.site, self.device.current_stream()?)?;
                 self.device.park_for_graph(id)?;
             }
         }

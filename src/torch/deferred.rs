@@ -262,7 +262,7 @@ impl Device {
     }
 
     fn defer(&'static self, node: Node, wise: &RowWise) -> Result<Retained> {
-        let stream = shim::current_stream(self.index)?;
+        let stream = self.current_stream()?;
         self.runtime.begin_tiles(stream)?;
         let result =
             Retained::new(self.index, Bytes(node.rows * node.row_size), Content::Deferred)?;
@@ -303,7 +303,7 @@ impl Device {
             let problem = "a tensor that had not been computed yet can't be used during a capture";
             return Err(Error::Config(problem.into()));
         }
-        let stream = shim::current_stream(self.index)?;
+        let stream = self.current_stream()?;
         let rows = least_rows.max(self.runtime.scale().0 / TILES_PER_BUDGET / (width * 4));
         let leaves = chain.leaves.iter().map(|it| (it.0.lock().storage(), Access::Read));
         let uses: Vec<_> = leaves.chain([(output.storage.storage(), Access::Write)]).collect();

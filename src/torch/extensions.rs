@@ -1,24 +1,29 @@
-//! Whether a C++ extension is running on this thread.
+//! The C++ extensions that are loaded, and whether one is running on this thread.
 //!
 //! An extension can read a tensor's address through `const_data_ptr()`, which nothing reports, and
 //! then allocate before it launches its kernel. So no storage is switched beneath one.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicUsize;
 
 use parking_lot::Mutex;
 
+use super::libraries::{self, Import, Library};
+use crate::{Error, Result};
+
 const DEEPEST_STACK: usize = 1024;
-// Tags in a library's dynamic section.
-const NEEDED: i64 = 1;
-const STRINGS: i64 = 5;
-const STRINGS_SIZE: i64 = 10;
 // Parts of the names of PyTorch's functions that work on tensors, that get the tensor in a Python
 // object, and that define operators.
 const TENSORS: [&str; 2] = ["2at6Tensor", "TensorImpl"];
 const UNWRAPPING: [&str; 2] = ["THPVariable", "type_casterIN2at6Tensor"];
 const DEFINING: [&str; 2] = ["5torch7Library", "17RegisterOperators"];
+const UNWRAPPING_AN_ARGUMENT: &str = "type_casterIN2at6TensorEvE4loadENS_6handleEb";
+
+/// The type of the function with that name. It says whether the Python object was a tensor.
+pub(crate) type Unwrap =
+    unsafe extern "C-unwind" fn(caster: *mut c_void, object: *mut c_void, converts: bool) -> bool;
 
 struct Extensions {
     /// PyTorch's own folder, and our shim.
@@ -67,69 +72,40 @@ pub(super) fn is_on_the_stack() -> bool {
 
 impl Extensions {
     fn look(&mut self) {
-        let mut loads = 0;
-        for_each_library(&mut |library| {
-            loads = library.dlpi_adds;
-            false
-        });
+        let loads = libraries::loads();
         if std::mem::replace(&mut self.loads, loads) == loads {
             return;
         }
         self.code.clear();
-        for_each_library(&mut |library| {
-            if let Some(names) = names_if_linked_to_pytorch(library)
-                && !self.trusts(library)
-            {
-                let names = String::from_utf8_lossy(names);
+        libraries::for_each(&mut |library| {
+            if (library.needs("libtorch") || library.needs("libc10")) && !self.trusts(library) {
+                let names = String::from_utf8_lossy(library.names());
                 let has = |parts: &[&str]| parts.iter().any(|it| names.contains(it));
                 self.has_plain |= has(&UNWRAPPING) || (has(&TENSORS) && !has(&DEFINING));
-                let loaded = segments(library).iter().filter(|it| it.p_type == libc::PT_LOAD);
-                self.code.extend(loaded.map(|segment| {
-                    let start = (library.dlpi_addr + segment.p_vaddr) as usize;
-                    start..start + segment.p_memsz as usize
-                }));
+                self.code.extend(library.segments(libc::PT_LOAD));
             }
             true
         });
     }
 
-    fn trusts(&self, library: &libc::dl_phdr_info) -> bool {
-        // SAFETY: the loader gives each library a name.
-        let name = unsafe { CStr::from_ptr(library.dlpi_name) }.to_string_lossy();
-        let path = std::fs::canonicalize(&*name);
+    fn trusts(&self, library: Library<'_>) -> bool {
+        let path = std::fs::canonicalize(&*library.path().to_string_lossy());
         path.is_ok_and(|path| self.trusted.iter().any(|trusted| path.starts_with(trusted)))
     }
 }
 
-type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info) -> bool;
-
-/// Calls `visit` on each loaded library, until it returns false.
-fn for_each_library(mut visit: Visit<'_>) {
-    unsafe extern "C" fn call(it: *mut libc::dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid description, and `visit` is the one below.
-        (!unsafe { (*visit.cast::<Visit<'_>>())(&*it) }).into()
-    }
-    // SAFETY: the callback uses its argument as what it is.
-    unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut visit).cast()) };
-}
-
-fn segments(library: &libc::dl_phdr_info) -> &[libc::Elf64_Phdr] {
-    // SAFETY: it is the description's own array.
-    unsafe { std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()) }
-}
-
-/// The names that a library uses and defines, if it is linked to one of PyTorch's.
-fn names_if_linked_to_pytorch(library: &libc::dl_phdr_info) -> Option<&[u8]> {
-    let dynamic = segments(library).iter().find(|it| it.p_type == libc::PT_DYNAMIC)?;
-    let first = (library.dlpi_addr + dynamic.p_vaddr) as *const [i64; 2];
-    // SAFETY: the section is mapped, and is pairs of a tag and a value until a tag of zero.
-    let entries = (0..).map(|index| unsafe { *first.add(index) }).take_while(|entry| entry[0] != 0);
-    let values = |tag| entries.clone().filter(move |it| it[0] == tag).map(|it| it[1] as u64);
-    let (strings, size) = (values(STRINGS).next()?, values(STRINGS_SIZE).next()?);
-    // The loader adds the library's address to this one, unless the section is read-only.
-    let strings = if strings < library.dlpi_addr { strings + library.dlpi_addr } else { strings };
-    // SAFETY: the table of strings is mapped.
-    let names = unsafe { std::slice::from_raw_parts(strings as *const u8, size as usize) };
-    let mut needed = values(NEEDED).filter_map(|offset| names.get(offset as usize..));
-    needed.any(|name| name.starts_with(b"libtorch") || name.starts_with(b"libc10")).then_some(names)
+/// Has the extensions that are loaded now call `ours` for each tensor that pybind11 hands them. That has to
+/// call the function whose address is then in `original`.
+pub(crate) fn hear_of_arguments(ours: Unwrap, original: &AtomicUsize) -> Result<()> {
+    let (extensions, mut imports) = (EXTENSIONS.lock(), Vec::new());
+    libraries::for_each(&mut |library| {
+        if library.needs("libtorch_python") && !extensions.trusts(library) {
+            imports.extend(library.imports(UNWRAPPING_AN_ARGUMENT));
+        }
+        true
+    });
+    drop(extensions);
+    // SAFETY: the name says that it has this type.
+    let redirect = |it: &Import| unsafe { it.redirect(ours as usize, original) };
+    imports.iter().try_for_each(redirect).map_err(|it| Error::backend("watching an extension", it))
 }

@@ -15,8 +15,9 @@ use super::lines::{self, Line};
 use super::process::{self, Device};
 use super::recording::{self, Inputs, Recorded, Use};
 use super::storage::Storage;
+use super::storage_table::Claim;
 use super::table::{Access, Operand};
-use super::{binding, blocks, claims, shim};
+use super::{binding, blocks, claims};
 use crate::error::tell;
 use crate::{Addr, Bytes, ObjectId, Result};
 
@@ -205,12 +206,30 @@ pub(crate) fn expose(context: u64) -> Result<()> {
     outcome
 }
 
+/// Whether one of this thread's operators uses the object.
+fn is_borrowed(device: &Device, id: ObjectId) -> bool {
+    let is_it = |used: &Use| used.0.index == device.index && used.1 == id;
+    with_running(|all| all.iter().rev().any(|it| it.uses.iter().any(is_it))) == Some(true)
+}
+
 /// As [`expose`], for a storage that may be disarmed, by this thread or another.
 pub(crate) fn expose_unless_borrowed(context: u64) -> Result<()> {
-    let Some((device, id)) = claims::decode(context) else { return Ok(()) };
-    let is_it = |used: &Use| used.0.index == device.index && used.1 == id;
-    let is_borrowed = with_running(|all| all.iter().rev().any(|it| it.uses.iter().any(is_it)));
-    if is_borrowed == Some(true) { Ok(()) } else { expose(context) }
+    let is_ours = claims::decode(context).is_none_or(|(device, id)| is_borrowed(device, id));
+    if is_ours { Ok(()) } else { expose(context) }
+}
+
+/// Says that this thread hands a storage to an extension, past the dispatcher.
+pub(crate) fn hand_to_extension(context: u64) -> Result<()> {
+    let claimed = claims::decode(context).filter(|&(device, id)| !is_borrowed(device, id));
+    let Some((device, id)) = claimed else { return Ok(()) };
+    let mut storages = device.storages.lock();
+    storages.has_handed = true;
+    let is_shared = storages.claims.get_mut(&id).is_some_and(|claim| {
+        claim.was_handed = true;
+        claim.users > claim.served || claim.is_contested()
+    });
+    drop(storages);
+    if is_shared { expose(context) } else { Ok(()) }
 }
 
 impl Device {
@@ -249,10 +268,15 @@ impl Running {
         if device.is_capturing() || wanted.iter().any(|it| it.2 == Access::Keep) {
             return wanted.iter().try_for_each(|&(_, id, _)| device.fix(id, false));
         }
-        let stream = shim::current_stream(device.index)?;
+        let stream = device.current_stream()?;
         let mut storages = device.storages.lock();
         if storages.latest_stream.replace(stream) != Some(stream) {
             device.runtime.meet_stream(stream)?;
+        }
+        for &(_, id, _) in if storages.has_handed { wanted } else { &[] } {
+            if storages.claims.get(&id).is_some_and(Claim::is_contested) {
+                MutexGuard::unlocked(&mut storages, || device.fix(id, false))?;
+            }
         }
         if wanted.iter().any(|it| storages.is_away(it.1)) {
             let fetch = || wanted.iter().try_for_each(|it| device.take_back(it.1, stream));
@@ -296,6 +320,7 @@ impl Running {
 
     fn leave(&self) {
         for uses in self.uses.chunk_by(|one, other| one.0.index == other.0.index) {
+            uses[0].0.note_launched();
             let storages = &mut *uses[0].0.storages.lock();
             uses.iter().for_each(|&(_, id, access)| storages.end_use(id, access == Access::Write));
         }

@@ -39,7 +39,7 @@ pub(crate) fn allocate(
     origin: Origin,
     request: &Request,
 ) -> Result<Allocation> {
-    let (size, stream) = (Bytes(request.size), Stream(request.stream));
+    let (size, stream) = (Bytes(request.size), Stream(request.stream.handle));
     let addr = (request.address != 0).then_some(Addr(request.address));
     loop {
         if let Some(allocation) = runtime.allocate_in(pool, addr, size, stream, origin)? {

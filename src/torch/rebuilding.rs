@@ -3,12 +3,12 @@
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
+use super::claims;
 use super::lineage::Standing;
 use super::process::{self, Device};
 use super::program::Program;
 use super::storage::Retained;
 use super::storage_table::{Claim, Input, Offer, StorageTable};
-use super::{claims, shim};
 use crate::policy::recompute::Quote;
 use crate::timing::Cost;
 use crate::{Addr, Bytes, Error, ObjectId, Result, Runtime, Stream};
@@ -197,7 +197,7 @@ impl Device {
         offer: &Offer,
         in_use: &mut Vec<(ObjectId, Retained)>,
     ) -> Result<Retained> {
-        let stream = shim::current_stream(self.index)?;
+        let stream = self.current_stream()?;
         for (&id, Input { storage, copied_on }) in offer.program.inputs.iter().zip(&offer.inputs) {
             if let Some(other) = *copied_on {
                 self.runtime.follow(stream, other)?;

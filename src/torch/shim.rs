@@ -7,9 +7,9 @@ use std::sync::OnceLock;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use super::table::{
-    Connect, Outcome, Phase, RuntimeCalls, Saver, ShimCalls, Status, TABLE_VERSION,
+    Connect, JobStream, Outcome, Phase, RuntimeCalls, Saver, ShimCalls, Status, TABLE_VERSION,
 };
-use crate::{Error, Result, Stream};
+use crate::{Error, Result};
 
 static SHIM: OnceLock<&'static ShimCalls> = OnceLock::new();
 
@@ -47,12 +47,10 @@ pub(crate) fn set_watching(is_on: bool, has_claims: bool) {
     unsafe { (calls().set_watching)(is_on, has_claims) };
 }
 
-pub(crate) fn current_stream(device: usize) -> Result<Stream> {
-    let mut stream = 0;
+pub(super) fn current_stream(device: usize) -> Result<JobStream> {
+    let mut stream = JobStream::default();
     // SAFETY: the shim checks the device.
-    unsafe { (calls().current_stream)(device as u32, &mut stream) }
-        .result()
-        .map(|()| Stream(stream))
+    unsafe { (calls().current_stream)(device as u32, &mut stream) }.result().map(|()| stream)
 }
 
 pub(crate) fn current_phase() -> Phase {

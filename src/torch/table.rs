@@ -6,7 +6,7 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 6;
+pub const TABLE_VERSION: u32 = 7;
 /// Deferred storages have addresses from here on, where no memory can be.
 pub const NOWHERE: u64 = 0x4000_0000_0000_0000;
 
@@ -42,11 +42,19 @@ pub enum PoolSetting {
     NeverSplit,
 }
 
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct JobStream {
+    pub handle: u64,
+    /// Whether it may be another library's. PyTorch never destroys its own.
+    pub is_foreign: bool,
+}
+
 #[repr(C)]
 pub struct Request {
     pub size: u64,
     pub device: u32,
-    pub stream: u64,
+    pub stream: JobStream,
     pub pool: PoolId,
     /// The address in the pool that the block must have, or zero for any.
     pub address: u64,
@@ -382,7 +390,7 @@ pub struct RuntimeCalls {
     pub run_row_wise: unsafe extern "C" fn(wise: &RowWise, result: &mut *mut c_void) -> Status,
     /// The barrier: something takes an armed storage's address. Unless it fails, it disarms that.
     pub expose: extern "C" fn(context: u64) -> Status,
-    /// The tensor with this Python object may be about to get another's `.data`.
+    /// The tensor with this Python object may be about to get another's `.data`, or another shape.
     pub before_new_data: extern "C" fn(python_object: *mut c_void),
     /// For a dense tensor's Python object and storage, of which either may be null. An alias is a hold on
     /// the storage, whose context the next three take.
@@ -399,7 +407,7 @@ pub struct RuntimeCalls {
     pub unpack: extern "C" fn(context: u64) -> Status,
     /// Before the alias dies.
     pub release: extern "C" fn(context: u64),
-    pub record_stream: extern "C" fn(address: u64, stream: u64, stream_device: u32) -> Status,
+    pub record_stream: extern "C" fn(address: u64, stream: JobStream, stream_device: u32) -> Status,
     /// The block that holds an address. Its object is zero if there is none.
     pub block_at: extern "C" fn(address: u64, device: &mut u32) -> Piece,
     pub empty_cache: extern "C" fn(pools_only: bool) -> Status,
@@ -453,7 +461,7 @@ pub struct ShimCalls {
     pub set_watching: unsafe extern "C" fn(is_on: bool, has_claims: bool),
     /// Says that this thread's innermost saved-tensor hooks are ours.
     pub adopt_hooks: unsafe extern "C" fn(),
-    pub current_stream: unsafe extern "C" fn(device: u32, stream: &mut u64) -> Status,
+    pub current_stream: unsafe extern "C" fn(device: u32, stream: &mut JobStream) -> Status,
     pub current_phase: unsafe extern "C" fn() -> Phase,
     pub current_saver: unsafe extern "C" fn() -> Saver,
     /// The sequence number of the node that this thread makes next, or of the one that backward is

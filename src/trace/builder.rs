@@ -84,7 +84,10 @@ impl Builder {
             }
             Action::Save(site) => object.site = object.site.or(Some(site)),
             Action::Bind(kind, site) | Action::Describe(Some(kind), site) => {
-                (object.kind, object.site) = (kind, Some(site));
+                // The format has no number for `Other`, and a bound object is no activation.
+                let is_other = matches!(action, Action::Bind(Kind::Activation, _));
+                (object.kind, object.site) =
+                    (if is_other { Kind::Other } else { kind }, Some(site));
             }
             Action::Describe(None, site) => object.origin = Some(site),
             _ => {}

@@ -211,6 +211,26 @@ def test_an_average_of_the_weights_on_a_slow_side_stream(gpu):
     heavy.like_stock(job)
 
 
+@pytest.mark.gpu
+def test_training_on_a_stream_that_is_then_destroyed():
+    heavy = Heavy(Machine("cuda"))
+
+    def job():
+        model, driver, handle = heavy.model(), ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        non_blocking = 1
+        assert driver.cuStreamCreate(ctypes.byref(handle), non_blocking) == 0
+        theirs = torch.cuda.ExternalStream(handle.value)
+        theirs.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(theirs):
+            heavy.train(model, optimizer)
+        torch.cuda.current_stream().wait_stream(theirs)
+        assert driver.cuStreamDestroy_v2(handle) == 0
+        return heavy.train(model, optimizer)
+
+    heavy.like_stock(job)
+
+
 SAVES = {
     "torch.save": lambda model, _: torch.save(model.state_dict(), io.BytesIO()),
     "safetensors": lambda model, path: safetensors.torch.save_model(model, path / "model"),

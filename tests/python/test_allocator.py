@@ -8,6 +8,7 @@ import gc
 import pickle
 import threading
 
+import fake_cuda
 import halomem
 import pytest
 from jobs import COPIES_ONLY, MIB, in_use
@@ -227,6 +228,29 @@ def test_a_pool_takes_room_from_tensors_that_can_move_and_its_own_stay(card):
     (before, after), stats = card.run(job, budget="32MiB")
     assert before == after and len(before) == 4
     assert stats["bytes_moved"] > 0 and stats["bytes_spilled"] == 0
+
+
+def test_another_librarys_stream_is_waited_for_and_may_be_destroyed(simulated):
+    def job():
+        # PyTorch takes only an even handle for an external stream's.
+        handles = [fake_cuda.gpus.create_stream(0) for _ in range(2)]
+        theirs = torch.cuda.ExternalStream(next(it for it in handles if it % 2 == 0))
+        source = block(4 * MIB)
+        for is_last in (False, True):
+            with torch.cuda.stream(theirs):
+                chain, unseen = saved_chain(12, 4 * MIB), block(4 * MIB).copy_(source)
+            saved_chain(12, 4 * MIB)
+            fake_cuda.gpus.copy(0, theirs.cuda_stream, source.data_ptr(), unseen.data_ptr(), MIB)
+            if is_last:
+                fake_cuda.gpus.destroy_stream(0, theirs.cuda_stream)
+            del chain, unseen
+            # These take all that the stream has freed.
+            [block(4 * MIB).copy_(source) for _ in range(7)]
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_allocated()
+
+    held, stats = simulated.run(job, budget="32MiB", config=COPIES_ONLY)
+    assert held == 4 * MIB and stats["bytes_moved"] > 0 and stats["bytes_spilled"] == 0
 
 
 def test_a_pools_block_waits_for_the_other_streams_that_used_it(simulated):

@@ -4,6 +4,7 @@ import copy
 import io
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import extension
 import halomem
@@ -286,6 +287,51 @@ def test_an_extension_takes_an_address_during_a_collective(heavy):
         return idle
 
     extension.library()
+    heavy.like_stock(job)
+
+
+def on_another_thread(work):
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(work).result()
+
+
+def test_an_extension_takes_an_address_during_another_threads_operator(heavy):
+    def job():
+        theirs, addresses = extension.pybind(), []
+        model, idle = heavy.model(), heavy.batch(heavy.width)
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        @torch.library.custom_op("tests::wait_for_extension", mutates_args=())
+        def wait_for_extension(x: torch.Tensor) -> None:
+            addresses.append(on_another_thread(lambda: theirs.address_of(idle)))
+
+        heavy.train(model, optimizer, 1)
+        wait_for_extension(idle)
+        heavy.train(model, optimizer, 2)
+        assert not (_native.open_devices() and _native.can_move(idle))
+        assert [idle.data_ptr()] == addresses
+        return idle
+
+    extension.pybind_library()
+    heavy.like_stock(job)
+
+
+def test_an_extensions_argument_moves_until_a_second_thread_uses_it(heavy):
+    def job():
+        theirs, model = extension.pybind(), heavy.model()
+        heavy.train(model, torch.optim.SGD(model.parameters(), 0.1))
+        weights = [block[0].weight for block in model[:4]]
+        theirs.constant_address_of(weights[0])
+        theirs.constant_address_of(weights[1])
+        on_another_thread(weights[1].sum)
+        on_another_thread(lambda: theirs.constant_address_of(weights[2]))
+        on_another_thread(weights[3].sum)
+        heavy.train(model, torch.optim.SGD(model.parameters(), 0.1))
+        moves = [True, False, False, True]
+        assert not _native.open_devices() or [*map(_native.can_move, weights)] == moves
+        return model.state_dict()
+
+    extension.pybind_library()
     heavy.like_stock(job)
 
 

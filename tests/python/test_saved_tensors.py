@@ -263,6 +263,33 @@ def test_replaced_data_is_followed_for_an_input_and_not_for_a_result(machine, sa
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("is_function", [False, True])
+def test_a_shape_that_is_changed_under_a_reset_version_counter_is_followed(machine, is_function):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            ctx.save_for_backward(x)
+            return x * y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return None, gradient * ctx.saved_tensors[0]
+
+    def job():
+        model = machine.mlp()
+
+        def loss_of(_):
+            x, y = machine.batch(), model[0](machine.batch())
+            y = Product.apply(x, y) if is_function else x * y
+            with torch.autograd._unsafe_preserve_version_counter(x):
+                x.as_strided_(x.shape, (1, len(x)))
+            return model[1:](y).square().mean()
+
+        return machine.train(model, 3, loss_of)
+
+    machine.like_stock(job)
+
+
 def test_a_function_finds_the_attributes_of_what_it_saved(machine):
     class Accumulating(torch.autograd.Function):
         @staticmethod

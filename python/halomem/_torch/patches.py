@@ -52,9 +52,9 @@ _TABLE: dict[_Wrap, str] = {
     borrowers.sharer: "torch.storage UntypedStorage._share_cuda_",
     borrowers.settler: """
         torch.cuda.graphs CUDAGraph.capture_begin
-        importlib.machinery ExtensionFileLoader.create_module
         ctypes CDLL.__init__
     """,
+    borrowers.loader: "importlib.machinery ExtensionFileLoader.create_module",
     lists.in_pieces: "torch.optim.* _multi_tensor_*",
     checkpoints.through_our_hooks: "torch.utils.checkpoint _recomputation_hook",
     checkpoints.without_unpacking: """
@@ -95,6 +95,7 @@ _undoing: list[Callable[[], None]] | None = None
 def install(backend: str) -> None:
     global _undoing
     _undoing = [_native.unwrap_builtins]
+    _native.watch_extensions()
     for owner, builtins in _BUILTINS.items():
         for name in builtins.split():
             _native.wrap_builtin(owner, name, False)

@@ -193,15 +193,31 @@ impl Context {
     /// Records an event on one of this context's streams, for the backend whose context is `home`.
     pub fn record(self: &Arc<Self>, stream: Stream, home: &Arc<Self>) -> Result<CudaEvent> {
         let _entered = self.enter()?;
+        let event = self.new_event(home)?;
+        // SAFETY: the event and the stream belong to the current context.
+        unsafe { cu!(cuEventRecord(event.raw, handle(stream)))? };
+        Ok(event)
+    }
+
+    /// As `record`, after the work on all its streams. Before CUDA 12.5 that takes waiting for them.
+    pub fn record_all(self: &Arc<Self>, home: &Arc<Self>) -> Result<CudaEvent> {
+        let _entered = self.enter()?;
+        let event = self.new_event(home)?;
+        // SAFETY: the event belongs to this context.
+        match unsafe { answer!(cuCtxRecordEvent(self.raw, event.raw)) } {
+            CUresult::CUDA_SUCCESS => Ok(event),
+            _ => self.synchronize().and_then(|()| self.record(Stream::DEFAULT, home)),
+        }
+    }
+
+    /// The context must be current.
+    fn new_event(self: &Arc<Self>, home: &Arc<Self>) -> Result<CudaEvent> {
         let mut raw = self.spare_events.lock().pop().unwrap_or(null_mut());
         if raw.is_null() {
-            // SAFETY: the context is current.
+            // SAFETY: the pointer is to a local.
             unsafe { cu!(cuEventCreate(&mut raw, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))? };
         }
-        let event = CudaEvent { raw, context: self.clone(), home: home.clone() };
-        // SAFETY: the event and the stream belong to the current context.
-        unsafe { cu!(cuEventRecord(raw, handle(stream)))? };
-        Ok(event)
+        Ok(CudaEvent { raw, context: self.clone(), home: home.clone() })
     }
 }
 

@@ -211,6 +211,11 @@ impl Backend for Cuda {
         }))
     }
 
+    fn record_all(&self, stream: Stream) -> Result<Event> {
+        let other = stream.other_gpu().map(|ordinal| self.context.other(ordinal)).transpose()?;
+        Ok(Arc::new(other.as_ref().unwrap_or(&self.context).record_all(&self.context)?))
+    }
+
     fn copy(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: by the trait's contract both ranges stay mapped until the copy is done.

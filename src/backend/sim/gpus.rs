@@ -37,6 +37,9 @@ impl Machine {
         };
         match index.and_then(|index| Some((index, *self.stream_owners.get(index)?))) {
             None => Err(Error::backend("sim", "no such stream")),
+            Some((index, _)) if self.destroyed.contains(&Stream(index as u64)) => {
+                Err(self.fault(format!("stream {index} is used after it was destroyed")))
+            }
             Some((index, owner)) if owner == gpu => Ok(Stream(index as u64)),
             Some((index, owner)) => {
                 Err(self

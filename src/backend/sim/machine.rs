@@ -64,6 +64,7 @@ pub(super) struct Machine {
     streams: Vec<Moment>,
     /// The GPU of each stream.
     pub stream_owners: Vec<u32>,
+    pub destroyed: Vec<Stream>,
     pub gpus: Gpus,
     frames: FxHashMap<Addr, Frame>,
     /// Each mapping's frame, which is named by the address where it was first mapped.
@@ -97,8 +98,14 @@ impl Machine {
         Ok(())
     }
 
+    pub fn end_of_all(&self) -> Moment {
+        let mut end = self.host.clone();
+        self.streams.iter().for_each(|tail| end.join(tail));
+        end
+    }
+
     pub fn drain(&mut self) {
-        self.streams.iter().for_each(|tail| self.host.join(tail));
+        self.host = self.end_of_all();
     }
 
     pub fn addresses(&mut self, len: Bytes, align: Bytes) -> Addr {

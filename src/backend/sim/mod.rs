@@ -102,6 +102,11 @@ impl Sim {
         machine.tail(stream).map(|tail| tail.join(&moment))
     }
 
+    /// Destroys a stream. Its work goes on, and any later call that names it is a fault.
+    pub fn destroy_stream(&self, stream: Stream) -> Result<()> {
+        self.resolve(stream).map(|stream| self.machine.lock().destroyed.push(stream))
+    }
+
     /// Waits for every stream, and returns the virtual time.
     pub fn synchronize(&self) -> Duration {
         let mut machine = self.machine.lock();
@@ -401,6 +406,11 @@ impl Backend for Sim {
         let stream = self.resolve(stream)?;
         let moment = self.machine.lock().tail(stream)?.clone();
         Ok(Arc::new(SimEvent { moment, sim: self.clone() }))
+    }
+
+    fn record_all(&self, _stream: Stream) -> Result<Event> {
+        self.enter("record_all")?;
+        Ok(Arc::new(SimEvent { moment: self.machine.lock().end_of_all(), sim: self.clone() }))
     }
 
     fn stopwatch(&self, stream: Stream) -> Option<Box<dyn Stopwatch>> {

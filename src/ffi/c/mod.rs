@@ -203,7 +203,7 @@ pub extern "C" fn halomem_close(heap: Option<Box<halomem_heap>>) {
     _ = catch_unwind(AssertUnwindSafe(|| drop(heap)));
 }
 
-/// Gives the handle for kernels. It never changes, but call this before a launch to wake the service.
+/// Gives the handle for kernels. It never changes, but call this before each launch, on its thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn halomem_prepare(
     heap: Option<&halomem_heap>,
@@ -298,6 +298,7 @@ pub extern "C" fn halomem_touch(
 
 /// Waits for `stream` and all other work on the GPU, and moves pages of large blocks between the GPU
 /// and the host as the policy decides. Addresses stay. `halomem_prepare` waits until it has ended.
+/// It is refused between another thread's `halomem_prepare` and that thread's `halomem_check`.
 #[unsafe(no_mangle)]
 pub extern "C" fn halomem_rebalance(
     heap: Option<&halomem_heap>,

@@ -20,8 +20,8 @@ use crate::torch::recording::Recorded;
 use crate::torch::sharing::{Imports, Server};
 use crate::torch::storage::Storage;
 use crate::torch::table::{
-    CopyRequest, Count, Operand, Outcome, Piece, PoolId, PoolSetting, Recording, Request,
-    RuntimeCalls, Segment, Shared, Statistics, Status,
+    CopyRequest, Count, JobStream, Operand, Outcome, Piece, PoolId, PoolSetting, Recording,
+    Request, RuntimeCalls, Segment, Shared, Statistics, Status,
 };
 use crate::torch::{blocks, claims, deferred, pools};
 use crate::units::Span;
@@ -174,15 +174,14 @@ extern "C" fn before_new_data(python_object: *mut c_void) {
     }
 }
 
-extern "C" fn record_stream(address: u64, stream: u64, stream_device: u32) -> Status {
+extern "C" fn record_stream(address: u64, stream: JobStream, stream_device: u32) -> Status {
     status(|| {
         let object = match deferred::context_at(address) {
             Some(context) => claims::decode(deferred::settle(context)?),
             None => claims::object_at(Addr(address)),
         };
         let Some((device, id)) = object else { return Ok(()) };
-        let (stream, is_own) = (Stream(stream), device.index == stream_device as usize);
-        device.runtime.record_stream(id, if is_own { stream } else { stream.on_gpu(stream_device) })
+        device.runtime.record_stream(id, device.stream_for(stream, stream_device as usize)?)
     })
 }
 

@@ -9,7 +9,7 @@ use super::saved;
 use super::torch_api::api;
 use crate::torch::storage::Storage;
 use crate::torch::table::{Keeping, Status};
-use crate::torch::{claims, compiled, process, shim};
+use crate::torch::{claims, compiled, process};
 
 pub(super) unsafe extern "C" fn how_to_keep(
     object: *mut c_void,
@@ -48,7 +48,8 @@ pub(super) extern "C" fn hold(context: u64) -> Status {
 pub(super) extern "C" fn unpack(context: u64) -> Status {
     status(|| {
         let (index, id) = claims::split(context);
-        process::device(index)?.unpack(id, shim::current_stream(index)?)
+        let device = process::device(index)?;
+        device.unpack(id, device.current_stream()?)
     })
 }
 

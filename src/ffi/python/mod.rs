@@ -1,6 +1,7 @@
 //! The Python extension module, and the functions that the shim calls.
 
 mod allocator;
+mod arguments;
 mod borrowing;
 mod builtins;
 mod compiled;

@@ -9,8 +9,8 @@ use pyo3::prelude::*;
 
 use super::guards::{guarded, message_for, with_gil};
 use super::{
-    allocator, borrowing, builtins, compiled, deferring, labels, launches, notices, originals,
-    recomputing, resting, saved, settings, sites, terminating, torch_api, traces,
+    allocator, arguments, borrowing, builtins, compiled, deferring, labels, launches, notices,
+    originals, recomputing, resting, saved, settings, sites, terminating, torch_api, traces,
 };
 use crate::backend;
 use crate::policy::Registry;
@@ -63,6 +63,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         HalomemError,
+        arguments::watch_extensions,
         borrowing::{call_kernel, call_reader, fix_in_fast},
         builtins::{unwrap_builtins, wrap_builtin},
         compiled::{call_allocator, call_graph},

@@ -117,7 +117,7 @@ pub(super) fn save(
     if let Some(fast) = keep_fast.filter(|_| !device.is_bound(id)) {
         device.runtime.pin(id, if fast { Tier::Fast } else { Tier::Slow })?;
     }
-    device.save(id, site, shim::current_stream(device.index)?)
+    device.save(id, site, device.current_stream()?)
 }
 
 /// Tells the shim that this thread's innermost saved-tensor hooks are ours.
@@ -173,7 +173,7 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
             let device = process::device(device.index)?;
             let may_wait = packed.get().is_of_a_graph && originals::is_for_a_backward();
             if !(may_wait && device.lend_to_backward(id)) {
-                guarded(|| device.unpack(id, shim::current_stream(device.index)?))?;
+                guarded(|| device.unpack(id, device.current_stream()?))?;
             }
         }
         originals::note_unpacked(&tensor, own.is_some());

@@ -31,6 +31,10 @@ impl SimulatedGpus {
         self.0[gpu].create_stream().map(Stream::raw)
     }
 
+    fn destroy_stream(&self, gpu: usize, stream: u64) -> Result<()> {
+        self.0[gpu].destroy_stream(Stream(stream))
+    }
+
     /// Makes a stream of `gpu` wait for one of `other_gpu`.
     fn wait_stream(&self, gpu: usize, stream: u64, other_gpu: u32, other: u64) -> Result<()> {
         self.0[gpu].wait_stream(Stream(stream), Stream(other).on_gpu(other_gpu))

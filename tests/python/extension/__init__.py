@@ -1,9 +1,11 @@
-"""A plain C++ extension, compiled once for each PyTorch."""
+"""Plain C++ extensions, compiled once for each PyTorch."""
 
 import ctypes
 import hashlib
+import importlib.util
 import os
 import subprocess
+import sysconfig
 from pathlib import Path
 
 from halomem._torch import compat
@@ -11,8 +13,8 @@ from halomem._torch import compat
 import torch
 
 
-def library():
-    source, root = Path(__file__).with_name("plain.cpp"), Path(torch.__file__).parent
+def library(name="plain", *more):
+    source, root = Path(__file__).with_name(f"{name}.cpp"), Path(torch.__file__).parent
     digest = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
     path = source.parents[3] / "target/extension" / f"{digest}.so"
     if not path.exists():
@@ -20,10 +22,23 @@ def library():
         partial = path.with_suffix(f".{os.getpid()}")
         headers = compat.installed().include
         flags = f"-std=c++20 -shared -fPIC -Wall -Wextra -Werror -isystem{headers}".split()
-        libraries = [f"-L{root}/lib", "-ltorch_cpu", "-lc10"]
+        libraries = [f"-L{root}/lib", "-ltorch_cpu", "-lc10", *more]
         subprocess.run(["c++", *flags, source, "-o", partial, *libraries], check=True)
         partial.replace(path)
     return path
+
+
+def pybind_library():
+    """Its table of imports is read-only, as hardened toolchains make it."""
+    headers = f"-isystem{sysconfig.get_path('include')}"
+    return library("pybind", headers, "-ltorch_python", "-Wl,-z,relro,-z,now")
+
+
+def pybind():
+    spec = importlib.util.spec_from_file_location("pybind", pybind_library())
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def copy_after_allocating(tensor, count):

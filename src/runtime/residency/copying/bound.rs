@@ -280,7 +280,7 @@ impl State {
         self.wait_for(id, at.stream)?;
         self.switching.arriving.retain(|&other| other != id);
         let (fast, slow) = self.spans(id)?;
-        self.engine.inbound.verify(slow, fast, at.stream)?;
+        self.engine.inbound.verify(slow, fast, self.order.foreign.usable(at.stream)?)?;
         // An object that is about to be written gets its fingerprint when it is written back.
         if !self.objects.binding(id)?.changed {
             self.take_fingerprint(id, at)?;
@@ -325,12 +325,12 @@ impl State {
             return Ok(());
         }
         self.follow_the_job(at.stream)?;
-        let (fast, _) = self.spans(id)?;
+        let ((fast, _), stream) = (self.spans(id)?, self.order.foreign.usable(at.stream)?);
         match &mut self.objects.binding(id)?.fingerprint {
             Some(fingerprint) => fingerprint,
             none => none.insert(self.backend.fingerprint()?),
         }
-        .take(fast, at.stream)
+        .take(fast, stream)
     }
 
     fn demote_if_free(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
@@ -356,11 +356,11 @@ impl State {
             }
             self.wait_for(id, at.stream)?;
             self.follow_the_job(at.stream)?;
-            let (fast, slow) = self.spans(id)?;
+            let ((fast, slow), stream) = (self.spans(id)?, self.order.foreign.usable(at.stream)?);
             if let Some(fingerprint) = &mut self.objects.binding(id)?.fingerprint {
-                fingerprint.copy_if_changed(fast, slow.start, at.stream)?;
+                fingerprint.copy_if_changed(fast, slow.start, stream)?;
             }
-            self.engine.outbound.verify(fast, slow, at.stream)?;
+            self.engine.outbound.verify(fast, slow, stream)?;
             self.finish_switch(id, Tier::Slow, slow.start, at)?;
         }
         self.drop_fast(id, at.stream).map(|()| true)

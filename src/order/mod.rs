@@ -1,5 +1,7 @@
 //! Order between streams. A point in a stream costs no driver call until somebody waits for it.
 
+mod foreign;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -8,6 +10,7 @@ use smallvec::SmallVec;
 
 use crate::backend::{Backend, Event};
 use crate::{Result, Stream};
+pub(crate) use foreign::ForeignStreams;
 
 /// Finished events are dropped once a stream has this many.
 const KEPT_EVENTS: usize = 64;
@@ -33,12 +36,19 @@ struct Timeline {
 
 pub(crate) struct Order {
     backend: Arc<dyn Backend>,
+    pub foreign: Arc<ForeignStreams>,
     timelines: FxHashMap<Stream, Timeline>,
 }
 
 impl Order {
     pub fn new(backend: Arc<dyn Backend>) -> Self {
-        Self { backend, timelines: FxHashMap::default() }
+        let foreign = Arc::new(ForeignStreams::new(backend.clone()));
+        Self { backend, foreign, timelines: FxHashMap::default() }
+    }
+
+    /// An event after all the work now queued on `stream`.
+    pub fn record(&self, stream: Stream) -> Result<Event> {
+        self.backend.record(self.foreign.usable(stream)?)
     }
 
     /// A point at or after all the work now queued on `stream`.
@@ -49,7 +59,7 @@ impl Order {
 
     /// Records an event now, so that the point covers no later work.
     pub fn seal(&mut self, stream: Stream) -> Result<Mark> {
-        let (mark, event) = (self.mark(stream), self.backend.record(stream)?);
+        let (mark, event) = (self.mark(stream), self.record(stream)?);
         let timeline = self.timelines.entry(stream).or_default();
         timeline.events.push_back(event);
         while timeline.events.len() > KEPT_EVENTS && timeline.events[0].is_done()? {
@@ -88,7 +98,7 @@ impl Order {
     pub fn wait(&mut self, stream: Stream, fence: &[Mark]) -> Result<()> {
         for &mark in fence {
             if let Some(event) = self.pending(stream, mark)? {
-                event.hold_back(stream)?;
+                event.hold_back(self.foreign.usable(stream)?)?;
                 self.timelines.entry(stream).or_default().awaited.insert(mark.stream, mark.number);
             }
         }
@@ -112,7 +122,7 @@ impl Order {
 
     /// Blocks the caller until all the work now queued on `stream` is done.
     pub fn drain(&mut self, stream: Stream) -> Result<()> {
-        self.backend.record(stream)?.synchronize()
+        self.record(stream)?.synchronize()
     }
 
     /// Drains every stream that has been seen.

@@ -1,0 +1,104 @@
+//! Streams that another library made, and may destroy without a word.
+//!
+//! Such a stream is known to exist only while it is the calling thread's current one. At any other time
+//! a *stand-in* takes its place. That follows all work on the device if the stream has been given any, and
+//! the stream follows its stand-in when it is next used.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::backend::Backend;
+use crate::{Result, Stream};
+
+/// Whether a stream is the calling thread's current one. It is called under the runtime's lock.
+pub(crate) type IsCurrent = Box<dyn Fn() -> bool + Send>;
+
+struct Foreign {
+    stand_in: Stream,
+    is_current: IsCurrent,
+    /// Whether it may have work that the stand-in does not follow.
+    is_ahead: bool,
+    /// Whether the stand-in may have waits that it does not share.
+    is_behind: bool,
+}
+
+pub(crate) struct ForeignStreams {
+    backend: Arc<dyn Backend>,
+    has_any: AtomicBool,
+    all: Mutex<FxHashMap<Stream, Foreign>>,
+}
+
+impl ForeignStreams {
+    pub fn new(backend: Arc<dyn Backend>) -> Self {
+        Self { backend, has_any: false.into(), all: Mutex::default() }
+    }
+
+    #[inline]
+    pub fn has_any(&self) -> bool {
+        self.has_any.load(Ordering::Acquire)
+    }
+
+    pub fn has(&self, stream: Stream) -> bool {
+        self.has_any() && self.all.lock().contains_key(&stream)
+    }
+
+    /// A handle stays foreign for good, even if the driver gives it to another stream.
+    #[cfg_attr(not(feature = "python"), allow(dead_code))]
+    pub fn add(&self, stream: Stream, is_current: IsCurrent) -> Result<()> {
+        let stand_in = self.backend.create_stream()?;
+        let foreign = Foreign { stand_in, is_current, is_ahead: true, is_behind: false };
+        self.all.lock().entry(stream).or_insert(foreign);
+        self.has_any.store(true, Ordering::Release);
+        Ok(())
+    }
+
+    /// Prepares a stream that is known to exist for more work.
+    #[inline]
+    #[cfg_attr(not(feature = "python"), allow(dead_code))]
+    pub fn enter(&self, stream: Stream) -> Result<()> {
+        self.with(stream, |foreign| self.catch_up(stream, foreign)).unwrap_or(Ok(()))
+    }
+
+    /// Says that a stream, which may be gone by now, may have been given work unseen.
+    #[inline]
+    pub fn assume_work(&self, stream: Stream) {
+        self.with(stream, |foreign| foreign.is_ahead = true);
+    }
+
+    /// The stream to name to the driver for an event on `stream`, or a wait: itself or its stand-in.
+    #[inline]
+    pub fn usable(&self, stream: Stream) -> Result<Stream> {
+        let choose = |foreign: &mut Foreign| {
+            if (foreign.is_current)() {
+                return self.catch_up(stream, foreign).map(|()| stream);
+            }
+            if foreign.is_ahead {
+                self.backend.record_all(stream)?.hold_back(foreign.stand_in)?;
+            }
+            (foreign.is_ahead, foreign.is_behind) = (false, true);
+            Ok(foreign.stand_in)
+        };
+        self.with(stream, choose).unwrap_or(Ok(stream))
+    }
+
+    /// Says that the device is idle, so that no stream has anything to wait for.
+    pub fn note_idle(&self) {
+        self.all.lock().values_mut().for_each(|foreign| foreign.is_behind = false);
+    }
+
+    fn catch_up(&self, stream: Stream, foreign: &mut Foreign) -> Result<()> {
+        if foreign.is_behind {
+            self.backend.record(foreign.stand_in)?.hold_back(stream)?;
+        }
+        (foreign.is_ahead, foreign.is_behind) = (true, false);
+        Ok(())
+    }
+
+    #[inline]
+    fn with<T>(&self, stream: Stream, work: impl FnOnce(&mut Foreign) -> T) -> Option<T> {
+        self.has_any().then(|| self.all.lock().get_mut(&stream).map(work)).flatten()
+    }
+}

@@ -1,0 +1,35 @@
+//! The job's streams, on their way from PyTorch to the runtime.
+
+use super::process::Device;
+use super::shim;
+use super::table::JobStream;
+use crate::{Result, Stream};
+
+impl Device {
+    /// This thread's current stream, ready for work.
+    pub fn current_stream(&self) -> Result<Stream> {
+        self.stream_for(shim::current_stream(self.index)?, self.index)
+    }
+
+    /// The runtime's name for a stream of `gpu` that PyTorch has just named, ready for work.
+    pub fn stream_for(&self, given: JobStream, gpu: usize) -> Result<Stream> {
+        let (handle, foreign) = (given.handle, &self.runtime.foreign_streams);
+        let stream = Stream(handle);
+        let stream = if gpu == self.index { stream } else { stream.on_gpu(gpu as u32) };
+        if given.is_foreign && !foreign.has(stream) {
+            let is_current = move || shim::current_stream(gpu).is_ok_and(|it| it.handle == handle);
+            foreign.add(stream, Box::new(is_current))?;
+        }
+        foreign.enter(stream).map(|()| stream)
+    }
+
+    /// Says that an operator has queued its work. Another thread may have waited for the stream since
+    /// that operator began.
+    pub(super) fn note_launched(&self) {
+        if self.runtime.foreign_streams.has_any()
+            && let Ok(stream) = shim::current_stream(self.index)
+        {
+            self.runtime.foreign_streams.assume_work(Stream(stream.handle));
+        }
+    }
+}
