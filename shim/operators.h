@@ -55,7 +55,7 @@ public:
         if (form_ == Form::Zeros) return op.redispatchBoxed(keys, stack);
         const auto whole = [&](torch::jit::Stack* call) { run(op, keys, call); };
         const bool may_split = schema_.may_run_in_pieces && is_watching;
-        if (!may_split || !run_in_pieces(schema_, *stack, whole)) whole(stack);
+        if (!may_split || !run_in_pieces(op, schema_, keys, *stack, whole)) whole(stack);
     }
 
 private:

@@ -1,7 +1,7 @@
 // Running an operator on lists a few tensors at a time, so that they need not all be resident.
 #pragma once
 
-#include "schemas.h"
+#include "replay.h"
 
 namespace halomem {
 
@@ -71,9 +71,32 @@ private:
     size_t length_ = 0;
 };
 
+// Offers the runtime a piece of an optimizer's update, to run later. False if it has to run now.
+inline bool postpone(const c10::OperatorHandle& op, const Schema& schema, c10::DispatchKeySet keys,
+                     const torch::jit::Stack& piece) {
+    std::unique_ptr<Call> call = Call::record(op, schema, keys, piece.data());
+    if (call == nullptr) return false;
+    std::vector<Operand> operands;
+    std::vector<void*> storages;
+    for (size_t place = 0; place < piece.size(); place++) {
+        const bool is_step = int(place) == schema.steps;
+        const Access access = is_step ? Access::Read : schema.access(piece.data(), place);
+        for_each_tensor(piece[place], [&](const at::Tensor& tensor) {
+            if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+            operands.push_back({0, access, true, false});
+            storages.push_back(our_storage(tensor));
+        });
+    }
+    bool is_taken = false;
+    check(runtime->postpone(call.release(), operands.data(), storages.data(), storages.size(),
+                            &is_taken));
+    return is_taken;
+}
+
 // Has `run` make the call at the top of the stack in pieces. False if it should be made whole.
 template <class Run>
-bool run_in_pieces(const Schema& schema, torch::jit::Stack& stack, Run&& run) {
+bool run_in_pieces(const c10::OperatorHandle& op, const Schema& schema, c10::DispatchKeySet keys,
+                   torch::jit::Stack& stack, Run&& run) {
     const size_t count = schema.accesses.size(), first = stack.size() - count;
     const c10::ArrayRef<c10::IValue> firsts = stack[first].toListRef();
     if (firsts.empty() || !firsts[0].toTensor().defined()) return false;
@@ -88,11 +111,18 @@ bool run_in_pieces(const Schema& schema, torch::jit::Stack& stack, Run&& run) {
     const Lists lists(schema, stack.data() + first);
     if (lists.length() == 0) return false;
 
+    uint64_t left = 0;
+    for (size_t index = 0; index < lists.length(); index++) left += lists.bytes_at(index);
+    const uint64_t tail = schema.may_be_postponed ? runtime->tail_of_update(device, left) : 0;
+
     c10::impl::GenericList results(c10::TensorType::get());
     for (size_t start = 0, end = 0; start < lists.length(); start = end) {
         uint64_t bytes = lists.bytes_at(end++);
-        while (end < lists.length() && (bytes += lists.bytes_at(end)) <= most) end++;
+        while (end < lists.length() && bytes + lists.bytes_at(end) <= most)
+            bytes += lists.bytes_at(end++);
         torch::jit::Stack piece = lists.piece(count, start, end);
+        const bool is_in_tail = std::exchange(left, left - bytes) <= tail;
+        if (is_in_tail && postpone(op, schema, keys, piece)) continue;
         run(&piece);
         if (!piece.empty()) results.append(piece[0].toList());
     }

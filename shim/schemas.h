@@ -41,6 +41,8 @@ constexpr std::string_view FOR_EACH =
 constexpr std::string_view FUSED =
     " _fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_ "
     "_amp_foreach_non_finite_check_and_unscale_ ";
+// Those of them that write nothing but their weights, gradients and state.
+constexpr std::string_view POSTPONABLE = " _fused_adam_ _fused_adamw_ _fused_sgd_ ";
 // Arguments that PyTorch's own operators write without saying so, while they train.
 constexpr std::string_view STATISTICS = " running_mean running_var ";
 // Likewise at any time.
@@ -71,6 +73,7 @@ struct Schema {
     // Whether it is a product that overwrites its last argument, as a compiled graph's do.
     bool fills_last;
     bool may_run_in_pieces = false;
+    bool may_be_postponed = false;
     // Whether it returns tensors as large as those of its first list.
     bool makes_list = false;
     // Equal for calls of one operator.
@@ -117,6 +120,7 @@ struct Schema {
         fills_last = has_out && is_built_in && is_among(PRODUCTS, name);
         if (!is_built_in || (has_out && !fills_last)) return;
         may_run_in_pieces = is_among(FUSED, name);
+        may_be_postponed = is_among(POSTPONABLE, name);
         if (name.back() == '_') name.pop_back();
         if (name.rfind("_foreach_", 0) == 0 && is_among(FOR_EACH, name.substr(9))) {
             const auto is_list = [&](int index) {

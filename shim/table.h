@@ -369,6 +369,15 @@ struct RuntimeCalls {
   Status (*outlast_operator)(const Operand *operands, size_t count, void *work, bool is_async);
   // The bytes of the pieces in which an operator on lists should run, or zero to run it whole.
   uint64_t (*piece_size)(uint32_t device, uint64_t new_bytes);
+  // How many of the last bytes of an optimizer's update to offer for postponing.
+  uint64_t (*tail_of_update)(uint32_t device, uint64_t total);
+  // Offers a recorded call that has not been made, with an operand and a storage for each of its inputs.
+  // The runtime owns the call, whether or not it takes the offer.
+  Status (*postpone)(void *call,
+                     const Operand *operands,
+                     void *const *storages,
+                     size_t count,
+                     bool *is_taken);
   // Whether to describe a call, of which only the fields up to `least_rows` are set. It `goes_on` with a
   // chain if one of its tensors is deferred.
   bool (*wants_row_wise)(const RowWise *wise, bool goes_on);

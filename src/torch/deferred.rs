@@ -14,7 +14,7 @@ use super::process::{self, Device};
 use super::storage::{Claimed, Retained, Storage};
 use super::table::{Access, Content, NOWHERE, Operand, Phase, RowKind, RowWise, Rows};
 use super::tiles::{Chain, Leaf, Node, Output, RowCall, Source, Work};
-use super::{binding, extensions, shim};
+use super::{binding, extensions, postponed, shim};
 use crate::{Addr, Bytes, Error, ObjectId, Result, Stream};
 
 /// The fewest columns for which an operator is deferred. Narrower rows are not a vocabulary.
@@ -60,13 +60,15 @@ fn id_of(context: u64) -> Option<ObjectId> {
     (context & 1 == 1 && device == DEFERRED).then_some(id)
 }
 
-/// As [`operators::begin`], once the operands have memory.
+/// As [`operators::begin`], once the operands have memory and their postponed updates have run.
 pub(crate) fn begin(
     id: u64,
     manner: Manner,
     operands: &[Operand],
     may_record: bool,
 ) -> Result<bool> {
+    postponed::run_overdue()?;
+    operands.iter().try_for_each(|it| postponed::run_before(it.context))?;
     if operands.iter().all(|it| id_of(it.context).is_none()) {
         return operators::begin(id, manner, operands, may_record);
     }
@@ -199,8 +201,10 @@ fn overwrite(storage: Storage, node: Node) -> Option<Retained> {
     })
 }
 
-/// Computes a deferred storage whole. Gives the context that it has from then on.
+/// Gives a storage its content: computes a deferred one whole, or runs a postponed update. Returns the
+/// context that it has from then on.
 pub(crate) fn settle(context: u64) -> Result<u64> {
+    postponed::run_before(context)?;
     id_of(context).map_or(Ok(context), |id| process::under_gil(|| compute_whole(id)))
 }
 
@@ -253,7 +257,7 @@ impl Device {
             }
             let mut leaf = claims::decode(settle(context)?).and_then(|(_, id)| self.leaf(id));
             if leaf.is_none() && storage.view().size <= elements / COPIED {
-                let copy = as_operator(&[(storage, Access::Read)], || storage.copy())?;
+                let copy = operators::run(&[(storage, Access::Read)], || storage.copy())?;
                 leaf = Some(Arc::new(Leaf(Mutex::new(copy))));
             }
             Ok(leaf.map(|leaf| (Source::Leaf(leaf), at)))
@@ -308,15 +312,7 @@ impl Device {
         let leaves = chain.leaves.iter().map(|it| (it.0.lock().storage(), Access::Read));
         let uses: Vec<_> = leaves.chain([(output.storage.storage(), Access::Write)]).collect();
         self.runtime.begin_tiles(stream)?;
-        let run = || as_operator(&uses, || chain.run(last, self.index, rows, output));
+        let run = || operators::run(&uses, || chain.run(last, self.index, rows, output));
         self.runtime.among_all_streams(stream, run)
     }
-}
-
-fn as_operator<T>(uses: &[(Storage, Access)], work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let operand = |&(it, access): &(Storage, _)| Operand::new(it.view().context, access);
-    operators::begin(0, Manner::Operator, &uses.iter().map(operand).collect::<Vec<_>>(), false)?;
-    let outcome = work();
-    operators::end(&[], None);
-    outcome
 }

@@ -24,6 +24,7 @@ pub(crate) mod operators;
 mod owner;
 mod period;
 pub(crate) mod pools;
+pub(crate) mod postponed;
 pub(crate) mod process;
 pub(crate) mod program;
 mod reachable;

@@ -123,6 +123,23 @@ pub(crate) fn begin(
     Ok(records)
 }
 
+/// Runs the runtime's own `work` on these storages as an operator.
+pub(super) fn run<T>(uses: &[(Storage, Access)], work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let operand = |&(it, access): &(Storage, _)| Operand::new(it.view().context, access);
+    begin(0, Manner::Operator, &uses.iter().map(operand).collect::<Vec<_>>(), false)?;
+    let outcome = work();
+    end(&[], None);
+    outcome
+}
+
+/// Runs `work` as if this thread were inside no operator.
+pub(super) fn apart<T>(work: impl FnOnce() -> T) -> T {
+    let outer = with_running(std::mem::take).unwrap_or_default();
+    let outcome = work();
+    with_running(|all| *all = outer);
+    outcome
+}
+
 pub(crate) fn begin_graph(run: Option<Run>) -> Result<()> {
     begin(0, Manner::Graph, &[], false)?;
     // A graph that runs inside another operator has none of its buffers watched.

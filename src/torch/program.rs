@@ -46,7 +46,11 @@ impl Call {
     }
 
     /// Runs the call on one storage for each input, and returns the storages of its first `count` results.
-    fn run(&self, inputs: &[&Retained], count: usize) -> Result<SmallVec<[Option<Retained>; 4]>> {
+    pub(super) fn run(
+        &self,
+        inputs: &[&Retained],
+        count: usize,
+    ) -> Result<SmallVec<[Option<Retained>; 4]>> {
         let mut results: SmallVec<[_; 4]> = smallvec![null_mut(); count];
         match self {
             Self::Operator(Operator(call)) => {

@@ -37,6 +37,11 @@ impl Storage {
         unsafe { (calls().view_storage)(self.0) }
     }
 
+    /// Whether only the caller's own reference keeps it alive.
+    pub fn has_one_user(self) -> bool {
+        UserCounter { storage: self.0, context: self.view().context }.users() == 1
+    }
+
     /// A new storage with the same content, on this thread's current stream.
     pub fn copy(self) -> Result<Retained> {
         // SAFETY: the storage is alive.

@@ -383,6 +383,17 @@ pub struct RuntimeCalls {
     ) -> Status,
     /// The bytes of the pieces in which an operator on lists should run, or zero to run it whole.
     pub piece_size: extern "C" fn(device: u32, new_bytes: u64) -> u64,
+    /// How many of the last bytes of an optimizer's update to offer for postponing.
+    pub tail_of_update: extern "C" fn(device: u32, total: u64) -> u64,
+    /// Offers a recorded call that has not been made, with an operand and a storage for each of its inputs.
+    /// The runtime owns the call, whether or not it takes the offer.
+    pub postpone: unsafe extern "C" fn(
+        call: *mut c_void,
+        operands: *const Operand,
+        storages: *const *mut c_void,
+        count: usize,
+        is_taken: &mut bool,
+    ) -> Status,
     /// Whether to describe a call, of which only the fields up to `least_rows` are set. It `goes_on` with a
     /// chain if one of its tensors is deferred.
     pub wants_row_wise: extern "C" fn(wise: &RowWise, goes_on: bool) -> bool,

@@ -21,6 +21,8 @@ def reader(function: _Function) -> _Function:
     @functools.wraps(function)
     @passed_through
     def reading(*args: Any, **kwargs: Any) -> Any:
+        # It may read through a constant address, which nothing reports.
+        _native.run_postponed()
         return _native.call_reader(function, args, kwargs)
 
     return reading
@@ -73,7 +75,7 @@ def sharer(share: _Function) -> _Function:
 
 
 def settler(function: _Function) -> _Function:
-    """For one after which a deferred tensor could be read unseen, or could not be computed."""
+    """For one after which a deferred or stale tensor could be read unseen, or not be computed."""
 
     @functools.wraps(function)
     @passed_through

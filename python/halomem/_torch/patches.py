@@ -35,6 +35,7 @@ _TABLE: dict[_Wrap, str] = {
     """,
     borrowers.reader: """
         torch.storage _StorageBase.clone _StorageBase.to _StorageBase.cuda
+        torch.storage UntypedStorage._write_file
         torch.serialization _save _legacy_save
         torch _C.PyTorchFileReader.get_storage_from_record
         torch.distributed.checkpoint.state_dict_saver _save_state_dict

@@ -23,7 +23,7 @@ use crate::torch::table::{
     CopyRequest, Count, JobStream, Operand, Outcome, Piece, PoolId, PoolSetting, Recording,
     Request, RuntimeCalls, Segment, Shared, Statistics, Status,
 };
-use crate::torch::{blocks, claims, deferred, pools};
+use crate::torch::{blocks, claims, deferred, pools, postponed};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, GraphPool, Result, Runtime, Stream, Tier};
 
@@ -34,6 +34,8 @@ pub(super) static CALLS: RuntimeCalls = RuntimeCalls {
     end_operator,
     outlast_operator,
     piece_size,
+    tail_of_update: deferring::tail_of_update,
+    postpone: deferring::postpone,
     wants_row_wise: deferring::wants_row_wise,
     run_row_wise: deferring::run_row_wise,
     expose,
@@ -202,6 +204,9 @@ extern "C" fn block_at(address: u64, index: &mut u32) -> Piece {
 
 extern "C" fn empty_cache(pools_only: bool) -> Status {
     status(|| {
+        if !pools_only && !process::open_devices().any(Device::is_capturing) {
+            postponed::run_all()?;
+        }
         process::open_devices().try_for_each(|device| {
             pools::return_segments(&device.runtime, device.index)?;
             if pools_only { Ok(()) } else { device.runtime.trim(Tier::Fast) }

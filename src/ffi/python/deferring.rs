@@ -1,15 +1,16 @@
-//! What the shim and the other bindings call for deferred storages.
+//! What the shim and the other bindings call for deferred storages and postponed updates.
 
 use std::ffi::c_void;
 
 use pyo3::prelude::*;
 
 use super::guards::{guarded, report_once, status};
-use crate::Result;
+use crate::torch::program::Call;
 use crate::torch::storage::{Retained, Storage};
-use crate::torch::table::{RowInput, RowWise, Status};
+use crate::torch::table::{Operand, RowInput, RowWise, Status};
 use crate::torch::tiles::RowCall;
-use crate::torch::{deferred, process};
+use crate::torch::{deferred, postponed, process};
+use crate::{Bytes, Result};
 
 pub(super) extern "C" fn wants_row_wise(wise: &RowWise, goes_on: bool) -> bool {
     report_once(|| Ok(deferred::is_wanted(wise, goes_on))).unwrap_or_default()
@@ -29,11 +30,54 @@ pub(super) unsafe extern "C" fn run_row_wise(wise: &RowWise, result: &mut *mut c
     })
 }
 
-/// Gives every deferred storage its memory.
+pub(super) extern "C" fn tail_of_update(device: u32, total: u64) -> u64 {
+    let tail = || Ok(process::device(device as usize)?.tail_of_update(Bytes(total)).0);
+    report_once(tail).unwrap_or_default()
+}
+
+pub(super) unsafe extern "C" fn postpone(
+    call: *mut c_void,
+    operands: *const Operand,
+    storages: *const *mut c_void,
+    count: usize,
+    is_taken: &mut bool,
+) -> Status {
+    // SAFETY: the shim passes two vectors' contents, keeps the storages alive, and gives up the call.
+    let (call, uses) = unsafe {
+        let used = |at| Some((Storage::from_raw(*storages.add(at))?, (*operands.add(at)).access));
+        (Call::adopt(call), (0..count).map(used).collect::<Option<Vec<_>>>())
+    };
+    status(|| {
+        let Some((call, uses @ [(first, _), ..])) = call.zip(uses.as_deref()) else {
+            return Ok(());
+        };
+        *is_taken = process::device(first.view().device as usize)?.postpone(call, uses)?;
+        Ok(())
+    })
+}
+
+#[pyfunction]
+pub(super) fn run_postponed() -> Result<()> {
+    guarded(postponed::run_all)
+}
+
+/// For tests and benchmarks: whether updates are postponed, on any backend.
+#[pyfunction]
+pub(super) fn set_postponing(is_on: bool) {
+    *postponed::OVERRIDE.lock() = Some(is_on);
+}
+
+#[pyfunction]
+pub(super) fn pieces_postponed() -> u64 {
+    postponed::pieces_so_far()
+}
+
+/// Gives every storage its memory and its content.
 #[pyfunction]
 pub(super) fn settle_all() -> Result<()> {
     if process::is_forked() {
         return Ok(());
     }
+    run_postponed()?;
     guarded(|| deferred::contexts().into_iter().try_for_each(|it| deferred::settle(it).map(drop)))
 }

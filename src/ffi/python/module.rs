@@ -67,7 +67,7 @@ mod _native {
         borrowing::{call_kernel, call_reader, fix_in_fast},
         builtins::{unwrap_builtins, wrap_builtin},
         compiled::{call_allocator, call_graph},
-        deferring::settle_all,
+        deferring::{pieces_postponed, run_postponed, set_postponing, settle_all},
         labels::{can_move, describe, is_binding, is_tracing, label, on_first_period},
         launches::{
             call_repeatable, is_recording, pointers_written_by, storage_size, wants_launches,

@@ -1,0 +1,205 @@
+//! The last pieces of an optimizer's update, which wait until the next forward needs them.
+//!
+//! An update that is larger than the budget waits for its state to come in. A piece that is *postponed*
+//! has that arrive while the first layers run. It owns its tensors, and runs before anything else uses one.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::operators;
+use super::process::{self, Device};
+use super::program::Call;
+use super::storage::{Retained, Storage};
+use super::table::{Access, Phase};
+use super::{claims, extensions, shim};
+use crate::{Bytes, Error, Result};
+
+/// At most an update's bytes divided by this are postponed. Their gradients stay alive meanwhile, and one
+/// forward hides only so much.
+const UPDATES_PER_TAIL: u64 = 3;
+
+struct Piece {
+    number: u64,
+    call: Call,
+    inputs: Vec<(Retained, Access)>,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// The one device that has pieces.
+    device: Option<&'static Device>,
+    pieces: VecDeque<Piece>,
+    /// The number of the last piece that uses each claimed storage, by its context.
+    last_uses: FxHashMap<u64, u64>,
+    /// Whether the holder of the device's `rebuilding` lock is running a piece.
+    is_running: bool,
+}
+
+/// Nothing enters the runtime, and no storage is dropped, under this lock.
+static QUEUE: Mutex<Option<Queue>> = Mutex::new(None);
+static HAS_PIECES: AtomicBool = AtomicBool::new(false);
+static PIECES_SO_FAR: AtomicU64 = AtomicU64::new(0);
+/// Whether to postpone, in place of the rule that only a GPU does. A CPU has no link to hide, and its
+/// tensors can be read without an operator.
+pub(crate) static OVERRIDE: Mutex<Option<bool>> = Mutex::new(None);
+
+fn with_queue<T>(work: impl FnOnce(&mut Queue) -> T) -> T {
+    work(QUEUE.lock().get_or_insert_default())
+}
+
+pub(crate) fn pieces_so_far() -> u64 {
+    PIECES_SO_FAR.load(Ordering::Relaxed)
+}
+
+impl Device {
+    /// How many of the last bytes to postpone, of an update whose tensors have `total` together.
+    pub fn tail_of_update(&self, total: Bytes) -> Bytes {
+        let is_wanted = OVERRIDE.lock().unwrap_or(self.runtime.backend().peering().is_some())
+            && shim::current_phase() != Phase::Backward
+            && !operators::is_any_running()
+            // Nothing would report that such an extension reads a stale weight.
+            && !extensions::are_any_plain();
+        // About half of a piece is state, and only as much of that is away as does not fit.
+        let excess = total.saturating_sub(self.runtime.capacity());
+        if is_wanted { (excess * 2).min(total / UPDATES_PER_TAIL) } else { Bytes::ZERO }
+    }
+
+    /// Takes over a call on these storages. False if it has to run now, since one could be used unseen.
+    pub fn postpone(&'static self, call: Call, uses: &[(Storage, Access)]) -> Result<bool> {
+        process::under_gil(|| {
+            let _alone = self.rebuilding.lock();
+            let is_free = with_queue(|it| it.device.is_none_or(|it| it.index == self.index));
+            let Some(inputs) = is_free.then(|| self.take_inputs(uses)).transpose()?.flatten()
+            else {
+                return Ok(false);
+            };
+            let number = PIECES_SO_FAR.fetch_add(1, Ordering::Relaxed);
+            let contexts = inputs.iter().map(|it| (it.0.storage().view().context, number));
+            let last_uses: Vec<_> = contexts.collect();
+            with_queue(|queue| {
+                queue.device = Some(self);
+                queue.last_uses.extend(last_uses);
+                queue.pieces.push_back(Piece { number, call, inputs });
+                HAS_PIECES.store(true, Ordering::Release);
+            });
+            Ok(true)
+        })
+    }
+
+    /// Copies what is small and only read, since a step count is written again at once, and keeps the rest.
+    fn take_inputs(&self, uses: &[(Storage, Access)]) -> Result<Option<Vec<(Retained, Access)>>> {
+        let is_copied = |&(storage, access): &(Storage, Access)| {
+            access == Access::Read && Bytes(storage.view().size) < self.min_object
+        };
+        let keep = |storage, access| {
+            let Some((_, id)) = claims::claimed(storage).filter(|it| it.0.index == self.index)
+            else {
+                return Ok(None);
+            };
+            // From now on nothing may be rebuilt from the old content.
+            if access != Access::Read {
+                self.before_write(id, self.current_stream()?)?;
+            }
+            let storages = self.storages.lock();
+            let idle = storages.claims.get(&id).filter(|claim| claim.users == 0);
+            Ok::<_, Error>(idle.and_then(|claim| claim.storage.retain()))
+        };
+        let mut inputs = Vec::new();
+        for used @ &(storage, access) in uses {
+            let input = match is_copied(used) {
+                true => Some(run_before(storage.view().context).and_then(|()| copy(storage))?),
+                false => keep(storage, access)?,
+            };
+            let Some(input) = input else { return Ok(None) };
+            inputs.push((input, access));
+        }
+        Ok(Some(inputs))
+    }
+
+    /// Runs the pieces up to number `last`.
+    fn run_pieces(&self, last: u64) -> Result<()> {
+        if self.is_capturing() {
+            let problem = "an optimizer's update has to end before a graph is captured";
+            return Err(Error::Config(problem.into()));
+        }
+        let _alone = self.rebuilding.lock();
+        let next = |queue: &mut Queue| {
+            let is_due = !queue.is_running && queue.pieces.front()?.number <= last;
+            queue.is_running |= is_due;
+            is_due.then(|| queue.pieces.pop_front())?
+        };
+        while let Some(piece) = with_queue(next) {
+            let mut is_spent = false;
+            let outcome = self.run_piece(&piece, &mut is_spent);
+            let _spent = with_queue(|queue| queue.end_piece(piece, is_spent));
+            outcome?;
+        }
+        Ok(())
+    }
+
+    /// The script ordered its streams for the moment of its call, so the piece waits for all streams, and
+    /// they all wait for it. It is no part of whatever operator or graph has asked for it.
+    fn run_piece(&self, piece: &Piece, is_spent: &mut bool) -> Result<()> {
+        let stream = self.current_stream()?;
+        let uses: Vec<_> = piece.inputs.iter().map(|it| (it.0.storage(), it.1)).collect();
+        let launch = || {
+            *is_spent = true;
+            piece.call.run(&piece.inputs.iter().map(|it| &it.0).collect::<Vec<_>>(), 0).map(drop)
+        };
+        let ordered = || self.runtime.among_all_streams(stream, launch);
+        operators::apart(|| operators::run(&uses, ordered))
+    }
+}
+
+fn copy(storage: Storage) -> Result<Retained> {
+    operators::run(&[(storage, Access::Read)], || storage.copy())
+}
+
+impl Queue {
+    /// Puts a piece back unless it `is_spent`. Otherwise returns it, to be dropped outside the lock.
+    fn end_piece(&mut self, piece: Piece, is_spent: bool) -> Option<Piece> {
+        self.is_running = false;
+        if !is_spent {
+            self.pieces.push_front(piece);
+            return None;
+        }
+        self.last_uses.retain(|_, last| *last > piece.number);
+        if self.pieces.is_empty() {
+            self.device = None;
+            HAS_PIECES.store(false, Ordering::Release);
+        }
+        Some(piece)
+    }
+}
+
+/// Runs the pieces up to the one that `choose` names.
+fn run_up_to(choose: impl FnOnce(&Queue) -> Option<u64>) -> Result<()> {
+    if !HAS_PIECES.load(Ordering::Acquire) || process::is_forked() {
+        return Ok(());
+    }
+    let Some((device, last)) = with_queue(|it| it.device.zip(choose(it))) else { return Ok(()) };
+    process::under_gil(|| device.run_pieces(last))
+}
+
+/// Runs the pieces that use the storage with this context.
+pub(super) fn run_before(context: u64) -> Result<()> {
+    run_up_to(|queue| queue.last_uses.get(&context).copied())
+}
+
+pub(crate) fn run_all() -> Result<()> {
+    run_up_to(|_| Some(u64::MAX))
+}
+
+/// Before any operator, runs the pieces that no forward will ask for, so that their memory is freed: all
+/// once a backward has begun, or the script has deleted the next one's weight.
+pub(super) fn run_overdue() -> Result<()> {
+    run_up_to(|queue| {
+        let is_deleted = |piece: &Piece| piece.inputs[0].0.storage().has_one_user();
+        let is_overdue = shim::current_phase() == Phase::Backward
+            || queue.pieces.front().is_some_and(is_deleted);
+        is_overdue.then_some(u64::MAX)
+    })
+}
