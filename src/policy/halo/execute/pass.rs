@@ -33,6 +33,8 @@ pub(crate) struct RunningPass {
     pub(super) written: VecDeque<ObjectId>,
     /// State that is waiting to be written back after those.
     pub(super) backlog: Backlog<ObjectId>,
+    /// The bound objects that an earlier plan left in the slow tier, and this one counts on having.
+    left_out: Vec<ObjectId>,
     pub largest: Bytes,
     /// What was evicted because the plan did not make enough room, and is still away.
     pub(super) off_plan: Vec<ObjectId>,
@@ -83,6 +85,7 @@ impl RunningPass {
             self.prefetches.by_need.insert((needed, slot));
         }
         self.written.clear();
+        self.left_out.clear();
         self.backlog = Backlog::new(&plan.pace, self.recorder.position());
         let objects = self.recorder.objects.iter().enumerate();
         let mut idle: Vec<_> = objects
@@ -93,6 +96,8 @@ impl RunningPass {
             let is_planned = plan.write_backs.contains(&self.gap(slot));
             if is_planned && plan.course.slots[slot].habit == Habit::Updated && !object.in_slow {
                 self.backlog.push(object.id, object.size);
+            } else if !is_planned && !object.in_fast && object.kind != Kind::Activation {
+                self.left_out.push(object.id);
             } else {
                 self.send_away_if_planned(slot, object, view, moves);
             }
@@ -167,10 +172,19 @@ impl RunningPass {
         self.recipes.add(id, quote, link, view)
     }
 
+    /// Starts the write-backs that are due. As much waits as has yet to come in, or a change of plan would
+    /// pin host memory for what both plans send away.
     pub fn work_off_backlog(&mut self, view: &View<'_>, moves: &mut Vec<Move>) {
         let pace = self.course.as_ref().map_or(&[][..], |course| &course.plan.pace);
-        while let Some(id) = self.backlog.pop_due(pace, self.recorder.position()) {
-            if view.object(id).is_some_and(|object| object.in_fast) {
+        let away = |id: &ObjectId| view.object(*id).filter(|object| !object.in_fast);
+        let mut waiting = self.backlog.bytes();
+        self.left_out.retain(|id| waiting > Bytes::ZERO && away(id).is_some());
+        let held: Bytes = self.left_out.iter().filter_map(away).map(|object| object.size).sum();
+        while waiting > held
+            && let Some(id) = self.backlog.pop_due(pace, self.recorder.position())
+        {
+            if let Some(object) = view.object(id).filter(|object| object.in_fast) {
+                waiting = waiting.saturating_sub(object.size);
                 moves.push(Move::WriteBack(id));
                 self.written.push_back(id);
             }

@@ -75,6 +75,10 @@ impl<T> Backlog<T> {
         Some(self.waiting.remove(index)?.0)
     }
 
+    pub fn bytes(&self) -> Bytes {
+        self.waiting.iter().map(|it| it.1).sum()
+    }
+
     pub fn has(&self, is_usable: impl Fn(&T) -> bool) -> bool {
         self.waiting.iter().any(|(item, _)| is_usable(item))
     }

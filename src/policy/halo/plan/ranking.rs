@@ -81,13 +81,15 @@ impl Ranking {
 
 /// The indices of the gaps, the first to leave first.
 pub(crate) fn order(record: &PassRecord, scores: Option<&Vec<f64>>) -> Vec<usize> {
-    by_score(record, |index, gap| scores.map_or_else(|| idle_per_copy(gap), |scores| scores[index]))
+    let usual = worth(record);
+    by_score(record, |index, gap| scores.map_or_else(|| usual(gap), |scores| scores[index]))
 }
 
 /// As `order`, with weights' gaps counting double, since a weight leaves with no transfer.
 pub(crate) fn with_weights_sooner(record: &PassRecord) -> Vec<usize> {
     let is_weight = |gap: &Gap| record.slots[gap.slot].habit == Habit::Read;
-    by_score(record, |_, gap| idle_per_copy(gap) * if is_weight(gap) { 2.0 } else { 1.0 })
+    let usual = worth(record);
+    by_score(record, |_, gap| usual(gap) * if is_weight(gap) { 2.0 } else { 1.0 })
 }
 
 /// The `usual` order, with each weight's long gaps put together and the weights spread evenly. The same
@@ -111,9 +113,14 @@ pub(crate) fn with_few_weights(record: &PassRecord, usual: &[usize]) -> Vec<usiz
         .collect()
 }
 
-/// A gap's idle time, doubled if no fetch ends it, since it then costs one copy and not two.
-fn idle_per_copy(gap: &Gap) -> f64 {
-    gap.idle as f64 * if gap.fetched { 1.0 } else { 2.0 }
+/// A gap's idle time, doubled if no fetch ends it, since it then costs one copy and not two. It is doubled
+/// too for state whose update was postponed, which comes back behind a forward while the rest is waited for.
+fn worth(record: &PassRecord) -> impl Fn(&Gap) -> f64 {
+    let first_fetch = record.fetches.first().map_or(0, |fetch| fetch.0);
+    move |gap| {
+        let is_postponed = record.slots[gap.slot].habit == Habit::Updated && gap.end < first_fetch;
+        gap.idle as f64 * if gap.fetched && !is_postponed { 1.0 } else { 2.0 }
+    }
 }
 
 fn by_score(record: &PassRecord, score: impl Fn(usize, &Gap) -> f64) -> Vec<usize> {
