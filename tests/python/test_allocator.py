@@ -82,6 +82,29 @@ def test_statistics_and_empty_cache(card):
     assert "Allocated memory" in card.run(job)[0]
 
 
+@pytest.mark.parametrize("device_map", [None, "cuda"])
+def test_a_model_of_three_budgets_loads_with_host_memory_for_its_excess(card, tmp_path, device_map):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 1024, "num_attention_heads": 8}
+    config = LlamaConfig(vocab_size=1024, num_hidden_layers=6, **sizes)
+
+    def saved():
+        (model := LlamaForCausalLM(config)).save_pretrained(tmp_path)
+        return model.state_dict(), sum(it.nbytes for it in model.parameters())
+
+    def job():
+        model = LlamaForCausalLM.from_pretrained(tmp_path, device_map=device_map).to("cuda")
+        loaded = halomem.stats()
+        return {name: it.cpu() for name, it in model.state_dict().items()}, loaded
+
+    weights, size = card.stock(saved)
+    (copies, loaded), _ = card.run(job, budget=size // 3)
+    assert copies == weights and loaded["bytes_spilled"] == 0
+    assert loaded["slow"]["reserved"]["high_water"] <= 1.15 * (size - size // 3)
+    assert loaded["bytes_moved"] <= 1.15 * (size - size // 3)
+
+
 def test_raw_blocks(card):
     def job():
         address = torch.cuda.caching_allocator_alloc(MIB, stream=torch.cuda.Stream())

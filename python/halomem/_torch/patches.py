@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from halomem import _gloo, _native, _ranks
 from halomem._imports import after_import
-from halomem._torch import borrowers, checkpoints, compiled, hook_stack, launches, lists
+from halomem._torch import borrowers, checkpoints, compiled, hook_stack, launches, lists, loading
 
 _Wrap = Callable[[Any], Any]
 
@@ -56,6 +56,12 @@ _TABLE: dict[_Wrap, str] = {
         ctypes CDLL.__init__
     """,
     borrowers.loader: "importlib.machinery ExtensionFileLoader.create_module",
+    loading.without_warm_up: """
+        transformers.modeling_utils caching_allocator_warmup
+        diffusers.models.model_loading_utils _caching_allocator_warmup
+        diffusers.models.modeling_utils _caching_allocator_warmup
+        diffusers.loaders.single_file_model _caching_allocator_warmup
+    """,
     lists.in_pieces: "torch.optim.* _multi_tensor_*",
     checkpoints.through_our_hooks: "torch.utils.checkpoint _recomputation_hook",
     checkpoints.without_unpacking: """
