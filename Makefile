@@ -83,6 +83,8 @@ bench: install
 	$(VENV)/bin/python -m pip install --quiet -r bench/requirements.txt
 	cargo bench --locked --bench copies --bench allocate --bench replay --bench cuda_pool
 	$(VENV)/bin/python bench/run.py $(ARGS)
+	$(VENV)/bin/python bench/loading.py
+	$(VENV)/bin/python bench/largest.py
 	$(VENV)/bin/python bench/planning.py
 	$(VENV)/bin/python bench/soak.py
 	$(VENV)/bin/python bench/soak.py --tight

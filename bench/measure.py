@@ -3,6 +3,7 @@
 import gc
 import itertools
 import multiprocessing
+import resource
 import time
 import traceback
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 import halomem
 import peers
 import pynvml
+from halomem import _native
 from workloads import WORKLOADS
 
 import torch
@@ -21,6 +23,8 @@ import torch
 GIB = 1 << 30
 # The default policy with recomputation off.
 COPIES_ONLY = "copies-only"
+# The default policy, with no piece of an update left for the next forward.
+NO_OVERLAP = "no-overlap"
 T = TypeVar("T")
 
 
@@ -36,6 +40,8 @@ class Row:
     loss: float | None = None
     allocated_peak: int = 0
     card_peak: int = 0
+    # How far the process's resident memory has grown at most, pinned or not.
+    host_peak: int = 0
     # The bytes copied and spilled in a timed step, and halomem's figures at the end.
     per_step: dict[str, float] = field(default_factory=dict)
     stats: dict[str, Any] = field(default_factory=dict)
@@ -44,7 +50,7 @@ class Row:
 
 def measure(row: Row, config: str | None, patience: float) -> Row:
     try:
-        row, card_peak = _in_child(lambda ready: _train(row, config, patience, ready))
+        row, card_peak = in_child(lambda ready: _train(row, config, patience, ready))
         row.card_peak = card_peak
     except ChildProcessError as error:
         row.note = str(error)
@@ -53,6 +59,10 @@ def measure(row: Row, config: str | None, patience: float) -> Row:
 
 def card_name() -> str:
     return str(pynvml.nvmlDeviceGetName(_card()))
+
+
+def resident_peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
 
 def link_speed() -> float:
@@ -68,15 +78,18 @@ def link_speed() -> float:
             seconds.append(time.perf_counter() - began)
         return len(host) / max(seconds[2:])
 
-    return _in_child(copy)[0]
+    return in_child(copy)[0]
 
 
 def _train(row: Row, config: str | None, patience: float, ready: Callable[[], None]) -> Row:
-    workload = WORKLOADS[row.workload]
+    workload, resident = WORKLOADS[row.workload], resident_peak()
     budget = None if row.budget is None else int(row.budget * GIB)
     is_ours = row.method not in ("stock", "checkpoint", *peers.OFFLOADERS)
     if row.method == COPIES_ONLY:
         halomem.enable(budget, config=Path(__file__).with_name("copies-only.toml"), backend="cuda")
+    elif row.method == NO_OVERLAP:
+        halomem.enable(budget, config=config, backend="cuda")
+        _native.set_postponing(False)
     elif is_ours:
         halomem.enable(budget, policy=row.method, config=config, backend="cuda")
     torch.manual_seed(0)
@@ -111,6 +124,7 @@ def _train(row: Row, config: str | None, patience: float, ready: Callable[[], No
     before = _totals() if is_ours else {}
     timed = run(workload.timed)
     row.seconds, row.allocated_peak = sum(timed) / len(timed), torch.cuda.max_memory_allocated()
+    row.host_peak = resident_peak() - resident
     if len(row.step_seconds) < len(workload.warm_up + workload.timed):
         row.note += f"cut short after {len(row.step_seconds)} steps"
     if is_ours:
@@ -131,7 +145,7 @@ def _card() -> Any:
     return pynvml.nvmlDeviceGetHandleByIndex(torch.cuda._get_nvml_device_index(0))
 
 
-def _in_child(work: Callable[[Callable[[], None]], T]) -> tuple[T, int]:
+def in_child(work: Callable[[Callable[[], None]], T]) -> tuple[T, int]:
     """The result, and the card's peak use since the start or since `work` last said "ready"."""
 
     def run(pipe: Connection) -> None:

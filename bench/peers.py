@@ -1,6 +1,7 @@
 """The other ways to save memory, each set up as its documentation says."""
 
 import functools
+import importlib.util
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -117,6 +118,19 @@ def groups(job: Job) -> Trainer:
     return plain(job)
 
 
+def unsloth(job: Job) -> Trainer:
+    """Unsloth's block swap of every layer, without its package's patches to the model's code."""
+    spec = importlib.util.find_spec("unsloth_zoo")
+    if spec is None:
+        raise ModuleNotFoundError(name="unsloth_zoo")
+    sys.modules["unsloth_zoo"] = importlib.util.module_from_spec(spec)
+    swapping = importlib.import_module("unsloth_zoo.block_swap")
+    swap = swapping.BlockSwap(job.blocks, len(job.blocks), model=job.model)
+    trainer = plain(job)
+    trainer.around_forward = functools.partial(nullcontext, swap)
+    return trainer
+
+
 # The peers that take no budget.
 OFFLOADERS = {
     "save_on_cpu": save_on_cpu,
@@ -124,6 +138,7 @@ OFFLOADERS = {
     "torchao": torchao,
     "fsdp2": fsdp2,
     "groups": groups,
+    "unsloth": unsloth,
     "liger": liger,
     "partitioner": partitioner,
 }

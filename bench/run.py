@@ -17,7 +17,7 @@ os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 sys.modules["torchao"] = None  # type: ignore[assignment]
 
 from halomem import _native
-from measure import COPIES_ONLY, GIB, Row, card_name, link_speed, measure
+from measure import COPIES_ONLY, GIB, NO_OVERLAP, Row, card_name, link_speed, measure
 from workloads import WORKLOADS, Budget
 
 import torch
@@ -33,7 +33,7 @@ HEADER = (
 
 def rows(stock: Row, budgets: list[Budget], methods: list[str] | None) -> Iterator[Row]:
     name = stock.workload
-    policies, peers = [*_native.policies(), COPIES_ONLY], WORKLOADS[name].peers
+    policies, peers = [*_native.policies(), COPIES_ONLY, NO_OVERLAP], WORKLOADS[name].peers
     for given in budgets:
         budget = (
             stock.allocated_peak * float(given[:-1]) / 100 / GIB
@@ -99,6 +99,11 @@ def parse_budget(text: str) -> Budget:
     return text if text.endswith("%") else number
 
 
+def require_gpu(parser: argparse.ArgumentParser) -> None:
+    if torch.cuda.device_count() == 0:
+        parser.error("the benchmark needs a GPU")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -115,8 +120,7 @@ def main() -> None:
     )
     parser.add_argument("--json", type=Path, help="also write every figure here")
     options = parser.parse_args()
-    if torch.cuda.device_count() == 0:
-        parser.error("the benchmark needs a GPU")
+    require_gpu(parser)
     if options.exact:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)

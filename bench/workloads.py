@@ -61,6 +61,7 @@ def _llama(
     *,
     checkpointed: bool = False,
     lora: bool = False,
+    is_half: bool = False,
     accumulate: int = 1,
     cache: bool = False,
     habit: Callable[[Any, list[Any]], Any] | None = None,
@@ -71,7 +72,7 @@ def _llama(
     sizes = dict(zip(names.split(), shape, strict=True))
     config = LlamaConfig(vocab_size=VOCABULARY, use_cache=cache, **sizes)
     with torch.device("cuda"):
-        model = LlamaForCausalLM._from_config(config, dtype=torch.bfloat16 if lora else None)
+        model = LlamaForCausalLM._from_config(config, dtype=torch.bfloat16 if is_half else None)
     blocks = list(model.model.layers)
     if checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -195,7 +196,14 @@ def _big() -> Job:
 
 
 def _frozen(habit: Callable[[Any, list[Any]], Any] | None = None) -> Job:
-    return _llama((4096, 11008, 32, 32, 32), batch=4, checkpointed=True, lora=True, habit=habit)
+    shape = (4096, 11008, 32, 32, 32)
+    return _llama(shape, batch=4, checkpointed=True, lora=True, is_half=True, habit=habit)
+
+
+def in_full(layers: int) -> Job:
+    """A Llama of bf16 weights that are all trained, with 0.2 billion of them in each layer."""
+    shape = (4096, 11008, layers, 32, 32)
+    return _llama(shape, batch=4, checkpointed=True, is_half=True, accumulate=4)
 
 
 def _sft() -> Job:
@@ -296,7 +304,7 @@ WORKLOADS = {
     "state-ddp": Workload(lambda: _state(habits.ddp), [34], []),
     "state-fsdp": Workload(lambda: _state(habits.fsdp), [24], []),
     "big": Workload(_big, [76], []),
-    "frozen": Workload(_frozen, [7], ["fsdp2"]),
+    "frozen": Workload(_frozen, [7], ["fsdp2", "unsloth"]),
     "qlora": Workload(lambda: _frozen(habits.nf4), ["50%"], []),
     "flux": Workload(_flux, [14, 8], []),
     "flux-forward": Workload(lambda: _flux(trains=False), [14, 8], ["groups"]),

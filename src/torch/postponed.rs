@@ -63,7 +63,9 @@ impl Device {
             // Nothing would report that such an extension reads a stale weight.
             && !extensions::are_any_plain();
         // About half of a piece is state, and only as much of that is away as does not fit.
-        let excess = total.saturating_sub(self.runtime.capacity());
+        // A survey records the step as it would run under smaller budgets.
+        let is_survey = process::IS_SURVEY.load(Ordering::Relaxed);
+        let excess = if is_survey { total } else { total.saturating_sub(self.runtime.capacity()) };
         if is_wanted { (excess * 2).min(total / UPDATES_PER_TAIL) } else { Bytes::ZERO }
     }
 
