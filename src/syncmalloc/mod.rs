@@ -1,5 +1,9 @@
 //! SyncMalloc: the host's side of `malloc` and `free` in GPU threads. `kernels/include` is the
-//! device's, and `docs/kernels.md` describes both.
+//! device's.
+//!
+//! The lanes of a warp share an atomic, whose ticket names a slab and a slot. A free sets a bit, and
+//! freed slots are used before fresh ones. Slabs and large blocks are asked of the service, which
+//! maps pages ahead of demand. Those are the fast heap's own, mapped a second time.
 
 mod copies;
 mod frames;

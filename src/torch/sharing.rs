@@ -3,6 +3,9 @@
 //! A page is shared as a file descriptor. Stock PyTorch takes descriptors out of the other process
 //! with `pidfd_getfd`, which containers and many distributions forbid. So the handle of a block ends
 //! in a *ticket*, with which halomem asks the owner for them, over a Unix socket.
+//!
+//! The rest of a handle has the format of PyTorch's expandable segments, so stock PyTorch opens it
+//! too.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;

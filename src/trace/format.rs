@@ -1,8 +1,35 @@
-//! halomem's own trace format. `docs/traces.md` describes it.
+//! halomem's own trace format, version 1.
 //!
-//! After the magic line and the version, a record is a tag, a length and that many bytes. A reader
-//! skips the tags that it doesn't know, and the fields beyond those that it knows. So a new tag, or
-//! a new last field, needs no new version.
+//! The bytes `halomem trace\n\0` and a version byte come first, and then records. A record is a tag,
+//! a length of at most 65536, and that many bytes of fields. Numbers are unsigned LEB128, and a text
+//! is a length and UTF-8. A reader skips the tags that it doesn't know, and the fields after those
+//! that it knows, so both can be added within a version.
+//!
+//! | Tag | Record | Fields |
+//! |---|---|---|
+//! | 1 | run | hardware, fast tier's name, policy, budget, granularity, Unix time in ns |
+//! | 2, 3 | site, frame | Its name. Each kind is numbered from 0. |
+//! | 4 | stack | A count, then frames, innermost first. Numbered from 0. |
+//! | 5 | totals | ns, fast reserved, slow reserved, remaps, stalls, and the ns stalled, writing back and fetching |
+//! | 6 | check | The XXH3-64 of all bytes since the last check, in 8 bytes, little-endian |
+//! | 7 | end | The magic bytes again |
+//! | 8 | forecast | The report's `trace.simulated`, as JSON |
+//!
+//! Tags from 32 on are events. Each starts with the ns since the last event, its object, and its
+//! stream. The object is counted back: 1 is the latest allocation. A tier is 0 for fast and 1 for
+//! slow.
+//!
+//! | Tag | Event, and its further fields |
+//! |---|---|
+//! | 32 | allocate: tier, size, stack, 1 if predicted permanent |
+//! | 33 to 38 | free; record stream; save: site; unsave; park; fetch |
+//! | 39 | bind: kind (activation, parameter, gradient, state), site |
+//! | 40 | pin: tier |
+//! | 41 | use, at the next switch point: 1 if it writes |
+//! | 42 to 46 | switch point; settle; step; end of an idle pass; trim: tier |
+//! | 47 to 49 | copy: the tier copied to; evict; spill: bytes |
+//! | 50 to 52 | bind, with no kind, for an owner that lets allocations evict; unbind; end of the last switch point's uses |
+//! | 53 to 55 | use in host memory; describe: site; describe: kind, site |
 
 use super::Action;
 use crate::{Bytes, Kind, SiteId, Tier};

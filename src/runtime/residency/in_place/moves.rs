@@ -1,4 +1,8 @@
 //! Moving one object to another level. Its level changes only once the kernel has its pages there.
+//!
+//! Pages are placed with `mbind`, as a preference, and moved with `move_pages`. A move that fails is
+//! undone. A regular census finds pages that the kernel has put elsewhere, and moves them back or the
+//! whole object on to the next level.
 
 use crate::backend::Event;
 use crate::backend::numa::{Chain, Outcome};
