@@ -30,8 +30,13 @@ inline void add_kernel(const c10::OperatorHandle& op, c10::DispatchKey key,
         op.operator_name(), key, std::move(kernel), std::nullopt, nullptr, "halomem"));
 }
 
-// Has a composite run with nothing that the script can reach moving beneath it.
-inline void hold_still_for(const c10::OperatorHandle& op) {
+inline const c10::KernelFunction& kernel_of(const c10::OperatorHandle& op, c10::DispatchKey key) {
+    return (op.*member_of(Definition{}))->op.kernelForDispatchKey(key);
+}
+
+// For a kernel above the watchers that may read its arguments itself. It gets them with their
+// content, and nothing that the script can reach moves beneath it.
+inline void hold_still_for(const c10::OperatorHandle& op, c10::DispatchKey key) {
     struct Still final : c10::OperatorKernel {
         c10::KernelFunction composite;
         void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -47,9 +52,8 @@ inline void hold_still_for(const c10::OperatorHandle& op) {
             composite.callBoxed(op, keys, stack);
         }
     };
-    constexpr auto key = c10::DispatchKey::CompositeImplicitAutograd;
     auto still = std::make_unique<Still>();
-    still->composite = (op.*member_of(Definition{}))->op.kernelForDispatchKey(key);
+    still->composite = kernel_of(op, key);
     auto boxed = c10::BoxedKernel::makeFromFunctor(std::move(still));
     add_kernel(op, key, c10::KernelFunction::makeFromBoxedKernel(std::move(boxed)));
 }
@@ -62,12 +66,22 @@ inline void watch(const c10::OperatorHandle& op) {
     if (is_built_in && is_among(METADATA, schema.name().substr(6))) return;
     const auto* result = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
     const bool is_view = is_built_in && result != nullptr && !result->isWrite();
+    const bool is_cuda = OUR_DEVICE == c10::kCUDA;
+    const bool has_backend = op.hasKernelForDispatchKey(is_cuda ? Key::CUDA : Key::CPU);
     const bool is_made_of_others =
-        op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
-        !op.hasKernelForDispatchKey(OUR_DEVICE == c10::kCUDA ? Key::CUDA : Key::CPU);
+        op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) && !has_backend;
     if (is_built_in && is_made_of_others && OUR_DEVICE == c10::kCPU &&
         is_among(READING_COMPOSITES, c10::toString(op.operator_name()).substr(6))) {
-        hold_still_for(op);
+        hold_still_for(op, Key::CompositeImplicitAutograd);
+    }
+    // An extension may do all its work in such a kernel. One in Python has no unboxed form.
+    const bool is_explicit = op.hasKernelForDispatchKey(Key::CompositeExplicitAutograd);
+    if (!is_built_in && !has_backend && !is_explicit && takes_tensors(schema)) {
+        for (const Key key : {Key::CompositeImplicitAutograd, Key::Autograd,
+                              is_cuda ? Key::AutogradCUDA : Key::AutogradCPU}) {
+            if (op.hasKernelForDispatchKey(key) && kernel_of(op, key).isValidUnboxed())
+                hold_still_for(op, key);
+        }
     }
     if (is_view || is_made_of_others) return;
 

@@ -15,11 +15,13 @@ use crate::{Error, Result};
 
 const DEEPEST_STACK: usize = 1024;
 // Parts of the names of PyTorch's functions that work on tensors, that get the tensor in a Python
-// object, and that define operators.
+// object or give a class's methods their arguments, and that define operators.
 const TENSORS: [&str; 2] = ["2at6Tensor", "TensorImpl"];
-const UNWRAPPING: [&str; 2] = ["THPVariable", "type_casterIN2at6Tensor"];
+const UNWRAPPING: [&str; 3] = ["THPVariable", "type_casterIN2at6Tensor", "registerCustomClass"];
 const DEFINING: [&str; 2] = ["5torch7Library", "17RegisterOperators"];
 const UNWRAPPING_AN_ARGUMENT: &str = "type_casterIN2at6TensorEvE4loadENS_6handleEb";
+/// PyTorch's own packages, whose operators read nothing but their arguments, and those in a back end.
+const SIBLINGS: [&str; 2] = ["torchvision", "torchao"];
 
 /// The type of the function with that name. It says whether the Python object was a tensor.
 pub(crate) type Unwrap =
@@ -32,10 +34,16 @@ struct Extensions {
     loads: u64,
     code: Vec<Range<usize>>,
     has_plain: bool,
+    has_unknown: bool,
 }
 
-static EXTENSIONS: Mutex<Extensions> =
-    Mutex::new(Extensions { trusted: Vec::new(), loads: 0, code: Vec::new(), has_plain: false });
+static EXTENSIONS: Mutex<Extensions> = Mutex::new(Extensions {
+    trusted: Vec::new(),
+    loads: 0,
+    code: Vec::new(),
+    has_plain: false,
+    has_unknown: false,
+});
 
 /// Says that the library at this path, or any beneath it, does not count as an extension.
 pub(crate) fn trust(path: PathBuf) {
@@ -53,6 +61,13 @@ pub(super) fn are_any_plain() -> bool {
     let extensions = &mut *EXTENSIONS.lock();
     extensions.look();
     extensions.has_plain
+}
+
+/// Whether any loaded extension could read a tensor that it has kept, with nothing to report that.
+pub(super) fn are_any_unknown() -> bool {
+    let extensions = &mut *EXTENSIONS.lock();
+    extensions.look();
+    extensions.has_plain || extensions.has_unknown
 }
 
 /// Whether an extension's code is on this thread's stack. Unwinds only if one has been loaded.
@@ -82,6 +97,9 @@ impl Extensions {
                 let names = String::from_utf8_lossy(library.names());
                 let has = |parts: &[&str]| parts.iter().any(|it| names.contains(it));
                 self.has_plain |= has(&UNWRAPPING) || (has(&TENSORS) && !has(&DEFINING));
+                let path = library.path().to_string_lossy();
+                let package = path.rsplit('/').nth(1).unwrap_or_default();
+                self.has_unknown |= !SIBLINGS.contains(&package);
                 self.code.extend(library.segments(libc::PT_LOAD));
             }
             true

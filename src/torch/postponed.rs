@@ -32,8 +32,10 @@ struct Queue {
     /// The one device that has pieces.
     device: Option<&'static Device>,
     pieces: VecDeque<Piece>,
-    /// The number of the last piece that uses each claimed storage, by its context.
+    /// The number of the last piece that uses each storage, by its context.
     last_uses: FxHashMap<u64, u64>,
+    /// The place, among all inputs that are written, of the next to check for having been deleted.
+    checked: usize,
     /// Whether the holder of the device's `rebuilding` lock is running a piece.
     is_running: bool,
 }
@@ -61,7 +63,7 @@ impl Device {
             && shim::current_phase() != Phase::Backward
             && !operators::is_any_running()
             // Nothing would report that such an extension reads a stale weight.
-            && !extensions::are_any_plain();
+            && !extensions::are_any_unknown();
         // About half of a piece is state, and only as much of that is away as does not fit.
         // A survey records the step as it would run under smaller budgets.
         let is_survey = process::IS_SURVEY.load(Ordering::Relaxed);
@@ -161,6 +163,17 @@ fn copy(storage: Storage) -> Result<Retained> {
 }
 
 impl Queue {
+    fn is_next_deleted(&mut self) -> bool {
+        let inputs = self.pieces.iter().flat_map(|piece| &piece.inputs);
+        let written = inputs.filter(|it| it.1 == Access::Write).map(|it| it.0.storage());
+        let Some(next) = written.clone().nth(self.checked) else {
+            self.checked = 0;
+            return false;
+        };
+        self.checked += 1;
+        next.users() as usize <= written.filter(|&it| it == next).count()
+    }
+
     /// Puts a piece back unless it `is_spent`. Otherwise returns it, to be dropped outside the lock.
     fn end_piece(&mut self, piece: Piece, is_spent: bool) -> Option<Piece> {
         self.is_running = false;
@@ -178,7 +191,7 @@ impl Queue {
 }
 
 /// Runs the pieces up to the one that `choose` names.
-fn run_up_to(choose: impl FnOnce(&Queue) -> Option<u64>) -> Result<()> {
+fn run_up_to(choose: impl FnOnce(&mut Queue) -> Option<u64>) -> Result<()> {
     if !HAS_PIECES.load(Ordering::Acquire) || process::is_forked() {
         return Ok(());
     }
@@ -195,13 +208,11 @@ pub(crate) fn run_all() -> Result<()> {
     run_up_to(|_| Some(u64::MAX))
 }
 
-/// Before any operator, runs the pieces that no forward will ask for, so that their memory is freed: all
-/// once a backward has begun, or the script has deleted the next one's weight.
+/// Before any operator, runs all pieces if no forward may ask for them, so that their memory is freed: once a
+/// backward has begun, or the script has deleted a weight or a state. Each call checks the next of those.
 pub(super) fn run_overdue() -> Result<()> {
     run_up_to(|queue| {
-        let is_deleted = |piece: &Piece| piece.inputs[0].0.storage().has_one_user();
-        let is_overdue = shim::current_phase() == Phase::Backward
-            || queue.pieces.front().is_some_and(is_deleted);
+        let is_overdue = shim::current_phase() == Phase::Backward || queue.is_next_deleted();
         is_overdue.then_some(u64::MAX)
     })
 }

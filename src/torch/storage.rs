@@ -37,9 +37,9 @@ impl Storage {
         unsafe { (calls().view_storage)(self.0) }
     }
 
-    /// Whether only the caller's own reference keeps it alive.
-    pub fn has_one_user(self) -> bool {
-        UserCounter { storage: self.0, context: self.view().context }.users() == 1
+    /// The number of tensors, and other C++ objects, that use it.
+    pub fn users(self) -> u32 {
+        UserCounter { storage: self.0, context: self.view().context }.users()
     }
 
     /// A new storage with the same content, on this thread's current stream.

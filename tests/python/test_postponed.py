@@ -6,6 +6,7 @@ import io
 import pickle
 import threading
 
+import extension
 import halomem
 import pytest
 import safetensors.torch
@@ -188,6 +189,17 @@ def test_a_weight_whose_address_is_kept_is_updated_at_once(heavy, like_stock):
     like_stock(job)
 
 
+def test_nothing_is_postponed_that_an_extension_could_read_unseen(heavy):
+    def job():
+        _native.set_postponing(True)
+        model, seen, theirs = heavy.model(), [], extension.registered()
+        heavy.train(model, adamw(model), 3, lambda _: seen.append(theirs.composite(late(model))))
+        return seen, _native.pieces_postponed()
+
+    extension.library("registered")
+    heavy.like_stock(job)
+
+
 def test_a_compiled_model_sees_its_weights_updated(heavy, like_stock):
     def job():
         model = heavy.model()
@@ -199,24 +211,25 @@ def test_a_compiled_model_sees_its_weights_updated(heavy, like_stock):
 
 
 @pytest.mark.parametrize("then", ["empty_cache", "operators", "disable"])
-def test_a_deleted_model_is_freed(heavy, like_stock, then):
+def test_what_the_script_has_deleted_is_freed(heavy, like_stock, then):
     if then == "empty_cache" and heavy.device == "cpu":
         pytest.skip("the CPU has no cache to empty")
 
     def job():
         model = heavy.model()
         heavy.train(model, adamw(model))
+        # The first of those that wait.
+        kept = model[21:24]
         del model
         gc.collect()
-        if not _native.open_devices():
-            return True
-        {
-            "empty_cache": torch.cuda.empty_cache,
-            "operators": lambda: heavy.batch(1) + 1,
-            "disable": halomem.disable,
-        }[then]()
-        # What cuBLAS keeps is less.
-        return in_use() < 4 * heavy.weight
+        if _native.open_devices():
+            {
+                "empty_cache": torch.cuda.empty_cache,
+                "operators": lambda: [heavy.batch(1).sum() for _ in range(200)],
+                "disable": halomem.disable,
+            }[then]()
+            assert in_use() < 5 * heavy.weight
+        return kept.state_dict()
 
     like_stock(job)
 

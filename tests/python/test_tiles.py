@@ -311,6 +311,16 @@ def test_nothing_is_deferred_that_an_extension_could_read_unseen(head):
     assert head.like_stock(job, 2.9)["bytes_tiled"] == 0
 
 
+@pytest.mark.parametrize("kind", ["composite", "autograd"])
+def test_an_operator_with_no_back_end_gets_a_deferred_tensor_whole(head, kind):
+    def job():
+        copy_of = getattr(extension.registered(), kind)
+        return [digest(copy_of(head.logits().float())) for _ in (0, 1)]
+
+    extension.library("registered")
+    head.like_stock(job, 2.9)
+
+
 def test_a_wide_layer_is_tried_once(head):
     def job():
         def step():

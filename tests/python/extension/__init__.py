@@ -28,6 +28,11 @@ def library(name="plain", *more):
     return path
 
 
+def registered():
+    torch.ops.load_library(library("registered"))
+    return torch.ops.registered
+
+
 def pybind_library():
     """Its table of imports is read-only, as hardened toolchains make it."""
     headers = f"-isystem{sysconfig.get_path('include')}"
