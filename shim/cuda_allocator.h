@@ -64,8 +64,8 @@ public:
 
     using AnyRelease::recordStream;
     void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
-        check(runtime->record_stream(number(data.get()), job_stream(stream),
-                                     stream.device_index()));
+        check(
+            runtime->record_stream(number(data.get()), job_stream(stream), stream.device_index()));
     }
 
     void* getBaseAllocation(void* address, size_t* size) override {
@@ -212,8 +212,11 @@ public:
             raw_delete(delta.ptrs_freed.emplace_back(pointer(object.address)));
         }
         for (const Piece& object : saved.objects) {
-            const Request request = {object.requested, uint32_t(device), {object.stream, false},
-                                     pool_id(saved.pool), object.address};
+            const Request request = {object.requested,
+                                     uint32_t(device),
+                                     {object.stream, false},
+                                     pool_id(saved.pool),
+                                     object.address};
             delta.dataptrs_allocd.push_back(owned(serve(request), device));
         }
         return delta;

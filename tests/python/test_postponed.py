@@ -75,6 +75,15 @@ def test_a_piece_waits_until_its_layer_runs(heavy, like_stock):
     like_stock(job)
 
 
+def test_little_more_than_the_excess_is_pinned(heavy, like_stock):
+    def job():
+        model = heavy.model(64)
+        return heavy.train(model, adamw(model), 7)
+
+    stats = like_stock(job, budget=(budget := 180 * heavy.weight))
+    assert stats["slow"]["used"]["high_water"] <= 1.3 * (stats["bytes_needed"] - budget)
+
+
 def on_another_thread(model, _):
     seen = []
     thread = threading.Thread(target=lambda: seen.append(late(model).sum()))

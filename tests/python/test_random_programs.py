@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import extension
 import pytest
 import torch.nn.functional as F
+from halomem import _native
 from jobs import MIB, REBUILDING, VERIFYING, WIDTH, digest
 
 import torch
@@ -188,4 +189,34 @@ def test_odd_habits_while_weights_and_state_move(heavy, seed):
         return seen, views, model.state_dict(), optimizer.state_dict()["state"]
 
     extension.library()
+    heavy.like_stock(job, config=REBUILDING if seed % 2 else VERIFYING)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_odd_habits_while_updates_are_postponed(heavy, seed):
+    def job():
+        _native.set_postponing(True)
+        dice, seen, model = random.Random(seed), [], heavy.model(20)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+        def meddle(*_):
+            if dice.random() < 0.1:
+                weight = dice.choice(model[12:])[0].weight
+                state = [it for key, it in optimizer.state[weight].items() if key == "exp_avg"]
+                gradient = [] if weight.grad is None else [weight.grad]
+                # An extension would end all postponing.
+                dice.choice(HABITS[:-1])(dice.choice([weight, *gradient, *state]))
+
+        for block in model:
+            block.register_forward_pre_hook(meddle)
+        for step in range(STEPS):
+            (loss := heavy.loss(model, dice.choice([128, 256]))).backward()
+            optimizer.step()
+            for _ in range(5):
+                meddle()
+            optimizer.zero_grad(set_to_none=step % 3 > 0)
+            seen.append(digest(loss))
+        assert not _native.open_devices() or _native.pieces_postponed() > 0
+        return seen, model.state_dict(), optimizer.state_dict()["state"]
+
     heavy.like_stock(job, config=REBUILDING if seed % 2 else VERIFYING)

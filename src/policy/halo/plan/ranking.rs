@@ -129,3 +129,18 @@ fn by_score(record: &PassRecord, score: impl Fn(usize, &Gap) -> f64) -> Vec<usiz
     order.sort_by(|a, b| score(b).total_cmp(&score(a)));
     order
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn state_that_is_updated_in_a_forward_leaves_before_other_state() {
+        let mut record = PassRecord::stack(&[10; 4]);
+        let state = |slot, end, idle| Gap { slot, start: 0, end, idle, ..record.gaps[0] };
+        record.gaps = vec![state(0, 7, 100), state(1, 2, 99)];
+        assert_eq!(order(&record, None), [0, 1]);
+        (0..2).for_each(|slot| record.slots[slot].habit = Habit::Updated);
+        assert_eq!(order(&record, None), [1, 0]);
+    }
+}
