@@ -1,9 +1,10 @@
 //! Streams that another library made, and may destroy without a word.
 //!
-//! Such a stream is known to exist only while it is the calling thread's current one. At any other time
-//! a *stand-in* takes its place. That follows all work on the device if the stream has been given any, and
-//! the stream follows its stand-in when it is next used.
+//! Such a stream is known to exist only while it is the calling thread's current one, or its call's
+//! argument. At any other time a *stand-in* takes its place. That follows all work on the device if the
+//! stream has been given any, and the stream follows its stand-in when it is next used.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -16,8 +17,14 @@ use crate::{Result, Stream};
 /// Whether a stream is the calling thread's current one. It is called under the runtime's lock.
 pub(crate) type IsCurrent = Box<dyn Fn() -> bool + Send>;
 
+thread_local! {
+    /// The stream that this thread's running call was given.
+    static GIVEN: Cell<Option<Stream>> = const { Cell::new(None) };
+}
+
 struct Foreign {
-    stand_in: Stream,
+    /// It is made at its first use, which is never during a graph's capture.
+    stand_in: Option<Stream>,
     is_current: IsCurrent,
     /// Whether it may have work that the stand-in does not follow.
     is_ahead: bool,
@@ -46,20 +53,27 @@ impl ForeignStreams {
     }
 
     /// A handle stays foreign for good, even if the driver gives it to another stream.
-    #[cfg_attr(not(feature = "python"), allow(dead_code))]
-    pub fn add(&self, stream: Stream, is_current: IsCurrent) -> Result<()> {
-        let stand_in = self.backend.create_stream()?;
-        let foreign = Foreign { stand_in, is_current, is_ahead: true, is_behind: false };
+    pub fn add(&self, stream: Stream, is_current: IsCurrent) {
+        let foreign = Foreign { stand_in: None, is_current, is_ahead: true, is_behind: false };
         self.all.lock().entry(stream).or_insert(foreign);
         self.has_any.store(true, Ordering::Release);
-        Ok(())
     }
 
     /// Prepares a stream that is known to exist for more work.
     #[inline]
-    #[cfg_attr(not(feature = "python"), allow(dead_code))]
     pub fn enter(&self, stream: Stream) -> Result<()> {
         self.with(stream, |foreign| self.catch_up(stream, foreign)).unwrap_or(Ok(()))
+    }
+
+    /// Runs a call that was given `stream`, which its caller may destroy afterwards.
+    pub fn during<T>(&self, stream: Stream, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        if stream != Stream::DEFAULT && !self.has(stream) {
+            self.add(stream, Box::new(move || GIVEN.get() == Some(stream)));
+        }
+        GIVEN.set(Some(stream));
+        let outcome = self.enter(stream).and_then(|()| call());
+        GIVEN.set(None);
+        outcome
     }
 
     /// Says that a stream, which may be gone by now, may have been given work unseen.
@@ -75,11 +89,13 @@ impl ForeignStreams {
             if (foreign.is_current)() {
                 return self.catch_up(stream, foreign).map(|()| stream);
             }
+            let stand_in = foreign.stand_in.map_or_else(|| self.backend.create_stream(), Ok)?;
+            foreign.stand_in = Some(stand_in);
             if foreign.is_ahead {
-                self.backend.record_all(stream)?.hold_back(foreign.stand_in)?;
+                self.backend.record_all(stream)?.hold_back(stand_in)?;
             }
             (foreign.is_ahead, foreign.is_behind) = (false, true);
-            Ok(foreign.stand_in)
+            Ok(stand_in)
         };
         self.with(stream, choose).unwrap_or(Ok(stream))
     }
@@ -90,8 +106,8 @@ impl ForeignStreams {
     }
 
     fn catch_up(&self, stream: Stream, foreign: &mut Foreign) -> Result<()> {
-        if foreign.is_behind {
-            self.backend.record(foreign.stand_in)?.hold_back(stream)?;
+        if let Some(stand_in) = foreign.stand_in.filter(|_| foreign.is_behind) {
+            self.backend.record(stand_in)?.hold_back(stream)?;
         }
         (foreign.is_ahead, foreign.is_behind) = (true, false);
         Ok(())

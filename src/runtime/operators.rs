@@ -186,6 +186,23 @@ mod tests {
     use crate::{Bytes, Config, Runtime, Sim, SimSpec, Stream};
 
     #[test]
+    fn a_block_of_a_destroyed_stream_is_reused_after_that_streams_work() {
+        let (size, time) = (Bytes::kib(64), Duration::from_millis(1));
+        let sim = Sim::new(SimSpec { fast: size, slow: size, link: size });
+        let runtime = Runtime::simulated(&Config::default(), &Registry::default(), &sim).unwrap();
+        let theirs = runtime.create_stream().unwrap();
+        let first =
+            runtime.foreign_streams.during(theirs, || runtime.allocate(size, theirs)).unwrap();
+        sim.fill(first.addr, size, 1, theirs, time).unwrap();
+        runtime.foreign_streams.during(theirs, || runtime.free(first.id)).unwrap();
+        sim.destroy_stream(theirs).unwrap();
+        assert_eq!(runtime.allocate(size, Stream::DEFAULT).unwrap().addr, first.addr);
+        sim.fill(first.addr, size, 2, Stream::DEFAULT, time).unwrap();
+        drop(runtime);
+        assert_eq!(sim.faults(), [""; 0]);
+    }
+
+    #[test]
     fn deferred_work_comes_after_every_streams_and_before_what_they_get_next() {
         let (size, time) = (Bytes::kib(64), Duration::from_millis(1));
         let sim = Sim::new(SimSpec { fast: size * 16, slow: size, link: size });

@@ -18,7 +18,7 @@ impl Device {
         let stream = if gpu == self.index { stream } else { stream.on_gpu(gpu as u32) };
         if given.is_foreign && !foreign.has(stream) {
             let is_current = move || shim::current_stream(gpu).is_ok_and(|it| it.handle == handle);
-            foreign.add(stream, Box::new(is_current))?;
+            foreign.add(stream, Box::new(is_current));
         }
         foreign.enter(stream).map(|()| stream)
     }

@@ -242,7 +242,9 @@ pub extern "C" fn halomem_free(
             (Addr(block as u64), Stream(stream as u64), kernels.runtime());
         let object = ordered.lock().remove(&block);
         match object {
-            Some(id) => runtime.record_stream(id, stream).and_then(|()| runtime.free(id)),
+            Some(id) => runtime.foreign_streams.during(stream, || {
+                runtime.record_stream(id, stream).and_then(|()| runtime.free(id))
+            }),
             None if block.0 == 0 => Ok(()),
             None => kernels.free(block, stream),
         }

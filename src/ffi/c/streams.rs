@@ -19,7 +19,9 @@ pub unsafe extern "C" fn halomem_malloc_async(
     status(|| unsafe {
         put(block, "block", std::ptr::null_mut())?;
         let halomem_heap { kernels, ordered } = given(heap, "heap")?;
-        let object = kernels.runtime().allocate(Bytes(size), Stream(stream as u64))?;
+        let (runtime, stream) = (kernels.runtime(), Stream(stream as u64));
+        let allocate = || runtime.allocate(Bytes(size), stream);
+        let object = runtime.foreign_streams.during(stream, allocate)?;
         ordered.lock().insert(object.addr, object.id);
         put(block, "block", object.addr.0 as *mut c_void)
     })

@@ -5,9 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pyo3::prelude::*;
 
-use super::guards::{guarded, report_once};
+use super::guards::report_once;
 use super::torch_api::api;
-use crate::Result;
 use crate::torch::extensions::{self, Unwrap};
 use crate::torch::{operators, process};
 
@@ -37,10 +36,9 @@ unsafe extern "C-unwind" fn unwrap(
 
 /// Covers the extensions that are loaded by now.
 #[pyfunction]
-pub(super) fn watch_extensions() -> Result<()> {
+pub(super) fn watch_extensions() {
     // A forked child has no budget, and may have inherited a lock that is taken.
-    if process::is_forked() {
-        return Ok(());
+    if !process::is_forked() {
+        report_once(|| extensions::hear_of_arguments(unwrap, &ORIGINAL));
     }
-    guarded(|| extensions::hear_of_arguments(unwrap, &ORIGINAL))
 }

@@ -14,6 +14,7 @@ use pyo3::types::{PyTuple, PyWeakrefReference};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::guards::with_gil;
 use super::torch_api::api;
 use crate::torch::shim;
 use crate::torch::table::Phase;
@@ -83,11 +84,12 @@ pub(super) fn is_result(tensor: &Bound<'_, PyAny>, next_node: u64) -> PyResult<b
         || node.call_method0(intern!(py, "_sequence_nr"))?.extract::<u64>()? + 1 == next_node)
 }
 
-/// Called before the `.data` of the tensor at `address` is replaced, so that backward sees the new data.
+/// Called before the tensor at `address` gets other `.data` or another shape, so that backward sees that.
 pub(super) fn follow(address: usize) -> PyResult<()> {
     let saved = ORIGINALS.lock().as_ref().and_then(|all| all.get(&address).cloned());
     let Some(saved) = saved else { return Ok(()) };
-    Python::attach(|py| {
+    // An operator that changes a shape has released the GIL.
+    let followed = with_gil(|py| {
         for original in saved.iter().filter_map(Weak::upgrade) {
             if let Some(tensor) = original.tensor.bind(py).upgrade()
                 && !api().directly(py, || is_result(&tensor, original.next_node))?
@@ -96,7 +98,8 @@ pub(super) fn follow(address: usize) -> PyResult<()> {
             }
         }
         Ok(())
-    })
+    });
+    followed.unwrap_or(Ok(()))
 }
 
 /// Whether a custom `Function` is asking for its saved tensors, in its backward.
