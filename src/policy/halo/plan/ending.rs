@@ -1,8 +1,8 @@
 //! Keeps the link free for what comes in during an optimizer's step.
 //!
-//! The step waits only for what comes in, and that loses a third of its speed while something goes out. So state
-//! that the pass has room for until its end leaves in the next one. Gradients can add to that room:
-//! written back during backward, each leaves with no transfer once the optimizer has read it.
+//! The step waits only for what comes in, and that loses a third of its speed while something goes out.
+//! So state that the pass has room for until its end leaves in the next one. Gradients can add to that
+//! room: written back during backward, each leaves with no transfer once the optimizer has read it.
 
 use std::cmp::Reverse;
 
