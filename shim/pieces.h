@@ -121,7 +121,7 @@ bool run_in_pieces(const c10::OperatorHandle& op, const Schema& schema, c10::Dis
         while (end < lists.length() && bytes + lists.bytes_at(end) <= most)
             bytes += lists.bytes_at(end++);
         torch::jit::Stack piece = lists.piece(count, start, end);
-        const bool is_in_tail = std::exchange(left, left - bytes) <= tail;
+        const bool is_in_tail = std::exchange(left, left - bytes) <= tail && tail > 0;
         if (is_in_tail && postpone(op, schema, keys, piece)) continue;
         run(&piece);
         if (!piece.empty()) results.append(piece[0].toList());
