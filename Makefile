@@ -53,7 +53,7 @@ test-releases: wheel
 		python=target/releases/$$release/bin/python && \
 		uv venv --quiet --allow-existing --python $(VENV)/bin/python target/releases/$$release && \
 		uv pip install --quiet --python $$python --reinstall-package halomem \
-			torch==$$release numpy pytest pytest-xdist setuptools $(shell grep ^transformers requirements-dev.txt) dist/*.whl && \
+			torch==$$release numpy pytest pytest-xdist setuptools $(shell grep -e ^transformers -e ^accelerate requirements-dev.txt) dist/*.whl && \
 		echo "PyTorch $$release" && \
 		$$python -m pytest -q -n 2 $(QUICK_TESTS) && \
 		FAKE_CUDA=1 $$python -m pytest -q -n 2 $(ALLOCATOR_TESTS) || exit; \
