@@ -1,12 +1,13 @@
 //! Streams that another library made, and may destroy without a word.
 //!
 //! Such a stream is known to exist only while it is the calling thread's current one, or its call's
-//! argument. At any other time a *stand-in* takes its place. That follows all work on the device if the
-//! stream has been given any, and the stream follows its stand-in when it is next used.
+//! argument. At any other time the *stand-in* takes its place. That follows all work on the device if the
+//! stream has been given any, and the stream follows the stand-in when it is next used. They all share one,
+//! so a program that makes streams without end makes none of ours.
 
 use std::cell::Cell;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -23,8 +24,6 @@ thread_local! {
 }
 
 struct Foreign {
-    /// It is made at its first use, which is never during a graph's capture.
-    stand_in: Option<Stream>,
     is_current: IsCurrent,
     /// Whether it may have work that the stand-in does not follow.
     is_ahead: bool,
@@ -35,12 +34,14 @@ struct Foreign {
 pub(crate) struct ForeignStreams {
     backend: Arc<dyn Backend>,
     has_any: AtomicBool,
+    /// It is made at its first use, which is never during a graph's capture.
+    stand_in: OnceLock<Stream>,
     all: Mutex<FxHashMap<Stream, Foreign>>,
 }
 
 impl ForeignStreams {
     pub fn new(backend: Arc<dyn Backend>) -> Self {
-        Self { backend, has_any: false.into(), all: Mutex::default() }
+        Self { backend, has_any: false.into(), stand_in: OnceLock::new(), all: Mutex::default() }
     }
 
     #[inline]
@@ -54,7 +55,7 @@ impl ForeignStreams {
 
     /// A handle stays foreign for good, even if the driver gives it to another stream.
     pub fn add(&self, stream: Stream, is_current: IsCurrent) {
-        let foreign = Foreign { stand_in: None, is_current, is_ahead: true, is_behind: false };
+        let foreign = Foreign { is_current, is_ahead: true, is_behind: false };
         self.all.lock().entry(stream).or_insert(foreign);
         self.has_any.store(true, Ordering::Release);
     }
@@ -82,15 +83,16 @@ impl ForeignStreams {
         self.with(stream, |foreign| foreign.is_ahead = true);
     }
 
-    /// The stream to name to the driver for an event on `stream`, or a wait: itself or its stand-in.
+    /// The stream to name to the driver for an event on `stream`, or a wait: itself or the stand-in.
     #[inline]
     pub fn usable(&self, stream: Stream) -> Result<Stream> {
         let choose = |foreign: &mut Foreign| {
             if (foreign.is_current)() {
                 return self.catch_up(stream, foreign).map(|()| stream);
             }
-            let stand_in = foreign.stand_in.map_or_else(|| self.backend.create_stream(), Ok)?;
-            foreign.stand_in = Some(stand_in);
+            let made = self.stand_in.get().copied();
+            let stand_in = made.map_or_else(|| self.backend.create_stream(), Ok)?;
+            self.stand_in.get_or_init(|| stand_in);
             if foreign.is_ahead {
                 self.backend.record_all(stream)?.hold_back(stand_in)?;
             }
@@ -106,7 +108,7 @@ impl ForeignStreams {
     }
 
     fn catch_up(&self, stream: Stream, foreign: &mut Foreign) -> Result<()> {
-        if let Some(stand_in) = foreign.stand_in.filter(|_| foreign.is_behind) {
+        if let Some(&stand_in) = self.stand_in.get().filter(|_| foreign.is_behind) {
             self.backend.record(stand_in)?.hold_back(stream)?;
         }
         (foreign.is_ahead, foreign.is_behind) = (true, false);
