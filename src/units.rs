@@ -127,6 +127,12 @@ impl Span {
         Self { start, len }
     }
 
+    /// The part that it shares with `other`, if there is any.
+    pub fn overlap(self, other: Self) -> Option<Self> {
+        let (start, end) = (self.start.max(other.start), self.end().min(other.end()));
+        (start < end).then(|| Self::new(start, end - start))
+    }
+
     pub fn end(self) -> Addr {
         self.start + self.len
     }

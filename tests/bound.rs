@@ -195,6 +195,47 @@ fn each_signal_alone_is_no_better_than_both() {
 }
 
 #[test]
+fn a_settled_step_maps_no_memory() {
+    for (shape, units) in [(FROZEN, 450), (FROZEN, 515), (FROZEN, 800), (TRAINED, 2440)] {
+        let job = Job::new("halo", UNIT * units);
+        let mut model = Model::new(&job, shape);
+        let remaps = [(); 12].map(|()| {
+            (0..shape.passes).for_each(|_| model.pass(&job));
+            model.update(&job);
+            job.sim.synchronize();
+            job.runtime.stats().remaps
+        });
+        assert!(remaps[8] > 0 && remaps[8] == remaps[11], "{units}: {remaps:?}");
+        assert_eq!(job.sim.faults(), [""; 0]);
+    }
+}
+
+#[test]
+fn packing_is_ordered_with_a_stream_that_only_reads() {
+    let mut job = Job::new("halo", UNIT * 800);
+    let mut model = Model::new(&job, FROZEN);
+    let (main, side) = (job.stream, job.runtime.create_stream().unwrap());
+    for &weight in &model.weights {
+        job.runtime.record_stream(weight, side).unwrap();
+    }
+    job.sim.wait_stream(side, main).unwrap();
+    for _ in 0..6 {
+        model.pass(&job);
+        model.update(&job);
+    }
+    // The next pass's first switch point packs, between two rounds of reading.
+    let before = model.tensors.known.clone();
+    for _ in 0..2 {
+        job.stream = side;
+        model.weights.iter().for_each(|&it| model.tensors.read(&job, it, Duration::ZERO));
+        job.stream = main;
+        model.tensors.switch(&job, &[]);
+    }
+    assert_ne!(model.tensors.known, before);
+    assert_eq!(job.sim.faults(), [""; 0]);
+}
+
+#[test]
 fn a_forecast_expects_the_stitches_of_the_pass_before() {
     let stitch_time = Duration::from_millis(3);
     let [free, slow] = [Duration::ZERO, stitch_time].map(|time| {
@@ -208,11 +249,12 @@ fn a_forecast_expects_the_stitches_of_the_pass_before() {
             job.runtime.stats()
         })
     });
+    assert!(slow[6].remaps > slow[2].remaps);
     for step in 4..8 {
         let stitches = slow[step - 1].remaps - slow[step - 2].remaps;
         let added = slow[step].forecast.unwrap().queueing - free[step].forecast.unwrap().queueing;
         let expected = stitch_time.as_secs_f64() * stitches as f64;
-        assert!(stitches > 0 && (added - expected).abs() < 1e-9, "{step}: {added}, {expected}");
+        assert!((added - expected).abs() < 1e-9, "{step}: {added}, {expected}");
     }
 }
 

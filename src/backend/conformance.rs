@@ -66,8 +66,8 @@ fn an_alias_joins_pages_of_both_tiers(backend: Arc<dyn Backend>) {
     let all = Span::new(backend.reserve(page * 3, page).unwrap(), page * 3);
     let (joined, host) = (all.prefix(page * 2), all.skip(page * 2));
     assert!(backend.commit_host(host, page).unwrap());
-    backend.alias(joined.prefix(page), &[host], Tier::Slow, page).unwrap();
-    backend.alias(joined.skip(page), &[fast], Tier::Fast, page).unwrap();
+    backend.alias(joined.prefix(page), &[host], page).unwrap();
+    backend.alias(joined.skip(page), &[fast], page).unwrap();
     // One copy can't span both tiers.
     let (halves, content) = ([joined.prefix(page), joined.skip(page)], pattern(joined.len, 6));
     for (half, bytes) in halves.iter().zip(content.chunks(page.usize())) {
@@ -172,6 +172,11 @@ fn every_policy_returns_every_byte_within_the_budget(backend: Arc<dyn Backend>) 
     }
 }
 
+/// A queue in them wraps at their end, which the device knows only by their count.
+fn shared_words_are_as_many_as_asked_for(backend: Arc<dyn Backend>) {
+    assert_eq!(backend.shared_words(1001).unwrap().len(), 1001);
+}
+
 macro_rules! suite {
     ($name:ident, $open:expr $(, #[$attribute:meta])?) => {
         mod $name {
@@ -183,6 +188,7 @@ macro_rules! suite {
                 events_order_a_round_trip_between_slow_streams,
                 a_fingerprint_copies_only_what_has_changed,
                 pinned_ranges_are_never_adjacent,
+                shared_words_are_as_many_as_asked_for,
                 every_policy_returns_every_byte_within_the_budget);
         }
     };

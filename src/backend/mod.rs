@@ -177,9 +177,9 @@ pub(crate) trait Backend: Send + Sync {
     fn decommit_host(&self, span: Span, page: Bytes) -> Result<()> {
         self.decommit(span, page)
     }
-    /// Maps committed pages of `tier` a second time, at reserved addresses. A backend that doesn't
+    /// Maps committed pages a second time, at reserved addresses. A backend that doesn't
     /// share pages backs `at` instead of them.
-    fn alias(&self, at: Span, spans: &[Span], _tier: Tier, page: Bytes) -> Result<()> {
+    fn alias(&self, at: Span, spans: &[Span], page: Bytes) -> Result<()> {
         spans.iter().try_for_each(|&span| self.decommit(span, page))?;
         let backed = self.commit(at, page)?;
         backed.then_some(()).ok_or_else(|| Error::backend("mapping pages", "there is no memory"))
@@ -234,6 +234,10 @@ pub(crate) trait Backend: Send + Sync {
     fn give_way(&self, _stream: Stream, _to: Tier) {}
     /// A copy whose source may be written meanwhile. The caller finds that out, and copies again.
     fn snapshot(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
+        self.copy(from, to, stream)
+    }
+    /// A copy from one range of the fast tier to another.
+    fn copy_within(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
         self.copy(from, to, stream)
     }
     fn fingerprint(&self) -> Result<Box<dyn Fingerprint>>;

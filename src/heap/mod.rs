@@ -64,6 +64,16 @@ impl Block {
         Self { spans: Spans::from_buf([span]), source }
     }
 
+    /// The heap's ranges behind it.
+    pub fn spans(&self) -> &[Span] {
+        &self.spans
+    }
+
+    /// Whether it is a part of the fast heap that any block but a small one could take its place in.
+    pub fn is_packable(&self) -> bool {
+        matches!(self.source, Source::Main | Source::Stitch(_))
+    }
+
     pub fn len(&self) -> Bytes {
         self.spans.iter().map(|span| span.len).sum()
     }

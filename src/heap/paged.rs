@@ -5,6 +5,7 @@
 
 mod capacity;
 mod lending;
+mod placing;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,6 +26,8 @@ use crate::{Bytes, Result, Stream};
 
 /// A compact heap grows rather than stitch only while within one part in this many above its peak use.
 const COMPACT_SLACK: u64 = 128;
+/// Small blocks keep empty pages only while their free memory is at most the capacity divided by this.
+const KEPT_FOR_SMALL: u64 = 64;
 
 pub(crate) struct PagedHeap {
     backend: Arc<dyn Backend>,
@@ -48,6 +51,9 @@ pub(crate) struct PagedHeap {
     permanent: Pools,
     /// Whether the request that is being served is predicted to be permanent.
     pub serves_permanent: bool,
+    /// Whether small blocks keep their pages once those are empty. In a heap that is packed they would
+    /// otherwise take new ones at other places in each pass.
+    pub keeps_small_pages: bool,
     stitches: Stitches,
     is_compact: bool,
     release_threshold: Bytes,
@@ -85,6 +91,7 @@ impl PagedHeap {
             small,
             permanent,
             serves_permanent: false,
+            keeps_small_pages: false,
             is_compact: settings.compact,
             release_threshold: settings
                 .release_threshold
@@ -291,7 +298,10 @@ impl PagedHeap {
             _ => return self.fit_main(len, stream),
         };
         let span = pool.take_best(len).or_else(|| {
-            let page = self.main.of(stream).page_runs(self.page).next()?.prefix(self.page);
+            // A page that is kept should not split the free memory above the packed objects.
+            let runs = self.main.of(stream).page_runs(self.page);
+            let choices = runs.take(if self.keeps_small_pages { usize::MAX } else { 1 });
+            let page = choices.min_by_key(|run| run.start)?.prefix(self.page);
             self.main.of(stream).take(page);
             pool.give(page);
             pool.take_best(len)
@@ -316,7 +326,8 @@ impl PagedHeap {
             if self.used() + len > self.capacity {
                 return Ok(None);
             }
-            self.claim_all(stream, order)?;
+            let kept = self.capacity / KEPT_FOR_SMALL * u64::from(self.keeps_small_pages);
+            self.claim_all_but(kept, stream, order)?;
         }
         if let Some(block) = self.fit(len, stream).or_else(|| self.fit_main(len, stream)) {
             return Ok(Some(block));
@@ -384,9 +395,17 @@ impl PagedHeap {
 
     /// Gives `stream` all free memory, with the empty pages of the small pools.
     pub fn claim_all(&mut self, stream: Stream, order: &mut Order) -> Result<()> {
+        self.claim_all_but(Bytes::ZERO, stream, order)
+    }
+
+    /// As [`claim_all`](Self::claim_all), but a small pool with no more than `kept` free keeps its pages.
+    pub fn claim_all_but(&mut self, kept: Bytes, stream: Stream, order: &mut Order) -> Result<()> {
         self.main.claim_all(stream, order)?;
         for pools in [&mut self.small, &mut self.permanent] {
             pools.claim_all(stream, order)?;
+            if pools.of(stream).total() <= kept {
+                continue;
+            }
             let empty: Spans = pools.of(stream).page_runs(self.page).collect();
             empty.iter().for_each(|&run| pools.of(stream).take(run));
             self.main.give(empty, Release::To(stream));

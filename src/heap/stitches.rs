@@ -3,8 +3,8 @@
 //! The pages stay mapped at their first address too, so nothing has to wait for running kernels.
 //! Stitches are kept and tried oldest first: a step that repeats finds the very ones it made.
 //!
-//! Where bound objects move, the layout drifts and never repeats. Giving each request its place of the
-//! step before does not cure that: in replays it made more stitches, not fewer.
+//! Where bound objects move, a step repeats only because the runtime packs them. Giving each request its
+//! place of the step before is no cure: in replays it made more stitches, not fewer.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::Speeds;
 use crate::backend::limits::Room;
 use crate::backend::numa::Chain;
 use crate::backend::{Backend, Event, Fingerprint, Signal, Spec};
@@ -21,6 +22,8 @@ pub(super) struct Machine {
     spec: Spec,
     /// The link's speed in bytes a second.
     link: f64,
+    /// The fast tier's speed in bytes a second.
+    fast: f64,
     clock: Arc<Mutex<Clock>>,
     next_address: Mutex<u64>,
     pub chain: Option<Arc<dyn Chain>>,
@@ -41,7 +44,7 @@ impl Clock {
 }
 
 impl Machine {
-    pub fn new(fast_name: &'static str, granularity: Bytes, link: Bytes) -> Self {
+    pub fn new(fast_name: &'static str, granularity: Bytes, speeds: Speeds) -> Self {
         let spec = Spec {
             name: "a replay".into(),
             kind: "replay",
@@ -52,7 +55,8 @@ impl Machine {
             shares_pages: true,
         };
         let clock = Arc::new(Mutex::new(Clock { host: 0.0, streams: vec![0.0] }));
-        Self { spec, link: link.0 as f64, clock, next_address: Mutex::new(0), chain: None }
+        let (link, fast) = (speeds.link.0 as f64, speeds.fast.0 as f64);
+        Self { spec, link, fast, clock, next_address: Mutex::new(0), chain: None }
     }
 
     /// Runs `seconds` of the job's work on `stream`.
@@ -183,6 +187,11 @@ impl Backend for Machine {
 
     fn copy(&self, from: Span, _to: Addr, stream: Stream) -> Result<()> {
         *self.clock.lock().tail(stream) += from.len.0 as f64 / self.link;
+        Ok(())
+    }
+
+    fn copy_within(&self, from: Span, _to: Addr, stream: Stream) -> Result<()> {
+        *self.clock.lock().tail(stream) += 2.0 * from.len.0 as f64 / self.fast;
         Ok(())
     }
 

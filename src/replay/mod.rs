@@ -157,7 +157,7 @@ impl Replay {
         config.pool.trace = None;
         config.pool.predict &= self.lifetimes == Lifetimes::Predicted;
         let fast_name = if is_cpu { "hbm" } else { "device" };
-        let machine = Machine::new(fast_name, granularity, self.speeds.link);
+        let machine = Machine::new(fast_name, granularity, self.speeds);
         if self.pool == Pool::Numa {
             return (config, in_place::chained(machine, self.speeds.link), budget);
         }

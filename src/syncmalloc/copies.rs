@@ -1,7 +1,4 @@
-//! Copies between the heap and the caller's memory, a page at a time.
-//!
-//! The driver picks one way to copy a whole range. Where a range has both host and device pages,
-//! that can be the CPU, which then faults.
+//! Copies between the heap and the caller's memory, during which no page moves.
 
 use std::ops::Range;
 

@@ -98,7 +98,7 @@ impl Frames {
         let spans: Vec<Span> =
             frames.iter().flat_map(|frame| frame.spans.iter().copied()).collect();
         let at = Span::new(start, self.size * frames.len() as u64);
-        self.backend.alias(at, &spans, frames[0].tier, self.piece)
+        self.backend.alias(at, &spans, self.piece)
     }
 
     pub fn unmap(&self, page: Addr) -> Result<()> {

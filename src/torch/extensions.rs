@@ -21,7 +21,7 @@ const UNWRAPPING: [&str; 3] = ["THPVariable", "type_casterIN2at6Tensor", "regist
 const DEFINING: [&str; 2] = ["5torch7Library", "17RegisterOperators"];
 const UNWRAPPING_AN_ARGUMENT: &str = "type_casterIN2at6TensorEvE4loadENS_6handleEb";
 /// PyTorch's own packages, whose operators read nothing but their arguments, and those in a back end.
-const SIBLINGS: [&str; 2] = ["torchvision", "torchao"];
+const SIBLINGS: [&str; 3] = ["/torchvision", "/torchaudio/lib", "/torchao"];
 
 /// The type of the function with that name. It says whether the Python object was a tensor.
 pub(crate) type Unwrap =
@@ -98,8 +98,8 @@ impl Extensions {
                 let has = |parts: &[&str]| parts.iter().any(|it| names.contains(it));
                 self.has_plain |= has(&UNWRAPPING) || (has(&TENSORS) && !has(&DEFINING));
                 let path = library.path().to_string_lossy();
-                let package = path.rsplit('/').nth(1).unwrap_or_default();
-                self.has_unknown |= !SIBLINGS.contains(&package);
+                let (folder, _) = path.rsplit_once('/').unwrap_or_default();
+                self.has_unknown |= !SIBLINGS.iter().any(|it| folder.ends_with(it));
                 self.code.extend(library.segments(libc::PT_LOAD));
             }
             true

@@ -306,6 +306,15 @@ void tiers(halomem_options options) {
     std::vector<char> copy(size);
     OK(halomem_read(heap, copy.data(), block, size, nullptr));
     for (u64 i = 0; i < size / step; i += 61) EXPECT(*(u64*)&copy[i * step], ==, hash(i));
+    if (ON_GPU) {
+        // Plain copies, which start in pages of either tier and cross into the other's.
+        std::vector<char> again(size);
+        for (u64 start = 0; start < size; start += 16 * MiB) {
+            copy_bytes(block + start, &copy[start], size - start);
+            copy_bytes(&again[start], block + start, size - start);
+        }
+        EXPECT(again == copy, ==, true);
+    }
     free_all(heap, blocks.data, 1 + places);
     expect_empty(heap);
 }

@@ -189,11 +189,12 @@ def test_observing_changes_no_decision(machine, heavy, tmp_path, is_heavy):
 
 
 def test_the_forecast_counts_on_rebuilding(machine, report_of):
-    report = report_of(lambda: loop(machine.mlp(), machine.batch), config=REBUILDING)
+    budget = 18 * machine.activation
+    report = report_of(lambda: loop(machine.mlp(), machine.batch), budget, config=REBUILDING)
     points = report["trace"]["simulated"]["points"]
     (ours,) = (it for it in points if it["budget_bytes"] == report["stats"]["fast"]["capacity"])
     # Copies over this link would take a thousand times the step.
-    assert ours["speed"] > 0.05 and ours["host_bytes"] == 0 and not ours["spills"]
+    assert ours["speed"] > 0.05 and ours["host_bytes"] == 0 and not ours["spills"], points
 
 
 PLANNED = """

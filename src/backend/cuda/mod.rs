@@ -154,8 +154,8 @@ impl Backend for Cuda {
         self.pages.commit(span, page, Tier::Slow)
     }
 
-    fn alias(&self, at: Span, spans: &[Span], tier: Tier, page: Bytes) -> Result<()> {
-        self.pages.alias(at, spans, page, tier)
+    fn alias(&self, at: Span, spans: &[Span], page: Bytes) -> Result<()> {
+        self.pages.alias(at, spans, page)
     }
 
     fn unalias(&self, span: Span, _page: Bytes) -> Result<()> {

@@ -123,7 +123,7 @@ impl Pages {
                 }
                 pages.push(physical);
             }
-            self.map(span, page, &pages, tier).map(|()| true)
+            self.map(span, page, &pages).map(|()| true)
         };
         let committed = create_and_map();
         if !matches!(committed, Ok(true)) {
@@ -142,10 +142,10 @@ impl Pages {
         Ok(())
     }
 
-    /// Maps committed pages of `tier` a second time, at reserved addresses.
-    pub fn alias(&self, at: Span, spans: &[Span], page: Bytes, tier: Tier) -> Result<()> {
+    /// Maps committed pages a second time, at reserved addresses.
+    pub fn alias(&self, at: Span, spans: &[Span], page: Bytes) -> Result<()> {
         let _entered = self.context.enter()?;
-        self.map(at, page, &self.behind(spans, page), tier)
+        self.map(at, page, &self.behind(spans, page))
     }
 
     /// Maps committed pages a second time, at new addresses.
@@ -251,12 +251,15 @@ impl Pages {
     fn map_anew(&self, pages: &[Physical], page: Bytes) -> Result<Span> {
         let len = page * pages.len() as u64;
         let span = Span::new(self.reserve(len, page)?, len);
-        self.map(span, page, pages, Tier::Fast).inspect_err(|_| _ = self.unreserve(span))?;
+        self.map(span, page, pages).inspect_err(|_| _ = self.unreserve(span))?;
         Ok(span)
     }
 
     /// Maps `pages` one after the other into `span`, all or none. The context must be current.
-    fn map(&self, span: Span, page: Bytes, pages: &[Physical], tier: Tier) -> Result<()> {
+    ///
+    /// The CPU gets no access, even to host pages. If it had, the driver would have the CPU make a copy that
+    /// has one such page, and crash at the first device page.
+    fn map(&self, span: Span, page: Bytes, pages: &[Physical]) -> Result<()> {
         let (start, len, mut mapped) = (span.start.0, span.len.usize(), Bytes::ZERO);
         let mut map_and_open = || {
             for &physical in pages {
@@ -271,13 +274,7 @@ impl Pages {
             table.mapped.extend(span.pages(page).zip(pages.iter().map(|&it| (it, page))));
             Ok(())
         };
-        map_and_open().inspect_err(|_: &Error| _ = self.unmap(span.prefix(mapped)))?;
-        if tier == Tier::Slow {
-            // SAFETY: the span is mapped. The driver may copy host pages with the CPU, which
-            // kernels don't depend on, so a refusal is no failure.
-            unsafe { answer!(cuMemSetAccess(start, len, &access(self.host_location()), 1)) };
-        }
-        Ok(())
+        map_and_open().inspect_err(|_: &Error| _ = self.unmap(span.prefix(mapped)))
     }
 
     fn ahead_of_copies<T>(&self, mapping: impl FnOnce() -> T) -> T {

@@ -94,7 +94,10 @@ fn register(context: &Context, len: Bytes) -> Result<Option<Addr>> {
 }
 
 /// Zeroed words through which the host and running kernels talk.
-pub(super) struct PinnedWords(Pinned);
+pub(super) struct PinnedWords {
+    pinned: Pinned,
+    count: usize,
+}
 
 impl PinnedWords {
     pub fn new(context: &Arc<Context>, count: usize) -> Result<Self> {
@@ -103,7 +106,7 @@ impl PinnedWords {
         let pinned = pinned.ok_or_else(|| Error::backend("pinning memory", "there is none"))?;
         // SAFETY: the range is ours alone so far. The driver does not clear what it allocates.
         unsafe { pointer(pinned.span.start).write_bytes(0, len.usize()) };
-        Ok(Self(pinned))
+        Ok(Self { pinned, count })
     }
 }
 
@@ -111,8 +114,7 @@ impl Deref for PinnedWords {
     type Target = [AtomicU64];
 
     fn deref(&self) -> &[AtomicU64] {
-        let Span { start, len } = self.0.span;
         // SAFETY: the words were zeroed, and stay mapped until this is dropped.
-        unsafe { std::slice::from_raw_parts(pointer(start).cast(), len.usize() / 8) }
+        unsafe { std::slice::from_raw_parts(pointer(self.pinned.span.start).cast(), self.count) }
     }
 }

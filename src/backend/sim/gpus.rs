@@ -96,7 +96,7 @@ impl Peering for Sim {
                 return Err(machine.fault(format!("{addr:x?} is not GPU {named}'s memory")));
             }
         }
-        self.transfer(from.0, Mode::Read, to.0, stream)
+        self.transfer(from.0, Mode::Read, to.0, self.link, stream)
     }
 
     fn copy_pinned(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {

@@ -16,7 +16,7 @@ use super::extra_tier::ExtraTier;
 use super::limits::Room;
 use super::{Backend, Event, Fingerprint, Peering, Signal, Spec, Stopwatch, Stream};
 use crate::units::Span;
-use crate::{Addr, Bytes, Result, Tier};
+use crate::{Addr, Bytes, Result};
 use machine::{Machine, Mode, Moment};
 
 /// The machine that a [`Sim`] stands for.
@@ -157,10 +157,17 @@ impl Sim {
         Ok(seen)
     }
 
-    fn transfer(&self, from: Span, mode: Mode, to: Addr, stream: Stream) -> Result<()> {
+    fn transfer(
+        &self,
+        from: Span,
+        mode: Mode,
+        to: Addr,
+        speed: Bytes,
+        stream: Stream,
+    ) -> Result<()> {
         self.enter("copy")?;
         let hops = self.account.lock().extra_tiers.route(from, to);
-        let time = Duration::from_secs_f64((from.len * hops).0 as f64 / self.link.0 as f64);
+        let time = Duration::from_secs_f64((from.len * hops).0 as f64 / speed.0 as f64);
         let mut bytes = self.gather(from, mode, stream, time)?;
         self.garble(&mut bytes);
         self.store(&bytes, to, stream)
@@ -344,7 +351,7 @@ impl Backend for Sim {
         self.unpin(span)
     }
 
-    fn alias(&self, at: Span, spans: &[Span], _tier: Tier, page: Bytes) -> Result<()> {
+    fn alias(&self, at: Span, spans: &[Span], page: Bytes) -> Result<()> {
         self.enter("alias")?;
         self.memory_call(|_| ());
         let frames = spans.iter().flat_map(|span| span.pages(page));
@@ -423,11 +430,16 @@ impl Backend for Sim {
 
     fn copy(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
         self.check_access(from.start).and(self.check_access(to))?;
-        self.transfer(from, Mode::Read, to, stream)
+        self.transfer(from, Mode::Read, to, self.link, stream)
+    }
+
+    fn copy_within(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
+        // As on an H200, whose memory moves 4,300 GB/s in reads and writes together.
+        self.transfer(from, Mode::Read, to, self.link * 40, stream)
     }
 
     fn snapshot(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
-        self.transfer(from, Mode::Peek, to, stream)
+        self.transfer(from, Mode::Peek, to, self.link, stream)
     }
 
     fn fingerprint(&self) -> Result<Box<dyn Fingerprint>> {

@@ -7,6 +7,7 @@
 
 use smallvec::SmallVec;
 
+use super::packing::Packing;
 use crate::heap::Block;
 use crate::order::Fence;
 use crate::policy::{Event, Move, Need, Task};
@@ -34,6 +35,7 @@ pub struct Switching {
     pub is_attended: bool,
     /// The bytes that found no room because the owner could switch nothing just then.
     pub interrupted: Bytes,
+    pub(super) packing: Packing,
 }
 
 impl Switching {
@@ -79,6 +81,7 @@ impl State {
             self.occupy(id)?;
         }
         self.release_all_but(uses, at)?;
+        self.pack_if_due(at)?;
         self.carry_out_deferred(None, at)?;
         for &(id, writes) in uses {
             let binding = self.objects.binding(id)?;
@@ -362,6 +365,7 @@ impl State {
             }
             self.engine.outbound.verify(fast, slow, stream)?;
             self.finish_switch(id, Tier::Slow, slow.start, at)?;
+            self.switching.packing.note_departure(id);
         }
         self.drop_fast(id, at.stream).map(|()| true)
     }

@@ -2,6 +2,7 @@
 
 mod advice;
 mod bound;
+mod packing;
 mod parked;
 mod spare;
 

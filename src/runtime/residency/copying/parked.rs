@@ -91,6 +91,9 @@ impl State {
             if unmovable + size <= self.fast.capacity() && self.evict_one(need, at)? {
                 continue;
             }
+            if need == Need::Use && std::mem::take(&mut self.fast.keeps_small_pages) {
+                continue;
+            }
             if need != Need::Use || size > self.fast.capacity() || !self.enlist_more(size, at)? {
                 return Ok(None);
             }

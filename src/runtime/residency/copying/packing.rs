@@ -1,0 +1,193 @@
+//! Packing the bound objects side by side when a pass begins, by copies within the fast tier.
+//!
+//! Objects that leave and return land wherever there is room. Left alone they would break the free memory
+//! into crumbs, in another way in each pass, so that no stitch of the pass before is of use. Packed in the
+//! same order, they give each pass the same start, and it finds the stitches that it made before.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use crate::heap::{Block, Change, FreeList, Release};
+use crate::runtime::State;
+use crate::runtime::owner::At;
+use crate::units::Span;
+use crate::{Addr, Bytes, ObjectId, Result, Tier};
+
+#[derive(Default)]
+pub struct Packing {
+    /// The number of the first pass that has yet to be looked at.
+    next_pass: u64,
+    /// The objects that have left since the last look, each with the number of those that left before it.
+    departures: FxHashMap<ObjectId, usize>,
+    last_look: Totals,
+    is_needed: bool,
+    /// What may be copied. It grows with the link's traffic, so packing takes a few percent of that time.
+    credit: Bytes,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    clock: u64,
+    remaps: u64,
+    moved: Bytes,
+}
+
+impl Packing {
+    pub fn note_departure(&mut self, id: ObjectId) {
+        let earlier = self.departures.len();
+        self.departures.entry(id).or_insert(earlier);
+    }
+}
+
+/// The objects that have yet to reach their places.
+#[derive(Default)]
+struct Unplaced {
+    places: FxHashMap<ObjectId, Span>,
+    /// Their present ranges, by their starts.
+    ranges: BTreeMap<Addr, (Span, ObjectId)>,
+}
+
+impl Unplaced {
+    fn enter(&mut self, id: ObjectId, spans: &[Span]) {
+        self.ranges.extend(spans.iter().map(|&span| (span.start, (span, id))));
+    }
+
+    fn forget(&mut self, spans: &[Span]) {
+        spans.iter().for_each(|span| _ = self.ranges.remove(&span.start));
+    }
+
+    fn any_in(&self, place: Span) -> Option<ObjectId> {
+        let (_, &(span, id)) = self.ranges.range(..place.end()).next_back()?;
+        (span.end() > place.start).then_some(id)
+    }
+}
+
+impl State {
+    /// Packs the heap if this is a pass's first switch point, and bound objects have made it stitch.
+    pub(super) fn pack_if_due(&mut self, at: &mut At<'_>) -> Result<()> {
+        let packing = &mut self.switching.packing;
+        if packing.next_pass > self.pass.number {
+            return Ok(());
+        }
+        let moved = self.engine.outbound.bytes + self.engine.inbound.bytes;
+        let now = Totals { clock: self.clock, remaps: self.fast.remaps(), moved };
+        let before = std::mem::replace(&mut packing.last_look, now);
+        let departures = std::mem::take(&mut packing.departures);
+        packing.next_pass = self.pass.number + 1;
+        packing.is_needed =
+            !departures.is_empty() && (packing.is_needed || now.remaps > before.remaps);
+        packing.credit = (packing.credit + moved - before.moved).min(self.fast.capacity() * 2);
+        self.fast.keeps_small_pages = packing.is_needed;
+        if !packing.is_needed || self.graphs.is_capturing() || !at.can_switch() {
+            return Ok(());
+        }
+        self.fast.claim_all_but(self.fast.capacity(), at.stream, &mut self.order)?;
+        let order = self.packing_order(&departures, before.clock, at)?;
+        let moves = self.packed_places(&order, at)?;
+        let bytes: Bytes = moves.iter().map(|it| it.1.len).sum();
+        if moves.is_empty() || bytes > self.switching.packing.credit {
+            return Ok(());
+        }
+        self.follow_the_job(at.stream)?;
+        self.move_to_places(&moves, at)?;
+        self.streams.iter().try_for_each(|&other| self.order.follow(other, at.stream))
+    }
+
+    /// The objects that can move now. Those that stay come first, as they lie. Then come those that leave,
+    /// the first of them last, so that each gives its room to the free memory beside it. Those that were born
+    /// since `last_look` may soon die, and go on top.
+    fn packing_order(
+        &mut self,
+        departures: &FxHashMap<ObjectId, usize>,
+        last_look: u64,
+        at: &mut At<'_>,
+    ) -> Result<Vec<ObjectId>> {
+        let mut order = Vec::new();
+        for &id in &self.objects.bound.ids {
+            let object = self.objects.get(id)?;
+            let Some((block, Tier::Fast)) = object.live() else { continue };
+            if block.is_packable()
+                && at.can_rebind(id)
+                && self.order.is_done(object.copy.as_slice())?
+            {
+                let youth = (object.born > last_look).then_some(id);
+                order.push((youth, departures.get(&id).map(Reverse), block.spans()[0].start, id));
+            }
+        }
+        order.sort();
+        Ok(order.into_iter().map(|it| it.3).collect())
+    }
+
+    /// Gives each object in turn the lowest place that holds it. Returns those that are not there already.
+    fn packed_places(&mut self, order: &[ObjectId], at: &At<'_>) -> Result<Vec<(ObjectId, Span)>> {
+        let mut room = FreeList::default();
+        self.fast.holes(at.stream).for_each(|hole| room.give(hole));
+        for &id in order {
+            self.block_of(id)?.spans().iter().for_each(|&span| room.give(span));
+        }
+        let mut moves = Vec::new();
+        for &id in order {
+            let block = self.block_of(id)?;
+            let Some(hole) = room.holes().find(|hole| hole.len >= block.len()) else { break };
+            let place = hole.prefix(block.len());
+            room.take(place);
+            moves.extend((block.addr() != Some(place.start)).then_some((id, place)));
+        }
+        Ok(moves)
+    }
+
+    /// Moves aside whatever is in each object's way, and then the object. It stops if that finds no room.
+    fn move_to_places(&mut self, moves: &[(ObjectId, Span)], at: &mut At<'_>) -> Result<()> {
+        let mut unplaced = Unplaced::default();
+        for &(id, place) in moves {
+            unplaced.places.insert(id, place);
+            unplaced.enter(id, self.block_of(id)?.spans());
+        }
+        for &(id, place) in moves {
+            while unplaced.places.contains_key(&id) {
+                let next = unplaced.any_in(place).unwrap_or(id);
+                let own = unplaced.places[&next];
+                let block = match self.fast.allocate_at(own, at.stream) {
+                    Some(block) => unplaced.places.remove(&next).map(|_| block),
+                    None if next == id && unplaced.any_in(place).is_none() => None,
+                    None => {
+                        self.fast.allocate_beside(own.len, place, at.stream, &mut self.order)?
+                    }
+                };
+                let Some(block) = block else { return Ok(()) };
+                unplaced.forget(self.block_of(next)?.spans());
+                if unplaced.places.contains_key(&next) {
+                    unplaced.enter(next, block.spans());
+                }
+                self.move_within(next, block, at)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies an object to another fast block on the job's stream, and points its owner there.
+    fn move_within(&mut self, id: ObjectId, to: Block, at: &mut At<'_>) -> Result<()> {
+        let (from, target) = (self.block_of(id)?.ranges()[0], to.ranges()[0]);
+        let copied = self.order.foreign.usable(at.stream).and_then(|stream| {
+            self.backend.copy_within(from, target.start, stream)?;
+            self.engine.inbound.verify(from, target, stream)
+        });
+        let mut unused = Some(to);
+        if copied.is_ok() {
+            self.fast.changes.tell(|| Change::Left(id));
+            std::mem::swap(&mut self.objects.get_mut(id)?.fast, &mut unused);
+            at.rebind(id, target.start);
+            self.note_arrival(id)?;
+            let credit = &mut self.switching.packing.credit;
+            *credit = credit.saturating_sub(from.len);
+        }
+        let free = |block| self.fast.free(block, Release::To(at.stream), &mut self.order);
+        unused.map_or(Ok(()), free).and(copied)
+    }
+
+    fn block_of(&self, id: ObjectId) -> Result<&Block> {
+        Ok(self.objects.get(id)?.fast.as_ref().expect("an object that is packed has a fast block"))
+    }
+}
