@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import json
 import multiprocessing
 import resource
 import time
@@ -15,7 +16,7 @@ from typing import Any, TypeVar
 import halomem
 import peers
 import pynvml
-from halomem import _native
+from halomem import _native, _plan
 from workloads import WORKLOADS
 
 import torch
@@ -25,6 +26,8 @@ GIB = 1 << 30
 COPIES_ONLY = "copies-only"
 # The default policy, with no piece of an update left for the next forward.
 NO_OVERLAP = "no-overlap"
+# As `halomem plan` runs the job: with no budget, for the forecasts at others.
+PLAN = "plan"
 T = TypeVar("T")
 
 
@@ -37,6 +40,10 @@ class Row:
     step_seconds: list[float] = field(default_factory=list)
     # What halomem expected of the first timed step as it began, and so from the warm-up alone.
     forecast: dict[str, float] | None = None
+    # For `PLAN`, pairs of a budget and the speed that is forecast there, smallest budget first.
+    curve: list[tuple[float, float]] = field(default_factory=list)
+    # The remaps that had been made by the end of each step.
+    remaps: list[int] = field(default_factory=list)
     loss: float | None = None
     allocated_peak: int = 0
     card_peak: int = 0
@@ -90,6 +97,9 @@ def _train(row: Row, config: str | None, patience: float, ready: Callable[[], No
     elif row.method == NO_OVERLAP:
         halomem.enable(budget, config=config, backend="cuda")
         _native.set_postponing(False)
+    elif row.method == PLAN:
+        _native.survey()
+        halomem.enable(config=config, backend="cuda")
     elif is_ours:
         halomem.enable(budget, policy=row.method, config=config, backend="cuda")
     torch.manual_seed(0)
@@ -111,6 +121,8 @@ def _train(row: Row, config: str | None, patience: float, ready: Callable[[], No
             row.loss = trainer.step(length)
             if is_ours and len(ends) == 1:
                 row.forecast = halomem.stats()["forecast"]
+            if is_ours and budget:
+                row.remaps.append(halomem.stats()["remaps"])
             ends.append(time.perf_counter())
             if sum(row.step_seconds) + ends[-1] - ends[0] > patience:
                 break
@@ -122,10 +134,14 @@ def _train(row: Row, config: str | None, patience: float, ready: Callable[[], No
 
     run(workload.warm_up)
     before = _totals() if is_ours else {}
-    timed = run(workload.timed)
+    rest_of_plan = _plan.DEFAULT_STEPS - len(workload.warm_up)
+    timed = run(workload.timed[: max(rest_of_plan, 1) if row.method == PLAN else None])
     row.seconds, row.allocated_peak = sum(timed) / len(timed), torch.cuda.max_memory_allocated()
     row.host_peak = resident_peak() - resident
-    if len(row.step_seconds) < len(workload.warm_up + workload.timed):
+    if row.method == PLAN:
+        points = json.loads(_native.curve(0))["points"]
+        row.curve = sorted((it["budget_bytes"] / GIB, it["speed"]) for it in points)
+    elif len(row.step_seconds) < len(workload.warm_up + workload.timed):
         row.note += f"cut short after {len(row.step_seconds)} steps"
     if is_ours:
         row.stats = halomem.stats()
@@ -137,7 +153,8 @@ def _totals() -> dict[str, float]:
     stats = halomem.stats()
     keys = ("bytes_moved", "bytes_on_demand", "bytes_spilled", "bytes_recomputed", "remaps")
     totals = {key: stats[key] for key in keys}
-    return {**totals, "stall_seconds": stats["stalls"]["seconds"]}
+    postponed = _native.pieces_postponed()
+    return {**totals, "stall_seconds": stats["stalls"]["seconds"], "pieces_postponed": postponed}
 
 
 def _card() -> Any:

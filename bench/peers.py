@@ -5,7 +5,7 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from habits import join_one_rank
@@ -21,6 +21,8 @@ class Trainer:
     optimizer: Any
     around_forward: Callable[[], AbstractContextManager[Any]] = nullcontext
     note: str = ""
+    # What works through hooks, and has to stay alive.
+    helper: object = None
 
     def step(self, length: int) -> float:
         for _ in range(self.job.accumulate):
@@ -126,9 +128,7 @@ def unsloth(job: Job) -> Trainer:
     sys.modules["unsloth_zoo"] = importlib.util.module_from_spec(spec)
     swapping = importlib.import_module("unsloth_zoo.block_swap")
     swap = swapping.BlockSwap(job.blocks, len(job.blocks), model=job.model)
-    trainer = plain(job)
-    trainer.around_forward = functools.partial(nullcontext, swap)
-    return trainer
+    return replace(plain(job), helper=swap)
 
 
 # The peers that take no budget.

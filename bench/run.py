@@ -16,8 +16,9 @@ os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 # Importing torchao starts it too, so hide that from transformers until a row asks for it.
 sys.modules["torchao"] = None  # type: ignore[assignment]
 
+import numpy
 from halomem import _native
-from measure import COPIES_ONLY, GIB, NO_OVERLAP, Row, card_name, link_speed, measure
+from measure import COPIES_ONLY, GIB, NO_OVERLAP, PLAN, Row, card_name, link_speed, measure
 from workloads import WORKLOADS, Budget
 
 import torch
@@ -34,6 +35,8 @@ HEADER = (
 def rows(stock: Row, budgets: list[Budget], methods: list[str] | None) -> Iterator[Row]:
     name = stock.workload
     policies, peers = [*_native.policies(), COPIES_ONLY, NO_OVERLAP], WORKLOADS[name].peers
+    if methods is None or PLAN in methods:
+        yield Row(name, PLAN)
     for given in budgets:
         budget = (
             stock.allocated_peak * float(given[:-1]) / 100 / GIB
@@ -135,7 +138,12 @@ def main() -> None:
             measure(row, options.config, options.patience)
             for row in rows(stock, budgets, options.methods)
         )
+        curve: list[tuple[float, float]] = []
         for row in itertools.chain([stock], others):
+            curve = row.curve or curve
+            if curve and row.method == "halo" and row.budget:
+                forecast = numpy.interp(row.budget, *numpy.array(curve).T)
+                row.note += f"the plan said {forecast:.3f}. "
             if options.exact and row.stats:
                 row.note += "stock's loss" if row.loss == stock.loss else "ANOTHER LOSS"
             show(row, stock, link)
