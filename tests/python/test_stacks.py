@@ -1,6 +1,7 @@
 """The examples, unmodified, under `halomem run`: the same bits as under `python`, on each rank."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from jobs import finished
@@ -31,8 +32,10 @@ budgets = pytest.mark.parametrize("tight", [False, True], ids=["activations", "s
 
 
 def compare(machine, budget, *command, moved=(), python=PYTHON):
-    job = launch(machine.device, *HALOMEM, "--budget", budget, *command)
-    assert_like(job, stock(machine.device, *python, *command), moved=moved)
+    with ThreadPoolExecutor() as beside:
+        reference = beside.submit(stock, machine.device, *python, *command)
+        job = launch(machine.device, *HALOMEM, "--budget", budget, *command)
+    assert_like(job, reference.result(), moved=moved)
     return job
 
 

@@ -61,12 +61,14 @@ def test_verify_passes_sound_moves_of_state(heavy):
 @pytest.mark.quick
 def test_state_that_the_first_step_creates_leaves_and_the_weights_stay(heavy):
     def job():
+        # A weight whose update waits for the next forward idles as long as its state.
+        _native.set_postponing(False)
         model = heavy.model(16)
         return heavy.train(model, torch.optim.AdamW(model.parameters(), fused=True), 12)
 
     stats = heavy.like_stock(job, budget=52 * heavy.weight)
     moved = {site["name"]: site["bytes_moved"] for site in stats["sites"]}
-    assert moved["*.*.weight (state)"] > 5 * moved["*.*.weight (parameter)"]
+    assert moved["*.*.weight (state)"] > 5 * moved["*.*.weight (parameter)"], moved
     assert stats["bytes_spilled"] <= 4 * heavy.weight
 
 

@@ -140,12 +140,16 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 /// Keeps a context current on this thread.
-pub(super) struct Entered;
+pub(super) struct Entered {
+    has_pushed: bool,
+}
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        // SAFETY: this pops what `Context::enter` pushed.
-        unsafe { answer!(cuCtxPopCurrent_v2(&mut null_mut())) };
+        if self.has_pushed {
+            // SAFETY: this pops what `Context::enter` pushed.
+            unsafe { answer!(cuCtxPopCurrent_v2(&mut null_mut())) };
+        }
     }
 }
 
@@ -170,8 +174,14 @@ impl Context {
 
     /// Makes the context current. Frees arrive on any thread, where another context or none may be.
     pub fn enter(&self) -> Result<Entered> {
-        // SAFETY: the context is retained.
-        unsafe { cu!(cuCtxPushCurrent_v2(self.raw)).map(|()| Entered) }
+        let mut current = null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { cu!(cuCtxGetCurrent(&mut current))? };
+        if current != self.raw {
+            // SAFETY: the context is retained.
+            unsafe { cu!(cuCtxPushCurrent_v2(self.raw))? };
+        }
+        Ok(Entered { has_pushed: current != self.raw })
     }
 
     pub fn create_stream(&self) -> Result<Stream> {

@@ -8,6 +8,9 @@ use serde::Serialize;
 use crate::policy::halo::record::{Gap, Habit, Name, PassRecord};
 use crate::{Bytes, Kind, SiteId};
 
+/// An object under 1 MiB is tiny if it is also under the pass's peak divided by this.
+const TINY_PER_PEAK: u64 = 16384;
+
 #[derive(Clone)]
 pub(crate) enum Ranking {
     /// The longest gaps, which hotness, next use and lifetime all bear on.
@@ -115,11 +118,14 @@ pub(crate) fn with_few_weights(record: &PassRecord, usual: &[usize]) -> Vec<usiz
 
 /// A gap's idle time, doubled if no fetch ends it, since it then costs one copy and not two. It is doubled
 /// too for state whose update was postponed, which comes back behind a forward while the rest is waited for.
+/// A tiny object's counts for less, since its copy costs the host as much as any other.
 fn worth(record: &PassRecord) -> impl Fn(&Gap) -> f64 {
     let first_fetch = record.fetches.first().map_or(0, |fetch| fetch.0);
+    let tiny = Bytes::mib(1).min(record.peak() / TINY_PER_PEAK).0.max(1) as f64;
     move |gap| {
+        let gain = (record.slots[gap.slot].size.0 as f64 / tiny).min(1.0);
         let is_postponed = record.slots[gap.slot].habit == Habit::Updated && gap.end < first_fetch;
-        gap.idle as f64 * if gap.fetched && !is_postponed { 1.0 } else { 2.0 }
+        gap.idle as f64 * gain * if gap.fetched && !is_postponed { 1.0 } else { 2.0 }
     }
 }
 
@@ -133,6 +139,14 @@ fn by_score(record: &PassRecord, score: impl Fn(usize, &Gap) -> f64) -> Vec<usiz
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_tiny_object_leaves_after_a_large_one_that_idles_half_as_long() {
+        let mut record = PassRecord::stack(&[200 << 10, 30 << 30]);
+        let gap = |slot, idle| Gap { slot, idle, ..record.gaps[0] };
+        record.gaps = vec![gap(0, 100), gap(1, 50)];
+        assert_eq!(order(&record, None), [1, 0]);
+    }
 
     #[test]
     fn state_that_is_updated_in_a_forward_leaves_before_other_state() {
