@@ -133,6 +133,8 @@ def main() -> None:
     print(COLUMNS.format(*HEADER.split()), flush=True)
     for name, budgets in options.workloads or map(parse_workload, WORKLOADS):
         WORKLOADS[name].timed = WORKLOADS[name].timed[: options.timed]
+        if WORKLOADS[name].needs_rehearsal:
+            measure(Row(name, "stock"), None, options.patience)
         stock = measure(Row(name, "stock"), None, options.patience)
         others = (
             measure(row, options.config, options.patience)

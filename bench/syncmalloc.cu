@@ -172,7 +172,8 @@ void large() {
         OK(halomem_trim(heap, nullptr));
         measure("latency", 1, size, heap);
     }
-    for (const u64 size : {8 * KiB, 128 * KiB, MiB}) measure("many", 2 * GiB / size, size, heap);
+    for (const u64 size : {8 * KiB, 128 * KiB, MiB, 4 * MiB})
+        measure("many", 2 * GiB / size, size, heap);
 }
 
 __global__ void never_launched_before() {}

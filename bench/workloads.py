@@ -53,6 +53,8 @@ class Workload:
     peers: list[str]
     warm_up: list[int] = field(default_factory=lambda: [SEQUENCE] * 3)
     timed: list[int] = field(default_factory=lambda: [SEQUENCE] * 5)
+    # Whether its lengths vary. cuDNN compiles kernels for some, which later processes find on disk.
+    needs_rehearsal: bool = False
 
 
 def _llama(
@@ -309,7 +311,11 @@ WORKLOADS = {
     "flux": Workload(_flux, [14, 8], []),
     "flux-forward": Workload(lambda: _flux(trains=False), [14, 8], ["groups"]),
     "sft": Workload(
-        _sft, [44, 35, 26, 16], ["checkpoint", "liger"], [SEQUENCE] * 4, [SEQUENCE] * 12
+        _sft, [44, 35, 26, 16], ["checkpoint", "liger"], [SEQUENCE] * 4, [SEQUENCE] * 12, True
     ),
     "long": Workload(_long, [24, 16, 14], ["liger"]),
 }
+# Where weights or state move, the plan and the heap's layout take longer to settle.
+for _name, _workload in WORKLOADS.items():
+    if _name.startswith(("state", "big", "frozen", "qlora", "flux")):
+        _workload.warm_up = [SEQUENCE] * 6

@@ -38,7 +38,7 @@ HALOMEM_FN void* malloc(const Heap& heap, u64 size, Reason* why = nullptr) {
     }
 
     if (cls == NONE) {
-        const Reply reply = take_block(heap, size);
+        const Reply reply = take_large(heap, size);
         reason = reply.reason;
         if (reason == Reason::None) block = heap.base + reply.offset;
     }

@@ -11,7 +11,7 @@ use crate::{Addr, Bytes};
 
 const VERSION: u64 = 0x484d_0002;
 pub(super) const SLAB: Bytes = Bytes::mib(1);
-const CLASSES: u64 = 52;
+const CLASSES: u64 = 55;
 const CONTROL: u64 = 320 << 10;
 const MOST_SHARDS: u64 = 8;
 /// Slab numbers have 20 bits, and some stand for failures.

@@ -26,8 +26,9 @@ const LINGER: Duration = Duration::from_secs(1);
 const MOST_AHEAD: Bytes = Bytes::mib(256);
 /// A batch's last request for a slab may get so many more, if no other is waiting. They become spares.
 const MOST_MORE: Bytes = Bytes::mib(32);
-/// As in `ring.cuh` and `stock.cuh`.
+/// As in `ring.cuh`, `stock.cuh` and `runs.cuh`.
 const ONLY_FAST: u64 = 1 << 51;
+const RUN_LENGTH: u64 = 0xff;
 const IS_IN_HOST: u64 = 1;
 const MORE_SHIFT: u32 = 1;
 /// How long a caller that holds the runtime's lock waits for the server's.
@@ -152,9 +153,9 @@ impl RequestServer {
     fn hand_out(&mut self, requests: Vec<Request>) {
         let sized = |request: Request| match request.ask {
             Ask::Take(Unit::Block, len) => (Bytes(len & !ONLY_FAST), Unit::Block, request),
-            _ => (SLAB, Unit::Slab, request),
+            _ => (run_in(&request).max(SLAB), Unit::Slab, request),
         };
-        let mut requests: Vec<_> = requests.into_iter().map(sized).collect();
+        let mut requests: Vec<_> = self.ration_runs(requests).into_iter().map(sized).collect();
         // Nobody should wait behind gigabytes being mapped.
         requests.sort_by_key(|request| request.0);
         let page = self.space.frames.size;
@@ -175,9 +176,13 @@ impl RequestServer {
             let outcome = refusal.map_or_else(|| self.take(unit, len, only_fast), Err);
             *refusal = outcome.err();
             let gets_more = last_slab == Some(index) && only_fast && self.ring.is_quiet();
-            let reply = outcome.map(|start| match unit {
-                Unit::Slab => (start - self.base()).0 | self.slab_flags(start, gets_more),
-                Unit::Block => (start - self.base()).0,
+            let reply = outcome.and_then(|start| {
+                let flags = match unit {
+                    Unit::Block => 0,
+                    _ if run_in(&request) > Bytes::ZERO => self.run_flags(Span::new(start, len))?,
+                    Unit::Slab => self.slab_flags(start, gets_more),
+                };
+                Ok((start - self.base()).0 | flags)
             });
             self.ring.answer(request, reply);
         }
@@ -190,6 +195,34 @@ impl RequestServer {
                 _ = self.space.prepare(unit, ahead, false);
             }
         }
+    }
+
+    /// Refuses the runs that would give slabs more than half of the room, and returns the other requests. A run
+    /// may be twice as large as its block, which the device then asks for at its own size.
+    fn ration_runs(&mut self, mut requests: Vec<Request>) -> Vec<Request> {
+        if requests.iter().all(|request| run_in(request) == Bytes::ZERO) {
+            return requests;
+        }
+        let region = self.space.region(Unit::Slab);
+        let room = self.space.frames.runtime.fast_room() + region.ready();
+        let mut left = room.saturating_sub(region.used()) / 2;
+        let is_too_much = |request: &mut Request| {
+            let fits = run_in(request) <= left;
+            left -= if fits { run_in(request) } else { Bytes::ZERO };
+            !fits
+        };
+        requests.extract_if(.., is_too_much).for_each(|it| self.ring.answer(it, Err(Reason::Full)));
+        requests
+    }
+
+    /// The low bits of the reply that grants a run. One that the policy has put in the host's memory is taken back.
+    fn run_flags(&mut self, run: Span) -> Result<u64, Reason> {
+        let region = self.space.region(Unit::Slab);
+        if run.pages(SLAB).all(|slab| region.tier_at(slab) == Some(Tier::Fast)) {
+            return Ok((run.len.0 / SLAB.0 - 1) << MORE_SHIFT);
+        }
+        self.space.give(Unit::Slab, run);
+        Err(Reason::Full)
     }
 
     /// The low bits of the reply that grants a slab. With `gets_more`, the slabs after it that are mapped
@@ -248,6 +281,14 @@ impl RequestServer {
             _ => String::new(),
         };
         Failure { reason, about, was_free, detail }
+    }
+}
+
+/// The size of the run of slabs that a request asks for, or zero.
+fn run_in(request: &Request) -> Bytes {
+    match request.ask {
+        Ask::Take(Unit::Slab, value) => SLAB * (value & RUN_LENGTH),
+        _ => Bytes::ZERO,
     }
 }
 

@@ -20,7 +20,8 @@ const TENSORS: [&str; 2] = ["2at6Tensor", "TensorImpl"];
 const UNWRAPPING: [&str; 3] = ["THPVariable", "type_casterIN2at6Tensor", "registerCustomClass"];
 const DEFINING: [&str; 2] = ["5torch7Library", "17RegisterOperators"];
 const UNWRAPPING_AN_ARGUMENT: &str = "type_casterIN2at6TensorEvE4loadENS_6handleEb";
-/// PyTorch's own packages, whose operators read nothing but their arguments, and those in a back end.
+/// The folders of PyTorch's own packages. Their operators read nothing but their arguments, which are
+/// watched, so they are no extensions unless they take tensors past the dispatcher.
 const SIBLINGS: [&str; 3] = ["/torchvision", "/torchaudio/lib", "/torchao"];
 
 /// The type of the function with that name. It says whether the Python object was a tensor.
@@ -34,22 +35,17 @@ struct Extensions {
     loads: u64,
     code: Vec<Range<usize>>,
     has_plain: bool,
-    has_unknown: bool,
 }
 
-static EXTENSIONS: Mutex<Extensions> = Mutex::new(Extensions {
-    trusted: Vec::new(),
-    loads: 0,
-    code: Vec::new(),
-    has_plain: false,
-    has_unknown: false,
-});
+static EXTENSIONS: Mutex<Extensions> =
+    Mutex::new(Extensions { trusted: Vec::new(), loads: 0, code: Vec::new(), has_plain: false });
 
 /// Says that the library at this path, or any beneath it, does not count as an extension.
 pub(crate) fn trust(path: PathBuf) {
     EXTENSIONS.lock().trusted.extend(path.canonicalize());
 }
 
+/// Whether any is loaded. It could read a tensor that it has kept, with nothing to report that.
 pub(super) fn are_loaded() -> bool {
     let extensions = &mut *EXTENSIONS.lock();
     extensions.look();
@@ -61,13 +57,6 @@ pub(super) fn are_any_plain() -> bool {
     let extensions = &mut *EXTENSIONS.lock();
     extensions.look();
     extensions.has_plain
-}
-
-/// Whether any loaded extension could read a tensor that it has kept, with nothing to report that.
-pub(super) fn are_any_unknown() -> bool {
-    let extensions = &mut *EXTENSIONS.lock();
-    extensions.look();
-    extensions.has_plain || extensions.has_unknown
 }
 
 /// Whether an extension's code is on this thread's stack. Unwinds only if one has been loaded.
@@ -96,11 +85,13 @@ impl Extensions {
             if (library.needs("libtorch") || library.needs("libc10")) && !self.trusts(library) {
                 let names = String::from_utf8_lossy(library.names());
                 let has = |parts: &[&str]| parts.iter().any(|it| names.contains(it));
-                self.has_plain |= has(&UNWRAPPING) || (has(&TENSORS) && !has(&DEFINING));
+                let is_plain = has(&UNWRAPPING) || (has(&TENSORS) && !has(&DEFINING));
                 let path = library.path().to_string_lossy();
                 let (folder, _) = path.rsplit_once('/').unwrap_or_default();
-                self.has_unknown |= !SIBLINGS.iter().any(|it| folder.ends_with(it));
-                self.code.extend(library.segments(libc::PT_LOAD));
+                if is_plain || !SIBLINGS.iter().any(|it| folder.ends_with(it)) {
+                    self.has_plain |= is_plain;
+                    self.code.extend(library.segments(libc::PT_LOAD));
+                }
             }
             true
         });

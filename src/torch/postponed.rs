@@ -63,7 +63,7 @@ impl Device {
             && shim::current_phase() != Phase::Backward
             && !operators::is_any_running()
             // Nothing would report that such an extension reads a stale weight.
-            && !extensions::are_any_unknown();
+            && !extensions::are_loaded();
         // About half of a piece is state, and only as much of that is away as does not fit.
         // A survey records the step as it would run under smaller budgets.
         let is_survey = process::IS_SURVEY.load(Ordering::Relaxed);

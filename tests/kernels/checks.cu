@@ -10,7 +10,7 @@ HALOMEM_FN void count(u64* counts, Count which) { atomicAdd(counts + which, 1ull
 // Mostly small, of every class and with odd sizes; one in `rare` is large.
 HALOMEM_FN u64 any_size(u64 seed, u64 rare) {
     const u64 x = hash(seed);
-    if (x % rare == 0) return 64 * KiB + 1 + (x >> 20) % (300 * KiB);
+    if (x % rare == 0) return 64 * KiB + 1 + (x >> 20) % ((x >> 12) % 2 ? 500 * KiB : 5 * MiB);
     return 4 + (x >> 20) % ((x >> 10) % 64 ? 16ull << x % 7 : 64 * KiB - 3);
 }
 
@@ -190,7 +190,7 @@ void spares() {
     const OpenHeap heap("256MiB", "256MiB");
     const u64 places = 50000;
     const Array<void*> blocks(places);
-    for (const u64 size : {4 * KiB, 128 * KiB, 256 * KiB}) {
+    for (const u64 size : {4 * KiB, 128 * KiB, 256 * KiB, 448 * KiB}) {
         const u64 count = 150 * MiB / size;
         u64 requests = 0;
         for (int round = 0; round < 3; ++round) {
@@ -202,7 +202,7 @@ void spares() {
     }
     EXPECT(heap.stats().slab_bytes, >=, 200 * MiB);
     EXPECT(heap.stats().host_bytes, ==, 0);
-    EXPECT(fill(heap, blocks.data, 100, 2 * MiB, Reason::None), ==, 0);
+    EXPECT(fill(heap, blocks.data, 40, 5 * MiB, Reason::None), ==, 0);
     EXPECT(heap.stats().host_bytes, ==, 0);
 
     // Slabs in the host's memory are not kept.
@@ -211,6 +211,37 @@ void spares() {
     free_all(heap, blocks.data + 100, 30000);
     EXPECT(heap.stats().slab_bytes, <, 60 * MiB);
     free_all(heap, blocks.data, 100);
+    expect_empty(heap);
+}
+
+// Blocks of a few MiB are served on the device too, but never waste the last of the budget.
+void runs() {
+    for (const u64 reserve : {0ull, 400 * MiB}) {
+        const OpenHeap heap("1GiB", "0", reserving(reserve));
+        const u64 places = 100;
+        const Array<void*> blocks(places);
+        for (const u64 size : {4 * MiB, 3 * MiB, MiB + 1, 448 * KiB + 1}) {
+            const u64 requests = heap.stats().requests, count = reserve ? places - 2 : places;
+            EXPECT(fill(heap, blocks.data, count, size, Reason::None), ==, 0);
+            std::vector<char*> sorted(count);
+            copy_bytes(sorted.data(), blocks.data, count * sizeof(void*));
+            std::sort(sorted.begin(), sorted.end());
+            for (u64 i = 1; i < count; ++i) EXPECT(sorted[i] - sorted[i - 1], >=, size);
+            // Over the place where a slab keeps its own records.
+            run(count, [=, blocks = blocks.data] __device__(u64 i) {
+                for (u64 at = 0; at < 64; ++at) static_cast<char*>(blocks[i])[size - 1 - at] = 0;
+            });
+            free_all(heap, blocks.data, count);
+            if (reserve || size < 4 * MiB) EXPECT(heap.stats().requests - requests, <=, 2);
+        }
+        expect_empty(heap);
+    }
+    const OpenHeap heap("256MiB", "0");
+    const Array<void*> blocks(600);
+    fill(heap, blocks.data, 600, 512 * KiB, Reason::Full);
+    EXPECT(600 - fill(heap, blocks.data, 600, 512 * KiB, Reason::Full), >=, 370);
+    EXPECT(halomem_check(heap), ==, HALOMEM_FULL);
+    free_all(heap, blocks.data, 600);
     expect_empty(heap);
 }
 
@@ -254,7 +285,7 @@ void two_heaps() {
 void host_frees() {
     const OpenHeap heap("64MiB", "0");
     const Array<void*> blocks(2);
-    EXPECT(fill(heap, blocks.data, 1, 3 * MiB, Reason::None), ==, 0);
+    EXPECT(fill(heap, blocks.data, 1, 5 * MiB, Reason::None), ==, 0);
     OK(halomem_free(heap, blocks[0], nullptr));
     EXPECT(halomem_free(heap, blocks[0], nullptr), ==, HALOMEM_DOUBLE_FREE);
     if (ON_GPU) {
@@ -333,7 +364,7 @@ void stopped() {
     const Array<void*> blocks(places);
     OK(halomem_stop(heap));
     const double began = seconds();
-    EXPECT(fill(heap, blocks.data, places, MiB, Reason::Stopped), ==, places);
+    EXPECT(fill(heap, blocks.data, places, 5 * MiB, Reason::Stopped), ==, places);
     const u64 reserved_slots = (8 * MiB - heap.stats().table_bytes) / MiB * 255;
     fill(heap, blocks.data, places, 4096, Reason::Stopped);
     EXPECT(fill(heap, blocks.data, places, 4096, Reason::Stopped), ==, places - reserved_slots);
@@ -347,11 +378,13 @@ void timeouts() {
     for (const u64 timeout_us : {1, 30, 1000, 10000}) {
         halomem_options options = {};
         options.timeout_us = timeout_us;
-        const OpenHeap heap("2GiB", "0", options);
+        const OpenHeap heap("8GiB", "0", options);
         const u64 places = 400;
-        const Array<void*> large(places), small(places);
-        const u64 granted = places - fill(heap, large.data, places, MiB, Reason::Timeout);
-        EXPECT(heap.stats().block_bytes, ==, granted * MiB);
+        const Array<void*> large(places), medium(places), small(places);
+        const u64 granted = places - fill(heap, large.data, places, 5 * MiB, Reason::Timeout);
+        EXPECT(heap.stats().block_bytes, ==, granted * 5 * MiB);
+        fill(heap, medium.data, places, 2 * MiB, Reason::Timeout);
+        free_all(heap, medium.data, places);
         fill(heap, small.data, places, 60000, Reason::Timeout);
         cancelled += heap.stats().cancelled;
         for (u64 i = 0; i < places; ++i) OK(halomem_free(heap, large[i], nullptr));
@@ -376,17 +409,20 @@ void wrong_frees() {
     halomem_options options = {};
     options.checked = 1;
     const OpenHeap heap("64MiB", "0", options);
-    const Array<void*> blocks(2);
+    const Array<void*> blocks(3);
     fill(heap, blocks.data, 1, 48, Reason::None);
-    fill(heap, blocks.data, 2, MiB, Reason::None);
+    fill(heap, blocks.data, 2, 5 * MiB, Reason::None);
+    fill(heap, blocks.data, 3, 2 * MiB, Reason::None);
     char *const small = static_cast<char*>(blocks[0]), *const large = static_cast<char*>(blocks[1]);
-    const void* foreign[] = {blocks.data, small + 16,      small + 48,        small + 5 * MiB,
-                             large + 512, large + MiB + 1, heap.handle().base};
+    char* const medium = static_cast<char*>(blocks[2]);
+    const void* foreign[] = {blocks.data,     small + 16,          small + 48,
+                             small + 9 * MiB, medium + 16,         medium + MiB,
+                             large + 512,     large + 5 * MiB + 1, heap.handle().base};
     for (const void* block : foreign) {
         EXPECT(freeing(heap, block, Reason::ForeignFree), ==, 1);
         EXPECT(halomem_check(heap), ==, HALOMEM_FOREIGN_FREE);
     }
-    for (const void* block : {small, large}) {
+    for (const void* block : {small, medium, large}) {
         EXPECT(freeing(heap, block, Reason::DoubleFree, 100), ==, 99);
         EXPECT(halomem_check(heap), ==, HALOMEM_DOUBLE_FREE);
     }
@@ -439,7 +475,8 @@ struct Chain {
         EXPECT(halomem_begin_capture(heap, pool), ==, HALOMEM_INVALID);
         graph.begin();
         for (u64 i = 0; i < LINKS; ++i) {
-            OK(halomem_malloc_async(heap, BYTES, graph.stream, reinterpret_cast<void**>(links + i)));
+            OK(halomem_malloc_async(heap, BYTES, graph.stream,
+                                    reinterpret_cast<void**>(links + i)));
             extend(i ? links[i - 1] : total, links[i]);
             if (i) OK(halomem_free(heap, links[i - 1], graph.stream));
         }
@@ -490,6 +527,7 @@ int main(int argc, char** argv) {
         {
             {"full", full},
             {"spares", spares},
+            {"runs", runs},
             {"late-frees", late_frees},
             {"two-heaps", two_heaps},
             {"host-frees", host_frees},

@@ -21,6 +21,7 @@
 #include <vector>
 
 #define HALOMEM_FN inline
+#define HALOMEM_APART inline
 #define __device__
 #define __host__
 

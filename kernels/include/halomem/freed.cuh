@@ -5,6 +5,7 @@
 // it holds no slot of: an empty one may be unmapped at any time.
 #pragma once
 #include "fresh.cuh"
+#include "runs.cuh"
 
 namespace halomem {
 namespace detail {
@@ -86,11 +87,13 @@ HALOMEM_FN bool take_freed(const Heap& heap, u32 warp, u32 cls, void*& block) {
     return count > 0 && !takes;
 }
 
-// Frees the slot at `offset` for each lane of `warp` that has one.
+// Frees the slot or the run at `offset` for each lane of `warp` that has one.
 HALOMEM_FN Reason give_slot(const Heap& heap, u32 warp, bool gives, u64 offset) {
     const u32 slab = gives ? u32(offset >> SLAB_SHIFT) : 0, within = u32(offset) % SLAB;
     const u32 state = gives ? load(state_of(heap, slab)) : 0;
-    const u32 cls = class_in(state) == NONE ? 0 : class_in(state);
+    const u32 cls = class_in(state) < CLASSES ? class_in(state) : 0;
+    const bool gives_run = is_in_run(class_in(state));
+    gives = gives && !gives_run;
     const u32 slot = within / slot_size(cls), slots = slots_in(cls), bit = 1u << slot % 32;
     Reason reason = Reason::None;
     if (gives && class_in(state) == NONE) {
@@ -119,7 +122,7 @@ HALOMEM_FN Reason give_slot(const Heap& heap, u32 warp, bool gives, u64 offset) 
     __syncwarp(warp);
     fence();
     if (gives && mates.leads()) count_freed(heap, slab, mates.size());
-    return reason;
+    return gives_run ? give_run(heap, offset, class_in(state)) : reason;
 }
 
 }  // namespace detail

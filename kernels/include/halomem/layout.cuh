@@ -37,7 +37,7 @@ constexpr u32 VERSION = 0x484d0002;
 constexpr u32 NONE = ~0u;
 
 constexpr u32 SLAB_SHIFT = 20, SLAB = 1u << SLAB_SHIFT;
-constexpr u32 CLASSES = 52, LARGEST_SMALL = 256 * 1024;
+constexpr u32 CLASSES = 55, LARGEST_SMALL = 448 * 1024, LARGEST_RUN = 4 * SLAB;
 constexpr u32 MOST_SHARDS = 8, OPENINGS = 64, BOXES = 1024;
 // Bitmaps are searched this many words at a time, and are a whole number of probes long.
 constexpr u32 PROBE = 8, PROBE_BITS = PROBE * 32;

@@ -9,6 +9,8 @@ typedef unsigned long long u64;
 // Tests define this, and supply the same functions for CPU threads.
 #ifndef HALOMEM_FN
 #define HALOMEM_FN __device__ __forceinline__
+// For rare work that would cost every kernel registers, and so threads.
+#define HALOMEM_APART inline __device__ __noinline__
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
 #error \

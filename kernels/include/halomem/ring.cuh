@@ -11,7 +11,8 @@ enum Op : u32 { TAKE_SLAB = 1, TAKE_BLOCK, GIVE_SLAB, GIVE_BLOCK, CANCEL };
 constexpr u32 REQUESTS = 0, REPLIES = BOXES, PULSE = 2 * BOXES, FAILURES = PULSE + 16;
 constexpr u32 LATE_READ = PULSE + 1, HAS_SPARES = FAILURES + 8, LATE = FAILURES + 16;
 constexpr u64 STOPPED = ~0ull, LARGEST_VALUE = (1ull << 52) - 1;
-// In a request for a slab, or beside a block's size: refuse it sooner than use the host's memory.
+// In a request for a slab, or beside a run's length or a block's size: refuse it sooner than use
+// the host's memory.
 constexpr u64 ONLY_FAST = 1ull << 51;
 // A box's word on the device holds these, under the number of its last request.
 constexpr u32 BUSY = 1, UNANSWERED = 2;

@@ -77,14 +77,18 @@ HALOMEM_FN void send_to_host(const Heap& heap, u32 slab) {
     if (reason != Reason::None) report(heap, reason, u64(slab_start(heap, slab)), true);
 }
 
-// For a slab that has become empty.
-HALOMEM_FN void retire(const Heap& heap, u32 slab) {
+HALOMEM_FN void restock(const Heap& heap, u32 slab) {
     fence();
-    if (slab >= heap.kept)
-        return load(stays_of(heap, slab)) ? add_spares(heap, slab, 1) : send_to_host(heap, slab);
     atomicOr(table(heap, heap.stock) + slab / 32, 1u << slab % 32);
     fence();
     atomicAdd(&control(heap).stocked, 1u);
+}
+
+// For a slab that has become empty.
+HALOMEM_FN void retire(const Heap& heap, u32 slab) {
+    if (slab < heap.kept) return restock(heap, slab);
+    fence();
+    load(stays_of(heap, slab)) ? add_spares(heap, slab, 1) : send_to_host(heap, slab);
 }
 
 // An empty slab from the stock or, failing that, from the host. The first request is for device
@@ -120,23 +124,6 @@ HALOMEM_FN void return_spares(const Heap& heap) {
         atomicSub(&shared.returning, 1u);
     }
     store(&shared.spares_end, 0u);
-}
-
-// A block from the host, which gets the spares first if it has no other room on the device.
-HALOMEM_FN Reply take_block(const Heap& heap, u64 size) {
-    Control& shared = control(heap);
-    const bool has_spares = int(load(&shared.spares)) > 0;
-    fence();
-    const u64 value = size < ONLY_FAST ? size : ONLY_FAST - 1;
-#pragma unroll 1
-    for (bool only_fast = has_spares || load(&shared.returning) > 0;; only_fast = false) {
-        const Reply reply = ask(heap, TAKE_BLOCK, only_fast ? value | ONLY_FAST : value, true);
-        if (!only_fast || reply.reason != Reason::Full) return reply;
-        return_spares(heap);
-        fence();
-        for (Patience patience; load(&shared.returning) > 0 && patience.lasts(heap.timeout_ns);)
-            continue;
-    }
 }
 
 }  // namespace detail

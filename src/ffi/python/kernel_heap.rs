@@ -10,13 +10,14 @@ use crate::torch::process;
 use crate::{Addr, Bytes, Error, KernelHeapOptions, Result, Size, Stream};
 
 /// The files of `halomem.cuh`, each after those that it includes.
-const HEADERS: [&str; 9] = [
+const HEADERS: [&str; 10] = [
     include_str!("../../../kernels/include/halomem/platform.cuh"),
     include_str!("../../../kernels/include/halomem/layout.cuh"),
     include_str!("../../../kernels/include/halomem/tools.cuh"),
     include_str!("../../../kernels/include/halomem/ring.cuh"),
     include_str!("../../../kernels/include/halomem/stock.cuh"),
     include_str!("../../../kernels/include/halomem/slabs.cuh"),
+    include_str!("../../../kernels/include/halomem/runs.cuh"),
     include_str!("../../../kernels/include/halomem/fresh.cuh"),
     include_str!("../../../kernels/include/halomem/freed.cuh"),
     include_str!("../../../kernels/include/halomem.cuh"),
