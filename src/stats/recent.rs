@@ -112,6 +112,14 @@ impl Reason {
                 format!("The policy {policy} leaves them there."),
                 format!("Use the policy halo{or_raise}."),
             ),
+            Self::NoRoom if largest_operator * 2 < capacity => (
+                format!(
+                    "No operator needs more than {largest_operator} of the budget of {capacity}, but the \
+                     other tensors could not leave just then. That happens inside a C++ extension, and \
+                     while collectives or other threads use them."
+                ),
+                format!("Make fewer or smaller such calls{or_raise}."),
+            ),
             Self::NoRoom => (
                 format!(
                     "One operator needs {largest_operator} at once, beside what else is in use, and \
@@ -188,5 +196,21 @@ impl Recent {
 
     fn in_host(&self) -> Bytes {
         self.bytes_across_link.max(self.bytes_spilled)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_operator_that_takes_much_of_the_budget_is_blamed_for_a_spill() {
+        let cause = |mib| {
+            let (capacity, fixed, largest_operator) = (Bytes::mib(9), Bytes::ZERO, Bytes::mib(mib));
+            let job =
+                Circumstances { capacity, can_grow: true, policy: "halo", largest_operator, fixed };
+            Reason::NoRoom.explain(&job).0
+        };
+        assert!(cause(2).contains("could not leave") && cause(8).starts_with("One operator needs"));
     }
 }
