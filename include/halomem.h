@@ -103,7 +103,7 @@ enum halomem_status halomem_free(const struct halomem_heap *heap,
                                  void *stream);
 
 // Copies from a block to the caller's host memory, and waits for `stream`. Unlike `cudaMemcpy`, it
-// is safe on a block that has both device and host pages.
+// is safe while another thread rebalances.
 enum halomem_status halomem_read(const struct halomem_heap *heap,
                                  void *to,
                                  const void *from,

@@ -252,7 +252,7 @@ pub extern "C" fn halomem_free(
 }
 
 /// Copies from a block to the caller's host memory, and waits for `stream`. Unlike `cudaMemcpy`, it
-/// is safe on a block that has both device and host pages.
+/// is safe while another thread rebalances.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn halomem_read(
     heap: Option<&halomem_heap>,
