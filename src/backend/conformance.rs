@@ -68,7 +68,6 @@ fn an_alias_joins_pages_of_both_tiers(backend: Arc<dyn Backend>) {
     assert!(backend.commit_host(host, page).unwrap());
     backend.alias(joined.prefix(page), &[host], page).unwrap();
     backend.alias(joined.skip(page), &[fast], page).unwrap();
-    // One copy can't span both tiers.
     let (halves, content) = ([joined.prefix(page), joined.skip(page)], pattern(joined.len, 6));
     for (half, bytes) in halves.iter().zip(content.chunks(page.usize())) {
         backend.write(bytes, half.start, Stream::DEFAULT).unwrap();

@@ -76,13 +76,14 @@ impl FreeList {
         self.give(hole.prefix(span.start - hole.start));
     }
 
-    /// Takes whatever is free within `span`.
-    pub fn remove(&mut self, span: Span) {
-        while let Some(hole) = self.last_hole_before(span.end()).filter(|it| it.end() > span.start)
-        {
-            let (start, end) = (hole.start.max(span.start), hole.end().min(span.end()));
-            self.take(Span::new(start, end - start));
+    /// Takes whatever is free within `span`, and returns that.
+    pub fn remove(&mut self, span: Span) -> Spans {
+        let mut taken = Spans::new();
+        while let Some(part) = self.last_hole_before(span.end()).and_then(|it| it.overlap(span)) {
+            self.take(part);
+            taken.push(part);
         }
+        taken
     }
 
     /// Takes `len` bytes from the smallest hole that holds them.

@@ -247,7 +247,7 @@ impl PagedHeap {
         let mut unused = FreeList::default();
         self.main.of(stream).page_runs(self.page).for_each(|run| unused.give(run));
         // A block may use only the start of its stitch, and the rest must stay mapped.
-        self.stitches.pages().for_each(|span| unused.remove(span));
+        self.stitches.pages().for_each(|span| _ = unused.remove(span));
         let runs: Vec<Span> = unused.holes().collect();
         for run in runs.into_iter().rev() {
             let excess = self.committed().saturating_sub(keep).round_up(self.page);

@@ -161,6 +161,11 @@ impl Engine {
         Ok(())
     }
 
+    /// The bytes that have crossed the link, in both directions.
+    pub fn bytes_moved(&self) -> Bytes {
+        self.outbound.bytes + self.inbound.bytes
+    }
+
     pub fn stalls(&self) -> Latency {
         self.stalls.latency()
     }

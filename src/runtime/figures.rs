@@ -28,7 +28,7 @@ impl Runtime {
             steps: counts.steps,
             passes: counts.passes,
             others: slow.others(),
-            bytes_moved: engine.outbound.bytes + engine.inbound.bytes,
+            bytes_moved: engine.bytes_moved(),
             bytes_written_back: engine.outbound.bytes,
             bytes_fetched: engine.inbound.bytes,
             bytes_on_demand: counts.on_demand,

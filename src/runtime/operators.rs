@@ -92,7 +92,7 @@ impl Runtime {
 
     pub(crate) fn pressure(&self) -> Pressure {
         let State { engine, counts, .. } = &*self.state.lock();
-        let moved = engine.outbound.bytes + engine.inbound.bytes;
+        let moved = engine.bytes_moved();
         Pressure { moved, spilled: counts.spilled, passes: counts.passes }
     }
 
@@ -129,10 +129,7 @@ impl Runtime {
     ) -> Result<T> {
         self.state.lock().attempt(|state| state.follow_the_job(stream))?;
         let outcome = work();
-        let lead = |State { streams, order, .. }: &mut State| {
-            streams.iter().try_for_each(|&other| order.follow(other, stream))
-        };
-        self.state.lock().attempt(lead).and(outcome)
+        self.state.lock().attempt(|state| state.lead_the_job(stream)).and(outcome)
     }
 
     /// Whether the job has ever run out of room, or would with `more` bytes.

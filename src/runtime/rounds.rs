@@ -111,7 +111,7 @@ impl Rounds {
 impl State {
     fn totals(&self) -> Figures {
         let Counts { recomputed, tiled, spilled, across_link, rebuilding, .. } = self.counts;
-        let moved = self.engine.outbound.bytes + self.engine.inbound.bytes;
+        let moved = self.engine.bytes_moved();
         let stalled = if moved > Bytes::ZERO { self.engine.stalls().seconds } else { 0.0 };
         let seconds = self.rounds.opened.elapsed().as_secs_f64();
         Figures { seconds, stalled, rebuilding, moved, recomputed, tiled, spilled, across_link }

@@ -1,4 +1,4 @@
-//! Copies between the heap and the caller's memory, during which no page moves.
+//! Copies between the heap and the caller's memory, a page at a time. No page moves meanwhile.
 
 use std::ops::Range;
 

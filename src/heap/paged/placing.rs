@@ -3,7 +3,7 @@
 use super::PagedHeap;
 use crate::heap::{Block, Source};
 use crate::order::Order;
-use crate::units::{Span, Spans};
+use crate::units::Span;
 use crate::{Bytes, Result, Stream};
 
 impl PagedHeap {
@@ -28,8 +28,7 @@ impl PagedHeap {
         order: &mut Order,
     ) -> Result<Option<Block>> {
         let pool = self.main.of(stream);
-        let held: Spans = pool.holes().filter_map(|hole| hole.overlap(kept)).collect();
-        held.iter().for_each(|&span| pool.take(span));
+        let held = pool.remove(kept);
         let block = match pool.holes_from(len).max_by_key(|hole| hole.start) {
             Some(hole) => Ok(self.allocate_at(hole.skip(hole.len - len), stream)),
             None => self.allocate(len, stream, order),

@@ -383,7 +383,7 @@ impl State {
         at: &mut At<'_>,
     ) -> Result<()> {
         // Any stream may use it next, and has no reason to wait for a tensor that did not change.
-        self.streams.iter().try_for_each(|&other| self.order.follow(other, at.stream))?;
+        self.lead_the_job(at.stream)?;
         self.objects.binding(id)?.live = live;
         at.rebind(id, addr);
         self.objects.get_mut(id)?.copy = None;
@@ -411,6 +411,11 @@ impl State {
 
     pub fn follow_the_job(&mut self, stream: Stream) -> Result<()> {
         self.streams.iter().try_for_each(|&other| self.order.follow(stream, other))
+    }
+
+    /// Makes later work on all the job's streams follow what is now queued on `stream`.
+    pub fn lead_the_job(&mut self, stream: Stream) -> Result<()> {
+        self.streams.iter().try_for_each(|&other| self.order.follow(other, stream))
     }
 
     /// The fast and the slow range of an object that has both.

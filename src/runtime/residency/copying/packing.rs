@@ -71,7 +71,7 @@ impl State {
         if packing.next_pass > self.pass.number {
             return Ok(());
         }
-        let moved = self.engine.outbound.bytes + self.engine.inbound.bytes;
+        let moved = self.engine.bytes_moved();
         let now = Totals { clock: self.clock, remaps: self.fast.remaps(), moved };
         let before = std::mem::replace(&mut packing.last_look, now);
         let departures = std::mem::take(&mut packing.departures);
@@ -92,7 +92,7 @@ impl State {
         }
         self.follow_the_job(at.stream)?;
         self.move_to_places(&moves, at)?;
-        self.streams.iter().try_for_each(|&other| self.order.follow(other, at.stream))
+        self.lead_the_job(at.stream)
     }
 
     /// The objects that can move now. Those that stay come first, as they lie. Then come those that leave,
