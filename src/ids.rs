@@ -1,6 +1,8 @@
 //! The names by which every layer refers to objects, sites and streams.
 
+use std::collections::HashMap;
 use std::fmt;
+use std::hash::{BuildHasherDefault, Hasher};
 
 /// One allocation, wherever its bytes are. Ids are never reused, and later objects have higher ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -9,6 +11,32 @@ pub struct ObjectId(pub(crate) u64);
 impl fmt::Display for ObjectId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "object {}", self.0)
+    }
+}
+
+/// A table by object, for the allocation path.
+pub(crate) type ObjectMap<T> = HashMap<ObjectId, T, BuildHasherDefault<Neighbourly>>;
+
+/// Puts each run of `NEIGHBOURS` ids side by side in a table. PyTorch empties the processor's caches
+/// between two allocations, so an entry at a random place costs more than all else that one does.
+#[derive(Default)]
+pub(crate) struct Neighbourly(u64);
+
+const NEIGHBOURS: u64 = 32;
+
+impl Hasher for Neighbourly {
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u64(self.0 << 8 | u64::from(byte)));
+    }
+
+    fn write_u64(&mut self, id: u64) {
+        self.0 = id;
+    }
+
+    /// The low bits choose the place, and the high ones tell neighbours apart.
+    fn finish(&self) -> u64 {
+        let run = (self.0 / NEIGHBOURS).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
+        (run * NEIGHBOURS + self.0 % NEIGHBOURS) | self.0 << 57
     }
 }
 

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::backend::Fingerprint;
 use crate::heap::{Block, Place};
 use crate::hotness::Heat;
+use crate::ids::ObjectMap;
 use crate::lifetime::Birth;
 use crate::order::{Fence, Mark};
 use crate::units::Span;
@@ -161,7 +161,7 @@ impl Group {
 
 #[derive(Default)]
 pub(crate) struct Objects {
-    table: FxHashMap<ObjectId, Box<Object>>,
+    table: ObjectMap<Box<Object>>,
     /// Freed plain objects, for reuse. Filling one in costs less than moving a new one into place.
     #[expect(clippy::vec_box)]
     spare: Vec<Box<Object>>,

@@ -141,6 +141,14 @@ impl PagedHeap {
         (self.free_pages() + self.capacity).saturating_sub(self.committed())
     }
 
+    /// Whether the [assured room](Self::assured_room) is at least `len`. It seldom has to look at every hole.
+    pub fn has_room_for(&self, len: Bytes) -> bool {
+        if self.baseline.is_some() || len == Bytes::ZERO {
+            return len <= self.assured_room();
+        }
+        self.main.has_whole_pages((len + self.committed()).saturating_sub(self.capacity), self.page)
+    }
+
     /// The bytes in mapped pages that hold nothing.
     pub fn free_pages(&self) -> Bytes {
         self.main.whole_pages(self.page)

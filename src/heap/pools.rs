@@ -31,14 +31,26 @@ impl Pools {
 
     /// The bytes in whole pages, whichever stream has them.
     pub fn whole_pages(&self, page: Bytes) -> Bytes {
-        let waiting =
-            self.waiting.iter().flat_map(|(spans, _)| spans).map(|span| span.whole_pages(page));
-        self.pools
-            .iter()
-            .flat_map(|pool| pool.1.page_runs(page))
-            .chain(waiting)
-            .map(|run| run.len)
-            .sum()
+        self.runs(page).sum()
+    }
+
+    /// Whether those are at least `len`.
+    pub fn has_whole_pages(&self, len: Bytes, page: Bytes) -> bool {
+        let free = self.pools.iter().map(|pool| pool.1.total()).sum::<Bytes>();
+        let mut found = Bytes::ZERO;
+        let is_enough = |run| {
+            found += run;
+            found >= len
+        };
+        len == Bytes::ZERO
+            || ((free >= len || !self.waiting.is_empty()) && self.runs(page).any(is_enough))
+    }
+
+    /// The lengths of the runs of whole pages. Each pool's longest come first.
+    fn runs(&self, page: Bytes) -> impl Iterator<Item = Bytes> {
+        let holes = self.pools.iter().flat_map(move |pool| pool.1.holes_from(page).rev());
+        let waiting = self.waiting.iter().flat_map(|(spans, _)| spans).copied();
+        holes.chain(waiting).map(move |span| span.whole_pages(page).len)
     }
 
     pub fn give(&mut self, spans: Spans, release: Release) {

@@ -26,9 +26,10 @@ impl Heat {
         *self = Self { accesses: self.at(pass) + 1.0, pass };
     }
 
+    #[inline]
     pub fn at(&self, pass: u64) -> f64 {
-        if self.accesses == 0.0 {
-            return 0.0;
+        if self.accesses == 0.0 || pass == self.pass {
+            return self.accesses;
         }
         self.accesses * DECAY.powi((pass - self.pass).min(1000) as i32)
     }

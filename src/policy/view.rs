@@ -59,6 +59,7 @@ impl Object {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn of(id: ObjectId, object: &crate::object::Object, pass: u64) -> Self {
         let binding = object.binding.as_ref();
         let changed = binding.is_some_and(|binding| binding.live == Tier::Fast && binding.changed);
@@ -134,12 +135,18 @@ impl View<'_> {
         self.fast.used() + self.fast.assured_room()
     }
 
+    /// Whether `demand` is within [`usable`](Self::usable). This is far quicker.
+    pub(crate) fn holds(&self, demand: Bytes) -> bool {
+        self.fast.has_room_for(demand.saturating_sub(self.fast.used()))
+    }
+
     /// Why [`Policy::victim`](super::Policy::victim) is being asked.
     pub fn need(&self) -> Need {
         self.need
     }
 
     /// An object, if it is alive.
+    #[inline(always)]
     pub fn object(&self, id: ObjectId) -> Option<Object> {
         self.objects.get(id).ok().map(|object| Object::of(id, object, self.pass))
     }

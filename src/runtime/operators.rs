@@ -82,8 +82,8 @@ impl Runtime {
         is_idle
     }
 
-    pub(crate) fn room(&self) -> Bytes {
-        self.state.lock().fast.assured_room()
+    pub(crate) fn has_room_for(&self, size: Bytes) -> bool {
+        self.state.lock().fast.has_room_for(size)
     }
 
     pub(crate) fn capacity(&self) -> Bytes {
@@ -135,7 +135,7 @@ impl Runtime {
     /// Whether the job has ever run out of room, or would with `more` bytes.
     pub(crate) fn is_short_of(&self, more: Bytes) -> bool {
         let state = &mut *self.state.lock();
-        state.pass.has_overflowed || state.fast.assured_room() < more
+        state.pass.has_overflowed || !state.fast.has_room_for(more)
     }
 
     /// Says that operators on `stream` are deferred, or run in tiles.

@@ -171,7 +171,7 @@ impl Device {
         if !process::is_watching() || self.is_capturing() {
             return None;
         }
-        let is_short = self.is_binding() || (new > Bytes::ZERO && new > self.runtime.room());
+        let is_short = self.is_binding() || (new > Bytes::ZERO && !self.runtime.has_room_for(new));
         is_short.then(|| (self.runtime.scale() / PIECES_PER_BUDGET).max(Bytes(1)))
     }
 }

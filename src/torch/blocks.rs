@@ -51,7 +51,8 @@ impl Device {
             wants_line.then(|| operator.flatten().or_else(|| lines::current(false))).flatten();
         let mut storages = self.storages.lock();
         if size >= self.min_object {
-            let is_short = storages.reachable.has_lingering() && self.runtime.room() < size * 2;
+            let is_short =
+                storages.reachable.has_lingering() && !self.runtime.has_room_for(size * 2);
             self.park_unreachable(&mut storages, is_short)?;
         }
         let object = match request.pool.key() {

@@ -3,12 +3,14 @@
 use super::process::{self, Device, MOST_DEVICES};
 use super::shim;
 use super::storage::Storage;
-use super::storage_table::StorageTable;
+use super::storage_table::{Reach, StorageTable};
 use super::table::{Phase, Saver};
 use crate::{Addr, Allocation, Bytes, ObjectId, Owner, Result, Runtime, Stream};
 
 /// The device index in the context of a deferred storage.
 pub(super) const DEFERRED: usize = MOST_DEVICES;
+/// A recomputed storage is large if it is more than the budget divided by this.
+const RECOMPUTED_PER_BUDGET: u64 = 32;
 const OWNERS: u64 = 2 * MOST_DEVICES as u64;
 
 pub(super) type Fetch =
@@ -73,7 +75,14 @@ pub(super) fn claim_if_new(
         return None;
     }
     let id = device.claim(storages, storage, (Addr(view.data), size), older)?;
-    if ages && size >= device.min_object {
+    // What a checkpoint recomputes is used at once. Binding it would make nearly every operator of the
+    // backward a switch point, so unless it is large that waits until nothing else can move.
+    let is_recomputed = || {
+        shim::current_phase() == Phase::Backward
+            && shim::current_saver() == Saver::Others
+            && size <= device.runtime.scale() / RECOMPUTED_PER_BUDGET
+    };
+    if ages && size >= device.min_object && storages.reach > Reach::Nothing && !is_recomputed() {
         storages.let_age(id);
     }
     Some((device, id, size))

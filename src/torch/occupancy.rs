@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::table::{Count, Event, EventKind, Piece, PoolId, Statistics};
 use crate::heap::{Cause, Change, FreeList, Observer, Place};
+use crate::ids::ObjectMap;
 use crate::units::Span;
 use crate::{Addr, Bytes, GraphPool, ObjectId};
 
@@ -22,7 +23,7 @@ pub(crate) struct Occupancy {
 
 #[derive(Default)]
 struct State {
-    places: FxHashMap<ObjectId, Place>,
+    places: ObjectMap<Place>,
     /// The addresses that each pool has of the heap, and those that no pool has.
     mapped: FxHashMap<Option<GraphPool>, FreeList>,
     /// The segments from outside the heap, each with its number.

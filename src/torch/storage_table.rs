@@ -18,6 +18,7 @@ use super::storage::{Claimed, Retained, UserCounter};
 use super::table::{NOWHERE, Phase};
 use super::tiles::Leaf;
 use super::widths::Widths;
+use crate::ids::ObjectMap;
 use crate::runtime::Pressure;
 use crate::{Addr, Bytes, ObjectId, SiteId, Stream};
 
@@ -31,7 +32,7 @@ const PARKED: Addr = Addr(NOWHERE - 512);
 pub(crate) struct StorageTable {
     /// The object at each address, with its block's serial number if it may still be claimed.
     pub at_address: FxHashMap<Addr, (ObjectId, Option<u64>)>,
-    pub claims: FxHashMap<ObjectId, Claim>,
+    pub claims: ObjectMap<Claim>,
     /// The saved storages that are not parked, each with how many of its references are holds.
     pub reachable: Reachable<(UserCounter, u32)>,
     /// How many claims have holds.

@@ -156,7 +156,7 @@ impl RunningPass {
     /// Whether an object that has just been saved may have to be dropped. `known_peak` is the highest
     /// demand that earlier passes point to.
     pub fn wants_recipe(&self, slot: usize, known_peak: Bytes, view: &View<'_>) -> bool {
-        let is_doubtful = |(peak, _)| peak + view.capacity() / DOUBT > view.usable();
+        let is_doubtful = |(peak, _)| !view.holds(peak + view.capacity() / DOUBT);
         match &self.course {
             Some(course) if course.known.exact => course.plan.dropped_slots.contains_key(&slot),
             // It may be saved again before its first gap.
@@ -204,8 +204,10 @@ impl RunningPass {
         let (gap, was_fetched) = (self.gap(slot), self.recorder.record.slots[slot].was_fetched);
         let is_predicted = self.is_predicted(slot);
         let is_too_much = |(peak, below): (Bytes, Bytes)| {
-            let limit = view.usable().saturating_sub(self.headroom * PREDICTED_HEADROOMS);
-            peak + self.headroom > view.usable() && peak > limit + below
+            let left = peak.saturating_sub(below);
+            left > Bytes::ZERO
+                && !view.holds(peak + self.headroom)
+                && !view.holds(left + self.headroom * PREDICTED_HEADROOMS)
         };
         if is_predicted && !self.outlook(gap..=gap).is_some_and(is_too_much) {
             return;

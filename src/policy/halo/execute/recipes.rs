@@ -5,8 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use rustc_hash::FxHashMap;
-
+use crate::ids::ObjectMap;
 use crate::policy::View;
 use crate::policy::halo::plan::{EXPOSED_COPY, LONGEST_CHAIN};
 use crate::policy::recompute::Quote;
@@ -26,7 +25,7 @@ struct Saved {
 
 #[derive(Default)]
 pub(super) struct Recipes {
-    saved: FxHashMap<ObjectId, Saved>,
+    saved: ObjectMap<Saved>,
     /// The objects that could be dropped, cheapest first and then oldest first.
     candidates: BTreeSet<(u32, ObjectId)>,
     total: Bytes,

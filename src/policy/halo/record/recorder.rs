@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, Hash};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::pass_record::{Gap, Habit, Name, PassRecord, Signature, Slot};
+use crate::ids::ObjectMap;
 use crate::policy::{Object, View};
 use crate::{Bytes, Kind, ObjectId, SiteId};
 
@@ -14,7 +15,7 @@ pub(crate) struct PassRecorder {
     began: u64,
     /// The object in each slot.
     pub objects: Vec<ObjectId>,
-    slots: FxHashMap<ObjectId, usize>,
+    slots: ObjectMap<usize>,
     /// For each slot that is out of use, where and when that began.
     idle_since: Vec<Option<(usize, u64)>>,
     pub demand: Bytes,

@@ -102,7 +102,7 @@ impl State {
 
     /// Evicts until any requests that add up to `room` would fit. False if they would not.
     pub fn keep_free(&mut self, room: Bytes, need: Need, at: &mut At<'_>) -> Result<bool> {
-        while room > Bytes::ZERO && self.fast.assured_room() < room {
+        while room > Bytes::ZERO && !self.fast.has_room_for(room) {
             if !self.evict_one(need, at)? {
                 return Ok(false);
             }
