@@ -48,6 +48,7 @@ pub(crate) struct Object {
     /// Whether its owner could rebuild it. Once dropped it has no block.
     pub may_drop: bool,
     pub role: Role,
+    pub groups: Groups,
 }
 
 /// On whose behalf an object is in use. Only the job's uses are announced and traced.
@@ -102,6 +103,7 @@ impl Object {
             was_fetched: false,
             may_drop: false,
             role: Role::Job,
+            groups: Groups { movable: false, switchable: false, bound: false },
             heat,
             other_streams,
         } = self
@@ -142,6 +144,14 @@ impl Object {
     }
 }
 
+/// The groups that an object is in, so that only a change has to search one.
+#[derive(Default)]
+pub(crate) struct Groups {
+    movable: bool,
+    switchable: bool,
+    bound: bool,
+}
+
 /// Some objects, and their bytes.
 #[derive(Default)]
 pub(crate) struct Group {
@@ -150,11 +160,12 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    fn set(&mut self, id: ObjectId, size: Bytes, is_member: bool) {
-        if is_member && self.ids.insert(id) {
-            self.bytes += size;
-        } else if !is_member && self.ids.remove(&id) {
-            self.bytes -= size;
+    #[inline]
+    fn set(&mut self, id: ObjectId, size: Bytes, was_member: &mut bool, is_member: bool) {
+        match (std::mem::replace(was_member, is_member), is_member) {
+            (false, true) if self.ids.insert(id) => self.bytes += size,
+            (true, false) if self.ids.remove(&id) => self.bytes -= size,
+            _ => {}
         }
     }
 }
@@ -226,36 +237,27 @@ impl Objects {
 
     #[inline]
     pub fn remove(&mut self, id: ObjectId) -> Result<Box<Object>> {
-        let object = self.table.remove(&id).ok_or_else(|| gone(id))?;
-        let is_extent = object.fast.as_ref().is_some_and(Block::is_extent);
-        if object.parked.is_some() || object.binding.is_some() || is_extent {
-            for group in [&mut self.movable, &mut self.switchable, &mut self.bound] {
-                group.set(id, object.size, false);
-            }
-        }
+        let mut object = self.table.remove(&id).ok_or_else(|| gone(id))?;
+        let Object { size, groups, .. } = &mut *object;
+        self.movable.set(id, *size, &mut groups.movable, false);
+        self.switchable.set(id, *size, &mut groups.switchable, false);
+        self.bound.set(id, *size, &mut groups.bound, false);
         Ok(object)
     }
 
     /// Updates the groups that an object is in. Call it when its idleness, binding or fast block changes.
     pub fn reindex(&mut self, id: ObjectId) {
-        let object = &self.table[&id];
+        let object = self.table.get_mut(&id).expect("the object is alive");
         let is_free = object.is_idle() || object.fast.as_ref().is_some_and(Block::is_extent);
         let may_leave = is_free && object.fast.is_some() && object.pin != Some(Tier::Fast);
-        if object.binding.is_some() {
-            self.movable.set(id, object.size, false);
-            self.bound.set(id, object.size, true);
-            self.switchable.set(id, object.size, may_leave);
-        } else {
-            self.movable.set(id, object.size, may_leave);
-        }
+        let (size, is_bound, groups) = (object.size, object.binding.is_some(), &mut object.groups);
+        self.movable.set(id, size, &mut groups.movable, may_leave && !is_bound);
+        self.switchable.set(id, size, &mut groups.switchable, may_leave && is_bound);
+        self.bound.set(id, size, &mut groups.bound, is_bound);
     }
 
     pub fn unbind(&mut self, id: ObjectId) -> Result<()> {
-        let object = self.get_mut(id)?;
-        let size = object.size;
-        object.binding = None;
-        self.bound.set(id, size, false);
-        self.switchable.set(id, size, false);
+        self.get_mut(id)?.binding = None;
         self.reindex(id);
         Ok(())
     }

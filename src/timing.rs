@@ -24,6 +24,8 @@ const MOST_HEAD_STARTS: u32 = 128;
 /// For this long after the stream has run dry, its queue is too short to be full. Later the host
 /// may be waiting for room there, so its time doesn't count.
 const SHORT_QUEUE: Duration = Duration::from_millis(20);
+/// What the host's pace in one pass weighs a pass later.
+const HOST_DECAY: f64 = 0.25;
 
 /// The seconds that some work takes the device to do, and the host to queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -36,6 +38,12 @@ impl Cost {
     /// The smaller of each time.
     pub(crate) fn min(self, other: Self) -> Self {
         Self { device: self.device.min(other.device), host: self.host.min(other.host) }
+    }
+
+    /// The host's time in a measurement. Any beyond a head start was spent waiting for earlier work.
+    fn host_time(self) -> f64 {
+        let most = self.device + HEAD_START.as_secs_f64();
+        if self.host.is_finite() { self.host.min(most) } else { 0.0 }
     }
 }
 
@@ -74,6 +82,8 @@ pub(crate) struct Timer {
     /// The pieces of work whose laps have not been read yet, each with the host's seconds.
     unread: VecDeque<(Work, Laps, f64)>,
     best: FxHashMap<Work, Cost>,
+    /// The host's seconds in the recent laps, and what they would have been at each one's best.
+    host_sums: (f64, f64),
     /// Bumped whenever a new measurement is read, since that could change a time.
     pub edition: u64,
 }
@@ -86,6 +96,7 @@ impl Timer {
             Default::default();
         Self {
             operators: 0,
+            host_sums: (0.0, 0.0),
             is_backward,
             host,
             began,
@@ -185,21 +196,30 @@ impl Timer {
 
     /// Takes in the times of the work that has finished.
     pub fn read(&mut self) {
+        let mut decay = HOST_DECAY;
         while let Some((work, laps, host)) = self.unread.front()
             && let Some(device) = laps.iter().map(|lap| lap.seconds()).sum::<Option<f64>>()
         {
             let cost = Cost { device, host: *host };
             let best = self.best.entry(*work).or_insert(cost);
             *best = best.min(cost);
+            if host.is_finite() {
+                let (weight, (all, least)) = (std::mem::replace(&mut decay, 1.0), self.host_sums);
+                self.host_sums =
+                    (all * weight + cost.host_time(), least * weight + best.host_time());
+            }
             self.unread.pop_front();
             self.edition += 1;
         }
     }
 
     pub fn cost(&self, work: Work) -> Option<Cost> {
-        let &Cost { device, host } = self.best.get(&work)?;
-        // Any host time beyond this was spent waiting for earlier work.
-        let most = device + HEAD_START.as_secs_f64();
-        Some(Cost { device, host: if host.is_finite() { host.min(most) } else { 0.0 } })
+        self.best.get(&work).map(|best| Cost { host: best.host_time(), ..*best })
+    }
+
+    /// How many times longer than at its best the host has taken of late.
+    pub fn host_pace(&self) -> f64 {
+        let (all, least) = self.host_sums;
+        if least > 0.0 { (all / least).max(1.0) } else { 1.0 }
     }
 }

@@ -14,11 +14,15 @@ pub(super) struct Place(usize, usize);
 
 /// The set. It always has an array, which can be empty only if it is the only one. A pair is packed into
 /// one number, which compares without a branch.
-pub(super) struct Sorted(Vec<Vec<u128>>);
+pub(super) struct Sorted {
+    arrays: Vec<Vec<u128>>,
+    /// The last item of each array but the last, so that a search reads only one array.
+    bounds: Vec<u128>,
+}
 
 impl Default for Sorted {
     fn default() -> Self {
-        Self(vec![Vec::new()])
+        Self { arrays: vec![Vec::new()], bounds: Vec::new() }
     }
 }
 
@@ -26,44 +30,45 @@ impl Sorted {
     /// The place of the first item that is not below `pair`.
     #[inline]
     pub fn find(&self, pair: Pair) -> Place {
-        let (key, closed) = (pack(pair), &self.0[..self.0.len() - 1]);
-        let array = closed.partition_point(|items| items[items.len() - 1] < key);
-        Place(array, self.0[array].partition_point(|&item| item < key))
+        let key = pack(pair);
+        let array = self.bounds.partition_point(|&bound| bound < key);
+        Place(array, self.arrays[array].partition_point(|&item| item < key))
     }
 
     #[inline]
     pub fn get(&self, Place(array, index): Place) -> Option<Pair> {
-        self.0[array].get(index).copied().map(unpack)
+        self.arrays[array].get(index).copied().map(unpack)
     }
 
     #[inline]
     pub fn before(&self, Place(array, index): Place) -> Option<(Place, Pair)> {
         let place = match index.checked_sub(1) {
             Some(index) => Place(array, index),
-            None => Place(array.checked_sub(1)?, self.0[array - 1].len() - 1),
+            None => Place(array.checked_sub(1)?, self.arrays[array - 1].len() - 1),
         };
         Some((place, self.get(place)?))
     }
 
     /// The items from `place` on.
     pub fn from(&self, Place(array, index): Place) -> impl DoubleEndedIterator<Item = Pair> {
-        let later = self.0[array + 1..].iter().flatten();
-        self.0[array][index..].iter().chain(later).copied().map(unpack)
+        let later = self.arrays[array + 1..].iter().flatten();
+        self.arrays[array][index..].iter().chain(later).copied().map(unpack)
     }
 
     /// Replaces an item with one that has the same neighbours.
     #[inline]
     pub fn set(&mut self, Place(array, index): Place, pair: Pair) {
-        self.0[array][index] = pack(pair);
+        self.arrays[array][index] = pack(pair);
+        self.update_bound(array);
     }
 
     /// Replaces an item with any other.
     #[inline]
     pub fn replace(&mut self, place @ Place(array, index): Place, pair: Pair) {
-        let (items, key) = (&mut self.0[array], pack(pair));
+        let (items, key) = (&mut self.arrays[array], pack(pair));
         let follows = if index > 0 { items[index - 1] < key } else { array == 0 || items[0] < key };
         let precedes = items.get(index + 1).map(|&next| key < next);
-        if follows && precedes.unwrap_or(key < items[index] || array + 1 == self.0.len()) {
+        if follows && precedes.unwrap_or(key < items[index] || array + 1 == self.arrays.len()) {
             self.set(place, pair);
         } else {
             self.relocate(place, pair);
@@ -79,19 +84,30 @@ impl Sorted {
     /// Inserts a pair at the place where [`find`](Self::find) says that it belongs.
     #[inline]
     pub fn insert(&mut self, Place(array, index): Place, pair: Pair) {
-        let items = &mut self.0[array];
+        let items = &mut self.arrays[array];
         items.insert(index, pack(pair));
         if items.len() > LONGEST {
             let upper = items.split_off(LONGEST / 2);
-            self.0.insert(array + 1, upper);
+            self.bounds.insert(array, items[items.len() - 1]);
+            self.arrays.insert(array + 1, upper);
         }
     }
 
     #[inline]
     pub fn remove(&mut self, Place(array, index): Place) {
-        self.0[array].remove(index);
-        if self.0[array].is_empty() && self.0.len() > 1 {
-            self.0.remove(array);
+        self.arrays[array].remove(index);
+        if self.arrays[array].is_empty() && self.arrays.len() > 1 {
+            self.arrays.remove(array);
+            self.bounds.remove(array.min(self.bounds.len() - 1));
+        } else {
+            self.update_bound(array);
+        }
+    }
+
+    #[inline]
+    fn update_bound(&mut self, array: usize) {
+        if let Some(bound) = self.bounds.get_mut(array) {
+            *bound = self.arrays[array][self.arrays[array].len() - 1];
         }
     }
 }

@@ -29,6 +29,7 @@ impl State {
         let outcomes: Vec<_> = more.iter().map(|&id| self.enlist(id, at)).collect();
         outcomes.into_iter().collect::<Result<()>>()?;
         if at.owner.is_some() && !at.can_switch() {
+            self.crossings.was_interrupted |= self.objects.switchable.bytes >= size;
             let interrupted = &mut self.switching.interrupted;
             *interrupted = (*interrupted + size).min(self.fast.capacity() / 4);
             return Ok(false);

@@ -42,6 +42,8 @@ pub(super) struct Crossings {
     latest: Operator,
     largest: Operator,
     fixed: Bytes,
+    /// Whether a request found no room only because nothing could be switched just then.
+    pub was_interrupted: bool,
 }
 
 #[derive(Clone, Default)]
@@ -187,6 +189,7 @@ impl State {
         let (cause, cure) = reason.explain(&Circumstances {
             capacity: self.fast.capacity(),
             can_grow: self.can_grow(),
+            was_interrupted: rounds.clone().any(|round| round.was_interrupted),
             policy: &self.policy_name,
             largest_operator: most(|round| round.largest.bytes()),
             fixed: most(|round| round.fixed).min(self.fast.capacity()),

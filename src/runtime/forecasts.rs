@@ -3,17 +3,22 @@
 use std::time::Duration;
 
 use super::State;
-use crate::Forecast;
+use crate::heap::Release;
+use crate::{Bytes, Forecast, Result, Stream};
 
 /// How many of the first steps are timed. By the last, any bound objects have had a whole pass.
 const TIMED_STEPS: u64 = 3;
 /// How many of the first passes are timed, in a job that marks no steps.
 const MOST_TIMED_PASSES: u64 = 64;
+/// The link is timed with so many copies of this size.
+const PROBES: usize = 3;
+const PROBE: Bytes = Bytes::mib(64);
 
 #[derive(Default)]
 pub(super) struct Forecasts {
     /// Whether this pass has found new recipes, so that its kind is new and the next is timed.
     pub had_new_recipes: bool,
+    has_probed: bool,
     /// The sum of the forecasts of this step's passes so far, or `None` if one of them had none.
     passes: Option<Forecast>,
     pub latest_step: Option<Forecast>,
@@ -38,6 +43,39 @@ impl State {
         let latest = so_far - std::mem::replace(&mut self.forecasts.remapped, so_far);
         self.forecasts.remapping =
             if self.objects.bound.ids.is_empty() { Duration::ZERO } else { latest };
+    }
+
+    /// Times the link before a GPU's first plan, if no copy has yet. Otherwise the second would differ.
+    pub(super) fn learn_the_link(&mut self, stream: Stream) -> Result<()> {
+        let is_due = self.pass.has_overflowed
+            && self.engine.outbound.bytes == Bytes::ZERO
+            && self.backend.spec().kind == "cuda"
+            && self.policy.wants_times()
+            && self.fast.capacity() > PROBE * 16
+            && !self.graphs.is_capturing();
+        if is_due && !std::mem::replace(&mut self.forecasts.has_probed, true) {
+            self.timer.pause();
+            self.time_the_link(stream)?;
+        }
+        self.pass.link = self.engine.outbound.speed();
+        Ok(())
+    }
+
+    /// Copies some of `stream`'s free memory out, and waits for that.
+    pub(super) fn time_the_link(&mut self, stream: Stream) -> Result<()> {
+        let (size, lane) = (PROBE.min(self.fast.capacity() / 2), self.engine.outbound.stream);
+        let Some(to) = self.slow.allocate(size, lane, &mut self.order)? else { return Ok(()) };
+        let (from, found) = match self.fast.allocate(size, stream, &mut self.order) {
+            Ok(from) => (from, Ok(())),
+            Err(error) => (None, Err(error)),
+        };
+        let (after, before) = ([self.order.mark(stream)], self.engine.outbound.bytes);
+        let copy = |from| self.engine.outbound.copy(from, &to, &after, &mut self.order).map(drop);
+        let copied = from.iter().cycle().take(PROBES).try_for_each(copy);
+        self.engine.outbound.bytes = before;
+        let drained = self.order.drain(lane);
+        self.free_blocks(from, Some(to), Release::To(stream));
+        found.and(copied).and(drained)
     }
 
     #[inline]

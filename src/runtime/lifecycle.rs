@@ -133,7 +133,7 @@ impl State {
     pub(super) fn begin_pass(&mut self, stream: Stream) -> Result<()> {
         (self.pass.is_open, self.pass.began) = (true, self.clock);
         let checked = self.relax_capture().and_then(|_relaxed| self.fast.recheck_capacity());
-        self.pass.link = self.engine.outbound.speed();
+        let checked = checked.and(self.learn_the_link(stream));
         self.time_pass();
         self.notify(Event::PassBegan, stream).and(checked)
     }

@@ -5,36 +5,19 @@
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 use super::Runtime;
-use crate::heap::Release;
 use crate::policy::Need;
 use crate::stats::curve::Curve;
 use crate::{Bytes, Result};
 
 /// A survey sizes its tiles and pieces for a budget of the job's need divided by this.
 const SHORTAGE: u64 = 4;
-const PROBE: Bytes = Bytes::mib(64);
-const PROBES: usize = 3;
 
 impl Runtime {
     /// Starts a survey. Call it before any allocation of the job's.
     pub(crate) fn begin_survey(&self) -> Result<()> {
-        self.time_the_link()?;
-        let pass = &mut self.state.lock().pass;
-        (pass.is_survey, pass.has_overflowed) = (true, true);
-        Ok(())
-    }
-
-    fn time_the_link(&self) -> Result<()> {
         let state = &mut *self.state.lock();
-        let (size, stream) = (PROBE.min(state.fast.capacity() / 2), state.engine.outbound.stream);
-        let Some(to) = state.slow.allocate(size, stream, &mut state.order)? else { return Ok(()) };
-        let from = state.fast.allocate(size, stream, &mut state.order)?;
-        for from in from.iter().cycle().take(PROBES) {
-            state.engine.outbound.copy(from, &to, &[], &mut state.order)?;
-        }
-        state.engine.outbound.bytes = Bytes::ZERO;
-        state.order.drain(stream)?;
-        state.free_blocks(from, Some(to), Release::To(stream));
+        state.time_the_link(state.engine.outbound.stream)?;
+        (state.pass.is_survey, state.pass.has_overflowed) = (true, true);
         Ok(())
     }
 

@@ -74,6 +74,8 @@ pub(crate) struct Circumstances<'a> {
     pub capacity: Bytes,
     /// Whether the card has room for a larger budget.
     pub can_grow: bool,
+    /// Whether other tensors could have made room, at another moment.
+    pub was_interrupted: bool,
     pub policy: &'a str,
     /// The most that one operator has read and made.
     pub largest_operator: Bytes,
@@ -86,7 +88,8 @@ impl Reason {
     pub fn explain(self, job: &Circumstances<'_>) -> (String, String) {
         let &Circumstances { capacity, policy, largest_operator, fixed, .. } = job;
         let or_raise = if job.can_grow { ", or raise --budget" } else { "" };
-        let is_crowded = fixed > capacity / 4 && largest_operator < capacity;
+        let is_crowded =
+            fixed > capacity / 4 && largest_operator < capacity && !job.was_interrupted;
         let keep_addresses = format!(
             "Delete those that are not needed, make the others after halomem has started, and take \
              the addresses of fewer (an extension can register its functions with torch.library)\
@@ -112,14 +115,19 @@ impl Reason {
                 format!("The policy {policy} leaves them there."),
                 format!("Use the policy halo{or_raise}."),
             ),
-            Self::NoRoom if largest_operator * 2 < capacity => (
-                format!(
-                    "No operator needs more than {largest_operator} of the budget of {capacity}, but the \
+            Self::NoRoom
+                if largest_operator * 2 < capacity
+                    || (job.was_interrupted && largest_operator < capacity) =>
+            {
+                (
+                    format!(
+                        "No operator needs more than {largest_operator} of the budget of {capacity}, but the \
                      other tensors could not leave just then. That happens inside a C++ extension, and \
                      while collectives or other threads use them."
-                ),
-                format!("Make fewer or smaller such calls{or_raise}."),
-            ),
+                    ),
+                    format!("Make fewer or smaller such calls{or_raise}."),
+                )
+            }
             Self::NoRoom => (
                 format!(
                     "One operator needs {largest_operator} at once, beside what else is in use, and \
@@ -203,14 +211,23 @@ impl Recent {
 mod tests {
     use super::*;
 
+    fn cause(largest_operator: u64, fixed: u64, was_interrupted: bool) -> String {
+        let [capacity, largest_operator, fixed] = [9, largest_operator, fixed].map(Bytes::mib);
+        let (can_grow, policy) = (true, "halo");
+        let job =
+            Circumstances { capacity, can_grow, was_interrupted, policy, largest_operator, fixed };
+        Reason::NoRoom.explain(&job).0
+    }
+
     #[test]
     fn only_an_operator_that_takes_much_of_the_budget_is_blamed_for_a_spill() {
-        let cause = |mib| {
-            let (capacity, fixed, largest_operator) = (Bytes::mib(9), Bytes::ZERO, Bytes::mib(mib));
-            let job =
-                Circumstances { capacity, can_grow: true, policy: "halo", largest_operator, fixed };
-            Reason::NoRoom.explain(&job).0
-        };
-        assert!(cause(2).contains("could not leave") && cause(8).starts_with("One operator needs"));
+        assert!(cause(2, 0, false).contains("could not leave"));
+        assert!(cause(8, 0, false).starts_with("One operator needs"));
+    }
+
+    #[test]
+    fn fixed_tensors_are_not_blamed_where_others_could_have_left() {
+        assert!(cause(2, 4, false).contains("can't move"));
+        assert!(cause(2, 4, true).contains("could not leave"));
     }
 }

@@ -260,8 +260,8 @@ impl KernelHeap {
         self.runtime.wait_for_all_work(stream)?;
         let table = self.layout.heats(self.server().base());
         let mut counts = vec![0; table.len.usize()];
-        self.read_pages(table.start, &mut counts, self.stream)?;
-        self.write_pages(table.start, &vec![0; counts.len()], self.stream)?;
+        self.runtime.backend().read(table.start, &mut counts, self.stream)?;
+        self.runtime.backend().write(&vec![0; counts.len()], table.start, self.stream)?;
         let mut server = self.server();
         if server.space.frames.fast.0 < server.space.frames.held.current {
             server.recall_spares();

@@ -2,11 +2,15 @@
 //!
 //! An extension can read a tensor's address through `const_data_ptr()`, which nothing reports, and
 //! then allocate before it launches its kernel. So no storage is switched beneath one.
+//!
+//! Most get their tensors through pybind11, which tells us of each. Of any other, a *blind* one, we know
+//! only that it is being called. It may then take the address of any storage.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
@@ -20,6 +24,8 @@ const TENSORS: [&str; 2] = ["2at6Tensor", "TensorImpl"];
 const UNWRAPPING: [&str; 3] = ["THPVariable", "type_casterIN2at6Tensor", "registerCustomClass"];
 const DEFINING: [&str; 2] = ["5torch7Library", "17RegisterOperators"];
 const UNWRAPPING_AN_ARGUMENT: &str = "type_casterIN2at6TensorEvE4loadENS_6handleEb";
+/// Only code that unwraps tensors by itself needs their Python class.
+const CHECKING_A_TENSOR: &str = "THPVariableClass";
 /// The folders of PyTorch's own packages. Their operators read nothing but their arguments, which are
 /// watched, so they are no extensions unless they take tensors past the dispatcher.
 const SIBLINGS: [&str; 3] = ["/torchvision", "/torchaudio/lib", "/torchao"];
@@ -35,10 +41,22 @@ struct Extensions {
     loads: u64,
     code: Vec<Range<usize>>,
     has_plain: bool,
+    /// The paths of the blind ones.
+    blind: Vec<String>,
 }
 
-static EXTENSIONS: Mutex<Extensions> =
-    Mutex::new(Extensions { trusted: Vec::new(), loads: 0, code: Vec::new(), has_plain: false });
+static EXTENSIONS: Mutex<Extensions> = Mutex::new(Extensions {
+    trusted: Vec::new(),
+    loads: 0,
+    code: Vec::new(),
+    has_plain: false,
+    blind: Vec::new(),
+});
+/// The calls into blind extensions that are running, and those of them that are this thread's.
+static BLIND_CALLS: AtomicUsize = AtomicUsize::new(0);
+thread_local! {
+    static OWN_BLIND_CALLS: Cell<usize> = const { Cell::new(0) };
+}
 
 /// Says that the library at this path, or any beneath it, does not count as an extension.
 pub(crate) fn trust(path: PathBuf) {
@@ -57,6 +75,31 @@ pub(super) fn are_any_plain() -> bool {
     let extensions = &mut *EXTENSIONS.lock();
     extensions.look();
     extensions.has_plain
+}
+
+pub(crate) fn blind() -> Vec<String> {
+    let extensions = &mut *EXTENSIONS.lock();
+    extensions.look();
+    extensions.blind.clone()
+}
+
+/// Counts a call into a blind extension, which runs on this thread if it `is_own`, and never ends otherwise.
+pub(super) fn begin_blind_call(is_own: bool) {
+    OWN_BLIND_CALLS.set(OWN_BLIND_CALLS.get() + usize::from(is_own));
+    BLIND_CALLS.fetch_add(1, Ordering::Relaxed);
+}
+
+pub(crate) fn end_blind_call() {
+    BLIND_CALLS.fetch_sub(1, Ordering::Release);
+    OWN_BLIND_CALLS.set(OWN_BLIND_CALLS.get() - 1);
+}
+
+/// Whether a blind extension may be running on another thread. One that begins later takes each storage
+/// table's lock first.
+#[inline]
+pub(super) fn is_running_elsewhere() -> bool {
+    let calls = BLIND_CALLS.load(Ordering::Acquire);
+    calls > 0 && calls > OWN_BLIND_CALLS.get()
 }
 
 /// Whether an extension's code is on this thread's stack. Unwinds only if one has been loaded.
@@ -81,6 +124,7 @@ impl Extensions {
             return;
         }
         self.code.clear();
+        self.blind.clear();
         libraries::for_each(&mut |library| {
             if (library.needs("libtorch") || library.needs("libc10")) && !self.trusts(library) {
                 let names = String::from_utf8_lossy(library.names());
@@ -88,6 +132,9 @@ impl Extensions {
                 let is_plain = has(&UNWRAPPING) || (has(&TENSORS) && !has(&DEFINING));
                 let path = library.path().to_string_lossy();
                 let (folder, _) = path.rsplit_once('/').unwrap_or_default();
+                if is_plain && (has(&[CHECKING_A_TENSOR]) || !has(&[UNWRAPPING_AN_ARGUMENT])) {
+                    self.blind.push(path.to_string());
+                }
                 if is_plain || !SIBLINGS.iter().any(|it| folder.ends_with(it)) {
                     self.has_plain |= is_plain;
                     self.code.extend(library.segments(libc::PT_LOAD));

@@ -17,7 +17,7 @@ use super::recording::{self, Inputs, Recorded, Use};
 use super::storage::Storage;
 use super::storage_table::Claim;
 use super::table::{Access, Operand};
-use super::{binding, blocks, claims};
+use super::{binding, blocks, claims, extensions};
 use crate::error::tell;
 use crate::{Addr, Bytes, ObjectId, Result};
 
@@ -249,6 +249,20 @@ pub(crate) fn hand_to_extension(context: u64) -> Result<()> {
     if is_shared { expose(context) } else { Ok(()) }
 }
 
+/// Says that a blind extension is being called, as in `extensions::begin_blind_call`. It could take the
+/// address of a storage unseen while another thread's operator has that disarmed, so those are fixed.
+pub(crate) fn begin_blind_call(is_own: bool) -> Result<()> {
+    extensions::begin_blind_call(is_own);
+    process::open_devices().try_for_each(|device| {
+        let storages = device.storages.lock();
+        let disarmed = storages.claims.iter().filter(|(_, claim)| claim.users > claim.served);
+        let mut ids: Vec<ObjectId> = disarmed.map(|(&id, _)| id).collect();
+        drop(storages);
+        ids.retain(|&id| !is_borrowed(device, id));
+        ids.into_iter().try_for_each(|id| device.fix(id, false))
+    })
+}
+
 impl Device {
     /// Tells the runtime an operator's operands, once those that can be brought in have been.
     fn note_operands(&self, operands: &[Operand], line: Option<Line>) {
@@ -298,6 +312,10 @@ impl Running {
         if wanted.iter().any(|it| storages.is_away(it.1)) {
             let fetch = || wanted.iter().try_for_each(|it| device.take_back(it.1, stream));
             MutexGuard::unlocked(&mut storages, fetch)?;
+        }
+        if extensions::is_running_elsewhere() {
+            let fix = || wanted.iter().try_for_each(|it| device.fix(it.1, false));
+            MutexGuard::unlocked(&mut storages, fix)?;
         }
         let mut large = SmallVec::<[(ObjectId, bool); 8]>::new();
         for &(_, id, access) in wanted {

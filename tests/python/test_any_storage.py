@@ -1,6 +1,7 @@
 """Whatever a tensor is for and whoever made it, it moves, and the job settles into a plan."""
 
 import copy
+import functools
 import io
 import sys
 import threading
@@ -295,9 +296,10 @@ def on_another_thread(work):
         return pool.submit(work).result()
 
 
-def test_an_extension_takes_an_address_during_another_threads_operator(heavy):
+@pytest.mark.parametrize("kind", ["pybind", "by_hand", "plain"])
+def test_an_extension_takes_an_address_during_another_threads_operator(heavy, kind):
     def job():
-        theirs, addresses = extension.pybind(), []
+        theirs, addresses = extension if kind == "plain" else extension.module(kind), []
         model, idle = heavy.model(), heavy.batch(heavy.width)
         optimizer = torch.optim.AdamW(model.parameters())
 
@@ -312,13 +314,33 @@ def test_an_extension_takes_an_address_during_another_threads_operator(heavy):
         assert [idle.data_ptr()] == addresses
         return idle
 
-    extension.pybind_library()
+    extension.library() if kind == "plain" else extension.module_library(kind)
+    heavy.like_stock(job)
+
+
+def test_nothing_moves_beneath_another_threads_extension_that_unwraps_by_itself(heavy):
+    def job():
+        theirs, model = extension.module("by_hand"), heavy.model()
+        heavy.train(model, torch.optim.SGD(model.parameters(), 0.1), 1)
+        weight, other = model[-1][0].weight, model[-2][0].weight
+        model[-2:](heavy.batch()).detach()
+        address_of = functools.partial(theirs.with_constant_address, weight, int)
+
+        def crowd(before):
+            on_another_thread(lambda: [heavy.batch(heavy.width) for _ in range(30)] + [other.sum()])
+            return before == address_of()
+
+        assert theirs.with_constant_address(weight, crowd)
+        assert not _native.open_devices() or [*map(_native.can_move, (weight, other))] == [1, 0]
+        return model.state_dict()
+
+    extension.module_library("by_hand")
     heavy.like_stock(job)
 
 
 def test_an_extensions_argument_moves_until_a_second_thread_uses_it(heavy):
     def job():
-        theirs, model = extension.pybind(), heavy.model()
+        theirs, model = extension.module("pybind"), heavy.model()
         heavy.train(model, torch.optim.SGD(model.parameters(), 0.1))
         weights = [block[0].weight for block in model[:4]]
         theirs.constant_address_of(weights[0])
@@ -331,7 +353,7 @@ def test_an_extensions_argument_moves_until_a_second_thread_uses_it(heavy):
         assert not _native.open_devices() or [*map(_native.can_move, weights)] == moves
         return model.state_dict()
 
-    extension.pybind_library()
+    extension.module_library("pybind")
     heavy.like_stock(job)
 
 

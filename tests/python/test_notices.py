@@ -105,6 +105,12 @@ def test_sigterm_gets_the_summary_and_ends_the_job_where_it_is(tmp_path):
     assert (tmp_path / "job.txt").read_text().startswith("halomem report: 8 steps")
 
 
+def test_sigterm_gets_the_summary_once_the_script_has_taken_its_handler_away(tmp_path):
+    before = "import signal, time; signal.signal(15, signal.signal(15, lambda *_: sys.exit(7)))"
+    result = run(tmp_path, before=before, after="os.kill(os.getpid(), 15); time.sleep(60)")
+    assert result.returncode == -15 and result.stderr.count("halomem: 8 steps under") == 1
+
+
 def test_the_scripts_own_handler_of_sigterm_has_its_way(tmp_path):
     before = "import signal; signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))"
     result = run(tmp_path, before=before, after="os.kill(os.getpid(), signal.SIGTERM)")

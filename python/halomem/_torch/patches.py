@@ -10,7 +10,16 @@ from typing import Any
 import torch
 from halomem import _gloo, _native, _ranks
 from halomem._imports import after_import
-from halomem._torch import borrowers, checkpoints, compiled, hook_stack, launches, lists, loading
+from halomem._torch import (
+    borrowers,
+    checkpoints,
+    compiled,
+    extensions,
+    hook_stack,
+    launches,
+    lists,
+    loading,
+)
 
 _Wrap = Callable[[Any], Any]
 
@@ -54,8 +63,11 @@ _TABLE: dict[_Wrap, str] = {
     borrowers.settler: """
         torch.cuda.graphs CUDAGraph.capture_begin
         ctypes CDLL.__init__
+        importlib.machinery ExtensionFileLoader.create_module
     """,
-    borrowers.loader: "importlib.machinery ExtensionFileLoader.create_module",
+    extensions.covering_modules: "importlib.machinery ExtensionFileLoader.exec_module",
+    extensions.covering_symbols: "ctypes CDLL.__getitem__",
+    extensions.counting_threads: "threading Thread.start",
     loading.without_warm_up: """
         transformers.modeling_utils caching_allocator_warmup
         diffusers.models.model_loading_utils _caching_allocator_warmup
@@ -102,7 +114,7 @@ _undoing: list[Callable[[], None]] | None = None
 def install(backend: str) -> None:
     global _undoing
     _undoing = [_native.unwrap_builtins]
-    _native.watch_extensions()
+    extensions.cover(*sys.modules.values())
     for owner, builtins in _BUILTINS.items():
         for name in builtins.split():
             _native.wrap_builtin(owner, name, False)

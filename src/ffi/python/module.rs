@@ -63,7 +63,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         HalomemError,
-        arguments::watch_extensions,
+        arguments::{assume_blind_calls, call_blind, watch_extensions},
         borrowing::{call_kernel, call_reader, fix_in_fast},
         builtins::{unwrap_builtins, wrap_builtin},
         compiled::{call_allocator, call_graph},
@@ -147,6 +147,7 @@ mod _native {
 
     #[pyfunction]
     fn step(py: Python<'_>) -> Result<()> {
+        terminating::handle_unless_handled();
         py.detach(|| guarded(steps::end))
     }
 

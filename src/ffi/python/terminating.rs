@@ -7,7 +7,7 @@ use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::io::Write;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::{Once, mpsc};
 use std::time::Duration;
 
@@ -38,6 +38,7 @@ static SIGNALLED: Semaphore = Semaphore(UnsafeCell::new(MaybeUninit::uninit()));
 /// The id of the process that installed the handler. A forked child has the handler but not its thread,
 /// and may be signalled before it knows of the fork.
 static OWNER: AtomicI32 = AtomicI32::new(0);
+static IS_ENDING: AtomicBool = AtomicBool::new(false);
 /// What the summary begins with. `None` for no summary.
 static HEADING: Mutex<Option<String>> = Mutex::new(None);
 
@@ -53,22 +54,32 @@ pub(super) fn summarise_on_sigterm(heading: Option<String>) -> Result<()> {
 }
 
 fn install() -> Result<()> {
-    // SAFETY: the semaphore is set up before its thread and the handler, and the actions are valid.
+    // SAFETY: the semaphore is set up before its thread and the handler.
+    unsafe { libc::sem_init(SIGNALLED.raw(), 0, 0) };
+    spawn("sigterm", wait)?;
+    OWNER.store(std::process::id() as i32, Ordering::Relaxed);
+    handle_unless_handled();
+    Ok(())
+}
+
+/// Sets our handler, unless the script has one. One that it takes away again leaves the default action.
+pub(super) fn handle_unless_handled() {
+    if OWNER.load(Ordering::Relaxed) != std::process::id() as i32
+        || IS_ENDING.load(Ordering::Relaxed)
+    {
+        return;
+    }
+    // SAFETY: the actions are valid, and the handler's thread is running.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(libc::SIGTERM, std::ptr::null(), &mut action);
-        if action.sa_sigaction != libc::SIG_DFL {
-            return Ok(());
+        if action.sa_sigaction == libc::SIG_DFL {
+            action.sa_sigaction = handle as extern "C" fn(c_int) as usize;
+            // A second signal ends the process at once.
+            action.sa_flags = libc::SA_RESTART | libc::SA_RESETHAND | libc::SA_NODEFER;
+            libc::sigaction(libc::SIGTERM, &action, std::ptr::null_mut());
         }
-        OWNER.store(libc::getpid(), Ordering::Relaxed);
-        libc::sem_init(SIGNALLED.raw(), 0, 0);
-        spawn("sigterm", wait)?;
-        action.sa_sigaction = handle as extern "C" fn(c_int) as usize;
-        // A second signal ends the process at once.
-        action.sa_flags = libc::SA_RESTART | libc::SA_RESETHAND | libc::SA_NODEFER;
-        libc::sigaction(libc::SIGTERM, &action, std::ptr::null_mut());
     }
-    Ok(())
 }
 
 extern "C" fn handle(signal: c_int) {
@@ -78,6 +89,7 @@ extern "C" fn handle(signal: c_int) {
         if libc::getpid() != OWNER.load(Ordering::Relaxed) {
             libc::raise(signal);
         } else {
+            IS_ENDING.store(true, Ordering::Relaxed);
             libc::sem_post(SIGNALLED.raw());
             libc::poll(std::ptr::null_mut(), 0, STANDSTILL_MILLISECONDS);
         }
@@ -94,8 +106,11 @@ fn wait() {
         drop(sender);
     });
     _ = done.recv_timeout(PATIENCE);
-    // SAFETY: it has no preconditions. The signal's action is the default again.
-    unsafe { libc::kill(libc::getpid(), libc::SIGTERM) };
+    // SAFETY: they have no preconditions.
+    unsafe {
+        libc::signal(libc::SIGTERM, libc::SIG_DFL);
+        libc::kill(libc::getpid(), libc::SIGTERM);
+    }
 }
 
 fn summarise() {

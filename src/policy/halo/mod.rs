@@ -207,7 +207,7 @@ impl Policy for Halo {
         }
         let Some(pass) = &mut self.pass else { return };
         // Once there are switch points, prefetches start only there.
-        let anywhere = view.bound().next().is_none();
+        let anywhere = view.objects.bound.ids.is_empty();
         match event {
             Event::PassBegan => {}
             Event::Allocated(object) => {

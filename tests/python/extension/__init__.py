@@ -33,17 +33,17 @@ def registered():
     return torch.ops.registered
 
 
-def pybind_library():
+def module_library(name):
     """Its table of imports is read-only, as hardened toolchains make it."""
     headers = f"-isystem{sysconfig.get_path('include')}"
-    return library("pybind", headers, "-ltorch_python", "-Wl,-z,relro,-z,now")
+    return library(name, headers, "-ltorch_python", "-Wl,-z,relro,-z,now")
 
 
-def pybind():
-    spec = importlib.util.spec_from_file_location("pybind", pybind_library())
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def module(name):
+    spec = importlib.util.spec_from_file_location(name, module_library(name))
+    loaded = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(loaded)
+    return loaded
 
 
 def copy_after_allocating(tensor, count):

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
+use rustc_hash::FxHashSet;
+
 use super::prefetches::Prefetches;
 use super::recipes::Recipes;
 use super::size_estimate::SizeEstimate;
@@ -31,7 +33,7 @@ pub(crate) struct RunningPass {
     pub(super) prefetches: Prefetches,
     /// The objects that the plan counts as gone but still have fast memory, in the order of their copies.
     pub(super) written: VecDeque<ObjectId>,
-    /// State that is waiting to be written back after those.
+    /// The state and frozen weights that are waiting to be written back after those.
     pub(super) backlog: Backlog<ObjectId>,
     /// The bound objects that an earlier plan left in the slow tier, and this one counts on having.
     left_out: Vec<ObjectId>,
@@ -92,9 +94,14 @@ impl RunningPass {
             .filter_map(|(slot, &id)| Some((slot, view.object(id).filter(|object| object.parked)?)))
             .collect();
         idle.sort_by_key(|(_, object)| (!object.in_slow, object.last_access));
+        let written: FxHashSet<usize> = record.writes.iter().map(|write| write.1).collect();
         for (slot, object) in idle {
             let is_planned = plan.write_backs.contains(&self.gap(slot));
-            if is_planned && plan.course.slots[slot].habit == Habit::Updated && !object.in_slow {
+            let may_wait = || match plan.course.slots[slot].habit {
+                Habit::Read => !written.contains(&slot),
+                habit => habit == Habit::Updated,
+            };
+            if is_planned && !object.in_slow && may_wait() {
                 self.backlog.push(object.id, object.size);
             } else if !is_planned && !object.in_fast && object.kind != Kind::Activation {
                 self.left_out.push(object.id);

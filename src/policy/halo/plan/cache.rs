@@ -203,6 +203,7 @@ impl PlanCache {
             base: record.base.max(base.unwrap_or_default()),
             rebuilds: rebuild_costs.rebuilds(record),
             costs,
+            host_pace: timer.host_pace(),
         };
         timed.into_iter().take(SAMPLES).map(sample).collect()
     }

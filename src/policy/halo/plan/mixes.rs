@@ -46,6 +46,9 @@ const SLOW_HOST: f64 = 1.25;
 /// and a copy that turns out not to be hidden costs ten times what it was to save.
 pub(crate) const CLEARLY_FASTER: f64 = 0.99;
 
+/// A plan that spares much host memory may be slower, down to this share of the speed.
+const NEARLY_AS_FAST: f64 = 0.97;
+
 /// The most spills counted. Any beyond have another cause, and small recipes are worth keeping.
 pub(crate) const MOST_SPILLS: u32 = 4;
 
@@ -91,7 +94,17 @@ impl Problem<'_> {
 
     fn fastest(&self) -> Plan {
         // With no times to go by, as for new sizes, no copy is known to be hidden.
-        let Some(costs) = &self.costs else { return self.plan(USUAL, 0.0) };
+        let Some(costs) = &self.costs else {
+            let usual = self.plan(USUAL, 0.0);
+            let leaner =
+                self.other_order.map(|_| self.plan(Mix { few_weights: true, ..USUAL }, 0.0));
+            eprintln!(
+                "DBG nocost {} {:?}",
+                usual.host_bytes(),
+                leaner.as_ref().map(|it| (it.host_bytes().to_string(), it.fits))
+            );
+            return leaner.filter(|leaner| spares_host(leaner, &usual)).unwrap_or(usual);
+        };
         let until_peak = costs[..self.record.peak_interval()].iter().map(|cost| cost.device).sum();
         let judged = |mix| {
             let plan = self.plan(mix, until_peak);
@@ -100,8 +113,18 @@ impl Problem<'_> {
         let best = self.search(judged);
         let leaner = self.other_order.map(|_| judged(Mix { few_weights: true, ..best.mix }));
         let is_better = |leaner: &Judged| {
-            self.beats(leaner, &best)
-                || (spares_host(&leaner.plan, &best.plan) && !self.beats(&best, leaner))
+            eprintln!(
+                "DBG {} {:?} {} / {} {:?} {} {}",
+                best.plan.host_bytes(),
+                best.forecast,
+                best.plan.prefetches.len(),
+                leaner.plan.host_bytes(),
+                leaner.forecast,
+                leaner.plan.prefetches.len(),
+                leaner.plan.fits
+            );
+            let is_near = leaner.forecast.seconds * NEARLY_AS_FAST < best.forecast.seconds;
+            self.beats(leaner, &best) || (spares_host(&leaner.plan, &best.plan) && is_near)
         };
         leaner.filter(is_better).unwrap_or(best).plan
     }

@@ -11,6 +11,9 @@ use crate::policy::halo::record::{PassRecord, Rebuild};
 use crate::stats::curve::Point;
 use crate::timing::Cost;
 
+/// The share of the host's time that goes on watching the job, as profiles show it. Stock PyTorch has none.
+const WATCHING: f64 = 0.15;
+
 /// A timed pass, which starts with a demand of `base`.
 pub(crate) struct Sample {
     pub(super) record: Arc<PassRecord>,
@@ -18,6 +21,8 @@ pub(crate) struct Sample {
     pub(super) base: Bytes,
     pub(super) rebuilds: Vec<Option<Rebuild>>,
     pub(super) costs: Vec<Cost>,
+    /// As in `Timer::host_pace`.
+    pub(super) host_pace: f64,
 }
 
 impl Sample {
@@ -46,9 +51,15 @@ pub(crate) fn point(samples: &[Sample], budget: Bytes, headroom: Bytes, link: f6
     let (mut unhindered, mut hindered) = (0.0, 0.0);
     for sample in samples {
         let peak = (sample.record.peak() + sample.base).saturating_sub(sample.record.base);
-        let seconds = |plan: &Plan| forecast(plan, &sample.costs, link, 1.0).seconds;
-        let free = seconds(&sample.plan(peak, None, link));
-        unhindered += free;
+        let at = |plan: &Plan, pace| forecast(plan, &sample.costs, link, pace).seconds;
+        let (seconds, plain) = (|plan| at(plan, sample.host_pace), sample.plan(peak, None, link));
+        let (free, stock) = (seconds(&plain), at(&plain, sample.host_pace * (1.0 - WATCHING)));
+        unhindered += stock;
+        // The runtime rests within half of its budget.
+        if peak * 2 <= budget {
+            hindered += stock;
+            continue;
+        }
         if peak + headroom <= budget {
             hindered += free;
             continue;
@@ -76,8 +87,22 @@ mod tests {
             base: Bytes::ZERO,
             rebuilds: vec![rebuild; 40],
             costs: vec![cost(0.01); 80],
+            host_pace: 1.0,
         };
         point(&[sample], Bytes(budget), Bytes::ZERO, 10.0)
+    }
+
+    #[test]
+    fn watching_costs_speed_only_where_the_device_waits_for_the_host() {
+        let speed = |host, host_pace, budget| {
+            let (record, costs) =
+                (PassRecord::stack(&[10; 40]), vec![Cost { device: 1.0, host }; 80]);
+            let (record, scores, rebuilds) = (Arc::new(record), Scores::default(), vec![None; 40]);
+            let sample = Sample { record, scores, base: Bytes::ZERO, rebuilds, costs, host_pace };
+            (point(&[sample], Bytes(budget), Bytes::ZERO, 10.0).speed * 100.0).round()
+        };
+        assert_eq!([speed(0.9, 1.0, 400), speed(0.9, 2.0, 400)], [100.0, 85.0]);
+        assert_eq!(speed(0.9, 2.0, 800), 100.0);
     }
 
     #[test]

@@ -98,9 +98,11 @@ pub(crate) fn with_weights_sooner(record: &PassRecord) -> Vec<usize> {
 /// The `usual` order, with each weight's long gaps put together and the weights spread evenly. The same
 /// few then leave in forward and in backward, and the others never get a copy in the slow tier.
 pub(crate) fn with_few_weights(record: &PassRecord, usual: &[usize]) -> Vec<usize> {
+    let tiny = tiny(record);
     let is_long = |&index: &usize| {
         let gap = &record.gaps[index];
         record.slots[gap.slot].habit == Habit::Read
+            && record.slots[gap.slot].size >= tiny
             && (gap.end > gap.start + 1 || gap.wraps_from.is_some())
     };
     let mut weights: Vec<usize> = usual.iter().copied().filter(is_long).collect();
@@ -121,12 +123,16 @@ pub(crate) fn with_few_weights(record: &PassRecord, usual: &[usize]) -> Vec<usiz
 /// A tiny object's counts for less, since its copy costs the host as much as any other.
 fn worth(record: &PassRecord) -> impl Fn(&Gap) -> f64 {
     let first_fetch = record.fetches.first().map_or(0, |fetch| fetch.0);
-    let tiny = Bytes::mib(1).min(record.peak() / TINY_PER_PEAK).0.max(1) as f64;
+    let tiny = tiny(record).0.max(1) as f64;
     move |gap| {
         let gain = (record.slots[gap.slot].size.0 as f64 / tiny).min(1.0);
         let is_postponed = record.slots[gap.slot].habit == Habit::Updated && gap.end < first_fetch;
         gap.idle as f64 * gain * if gap.fetched && !is_postponed { 1.0 } else { 2.0 }
     }
+}
+
+fn tiny(record: &PassRecord) -> Bytes {
+    Bytes::mib(1).min(record.peak() / TINY_PER_PEAK)
 }
 
 fn by_score(record: &PassRecord, score: impl Fn(usize, &Gap) -> f64) -> Vec<usize> {

@@ -23,7 +23,7 @@ pub struct Switching {
     /// The objects that are in use, or new, or held by something that can't be rebound.
     pub busy: Vec<ObjectId>,
     /// The objects that were prefetched and are not switched yet.
-    arriving: Vec<ObjectId>,
+    pub(super) arriving: Vec<ObjectId>,
     /// The policy's moves that have to wait for a switch point.
     pub deferred: Vec<Move>,
     /// The most fast memory that nothing could have moved, in this pass and the one before.
@@ -272,7 +272,7 @@ impl State {
         self.copy_across(id, Tier::Fast, at.stream)
     }
 
-    fn arrive(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+    pub(super) fn arrive(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
         if !at.can_rebind(id) || !at.can_switch() {
             self.drop_fast(id, at.stream)?;
             return self.occupy(id);
@@ -299,7 +299,7 @@ impl State {
         if self.objects.get(id)?.slow.is_none() {
             self.timer.pause();
             let size = self.objects.get(id)?.size;
-            self.free_copies_for(size)?;
+            self.free_copies_for(size, at)?;
             let block = self.slow.allocate(size, self.engine.outbound.stream, &mut self.order)?;
             if block.is_none() {
                 return Ok(false);

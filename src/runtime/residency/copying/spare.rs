@@ -9,6 +9,7 @@ use crate::heap::Release;
 use crate::object::Object;
 use crate::order::Fence;
 use crate::runtime::State;
+use crate::runtime::owner::At;
 use crate::{Bytes, ObjectId, Result, Tier};
 
 /// The slow tier grows for unplanned copies only up to this many eighths of the job's excess over budget.
@@ -36,15 +37,23 @@ impl State {
 
     /// Frees copies that no plan counts on, if a new slow block of `size` would otherwise grow the slow
     /// tier beyond what the job's excess calls for.
-    pub(super) fn free_copies_for(&mut self, size: Bytes) -> Result<()> {
+    pub(super) fn free_copies_for(&mut self, size: Bytes, at: &mut At<'_>) -> Result<()> {
         let excess = self.counts.needed.saturating_sub(self.fast.capacity());
         let limit = (excess * EIGHTHS_OF_EXCESS / 8).max(Bytes(self.slow.usage.used.high_water));
         while self.slow.used() + size > limit {
             let rank = |(id, it): (ObjectId, &Object)| {
                 (it.size < size, it.size.abs_diff(size), Reverse(it.last_access), id)
             };
-            let Some((.., id)) = self.unplanned_copies().map(rank).min() else { break };
-            self.drop_spare_copy(id)?;
+            if let Some((.., id)) = self.unplanned_copies().map(rank).min() {
+                self.drop_spare_copy(id)?;
+                continue;
+            }
+            // After a change of plan, what has come back to stay need not wait for its use.
+            let stays = |id: &&ObjectId| !self.policy.counts_on_copy(**id);
+            match self.switching.arriving.iter().find(stays) {
+                Some(&id) if at.can_rebind(id) && at.can_switch() => self.arrive(id, at)?,
+                _ => break,
+            }
         }
         Ok(())
     }
