@@ -120,7 +120,7 @@ private:
         c10::SmallVector<Operand, 2> kept;
         references.for_each_kept(results, [&](c10::StorageImpl& storage) {
             const std::lock_guard held(barrier_mutex);
-            kept.push_back({context_of(storage), Access::Keep, false, false});
+            kept.push_back({context_of(storage), Access::Keep, false, false, false});
         });
         if (kept.empty()) return;
         bool wants_recording = false;
@@ -143,18 +143,20 @@ private:
         for (size_t index = 0; index < schema_.accesses.size(); index++) {
             const bool fills = schema_.fills_last && index + 1 == schema_.accesses.size() &&
                                is_whole(arguments[index].toTensor());
-            const auto add = [&](c10::StorageImpl* storage) {
+            const auto add = [&](c10::StorageImpl* storage, bool requires_grad) {
                 if (storage == nullptr) return;
                 if (is_forked) return is_claimed(context_of(*storage)) ? disarm(*storage) : void();
                 operands.push_back({context_of(*storage), schema_.access(arguments, index),
-                                    !schema_.updates(arguments, index), fills});
+                                    !schema_.updates(arguments, index), fills, requires_grad});
                 has_claimed |= is_claimed(operands.back().context);
             };
             if (arguments[index].isStorage())
-                add(arguments[index].toStorage().unsafeGetStorageImpl());
+                add(arguments[index].toStorage().unsafeGetStorageImpl(), false);
             for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
                 if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
-                for_each_part(tensor, [&](const at::Tensor& part) { add(our_storage(part)); });
+                for_each_part(tensor, [&](const at::Tensor& part) {
+                    add(our_storage(part), tensor.requires_grad());
+                });
             });
         }
         return has_claimed;

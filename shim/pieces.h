@@ -83,7 +83,7 @@ inline bool postpone(const c10::OperatorHandle& op, const Schema& schema, c10::D
         const Access access = is_step ? Access::Read : schema.access(piece.data(), place);
         for_each_tensor(piece[place], [&](const at::Tensor& tensor) {
             if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
-            operands.push_back({0, access, true, false});
+            operands.push_back({0, access, true, false, false});
             storages.push_back(our_storage(tensor));
         });
     }

@@ -9,7 +9,7 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 7;
+constexpr static const uint32_t TABLE_VERSION = 8;
 
 // Deferred storages have addresses from here on, where no memory can be.
 constexpr static const uint64_t NOWHERE = 4611686018427387904;
@@ -245,6 +245,7 @@ struct Operand {
   bool is_input;
   // Whether every byte of its storage is written, with no regard to what was there.
   bool is_filled;
+  bool requires_grad;
 };
 
 // An operator's call, kept so that it can be made again.

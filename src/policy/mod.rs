@@ -51,6 +51,8 @@ pub trait Policy: Send {
     fn observe(&mut self, _event: Event, _view: &View<'_>, _moves: &mut Vec<Move>) {}
 
     /// Called on a chain of NUMA nodes when the scores of [`View::residents`] have new samples in them.
+    /// [`Move::Relocate`] sends an object to a level. There `WriteBack` and `Prefetch` move it out and in, if
+    /// there is room, and [`room`](Self::room) is not asked.
     fn rebalance(&mut self, _view: &View<'_>, _moves: &mut Vec<Move>) {}
 
     /// Whether the policy uses the times of the job's work. They are measured only if so.

@@ -106,6 +106,8 @@ pub struct View<'a> {
     pub(crate) is_attended: bool,
     /// Whether the job runs only to show what other budgets would do.
     pub(crate) is_survey: bool,
+    /// Whether any operator has run in tiles.
+    pub(crate) has_tiles: bool,
     /// The bytes that have found no room so far.
     pub(crate) spilled: Bytes,
     pub(crate) timer: &'a Timer,

@@ -1,7 +1,8 @@
 //! The machine that a replay runs on. It has addresses and a clock, but no memory.
 //!
 //! The job's accesses run one after another, and the host keeps pace with them. Each direction of
-//! the link works beside them, and slows nothing but what waits for it.
+//! the link works beside them, and slows nothing but what waits for it. An object is written when it is
+//! allocated, and read at each use or, if it has none, before it is freed.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,8 @@
 //! Runs a trace through the real runtime, on a machine that has a clock but no memory.
+//!
+//! The smallest page is that of the machine that recorded the trace. For an imported trace it is a GPU's
+//! 2 MiB, or less in proportion if the peak is under 1 GiB. With no budget the heap is compact. The capture
+//! of a CUDA graph replays as ordinary allocations.
 
 mod in_place;
 mod machine;

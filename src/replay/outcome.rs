@@ -49,7 +49,8 @@ pub struct Outcome {
     pub simulated_stall_seconds: f64,
     /// The trace's steps.
     pub steps: Vec<Step>,
-    /// How well lifetimes were predicted, if they were.
+    /// How well lifetimes were predicted, unless there is nothing to predict from: `f1`, `found`, `missed`,
+    /// `false_alarms` and `objects`, for the permanent class.
     pub prediction: Option<Score>,
     /// What the reader noticed about the file.
     pub notes: Vec<String>,

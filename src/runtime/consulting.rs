@@ -48,6 +48,7 @@ impl State {
             link: self.pass.link,
             is_attended: self.switching.is_attended,
             is_survey: self.pass.is_survey,
+            has_tiles: self.pass.has_tiles,
             spilled: self.counts.spilled,
             timer: &self.timer,
             need,

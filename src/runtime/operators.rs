@@ -2,16 +2,33 @@
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 use super::owner::At;
-use super::{Allocation, Owner, Runtime, State, consulting};
+use super::{Allocation, Counts, Owner, Runtime, State, consulting};
 use crate::trace::Action;
 use crate::{Bytes, ObjectId, Result, Stream};
+
+/// A storage of the budget divided by this is always watched, since a loss may be tiled from it.
+const SPARED_PER_BUDGET: u64 = 128;
 
 /// Running totals that show how short of memory the job has been.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Pressure {
     pub moved: Bytes,
     pub spilled: Bytes,
+    pub dropped: Bytes,
     pub passes: u64,
+}
+
+impl Pressure {
+    pub fn work(&self) -> Bytes {
+        self.moved + self.spilled + self.dropped
+    }
+}
+
+impl State {
+    fn pressure(&self) -> Pressure {
+        let Counts { spilled, recomputed: dropped, passes, .. } = self.counts;
+        Pressure { moved: self.engine.bytes_moved(), spilled, dropped, passes }
+    }
 }
 
 impl Runtime {
@@ -91,9 +108,7 @@ impl Runtime {
     }
 
     pub(crate) fn pressure(&self) -> Pressure {
-        let State { engine, counts, .. } = &*self.state.lock();
-        let moved = engine.bytes_moved();
-        Pressure { moved, spilled: counts.spilled, passes: counts.passes }
+        self.state.lock().pressure()
     }
 
     /// Registers a stream of the job's, so that later moves wait for it, and it waits for earlier ones.
@@ -164,12 +179,27 @@ impl Runtime {
         self.state.lock().fast.used()
     }
 
-    /// The job's peak, if it has stayed within half of its budget and nothing needs its operators watched.
+    /// Whether a storage of `size` can do without moving: it is small, nothing has been short `since`, and
+    /// all but the `movable` bytes are within half of the budget.
+    pub(crate) fn can_spare(&self, size: Bytes, movable: Bytes, since: Pressure) -> bool {
+        let state = self.state.lock();
+        let (used, capacity) = (state.fast.used(), state.fast.capacity());
+        size < capacity / SPARED_PER_BUDGET
+            && used.saturating_sub(movable) * 2 <= capacity
+            && state.pressure().work() == since.work()
+    }
+
+    /// Whether nothing but a shortage of memory would need the job's operators watched.
+    pub(crate) fn needs_no_watching(&self) -> bool {
+        let State { objects, residency, observers, .. } = &*self.state.lock();
+        objects.bound.ids.is_empty() && residency.copies() && !observers.is_recording()
+    }
+
+    /// The job's peak, if it has stayed within half of its budget and needs no watching.
     pub(crate) fn calm_peak(&self) -> Option<Bytes> {
-        let State { fast, slow, objects, residency, observers, pass, .. } = &*self.state.lock();
+        let is_plain = self.needs_no_watching();
+        let State { fast, slow, pass, .. } = &*self.state.lock();
         let peak = Bytes(fast.usage.used.high_water);
-        let is_plain =
-            objects.bound.ids.is_empty() && residency.copies() && !observers.is_recording();
         let was_short = pass.has_tiles || slow.usage.used.high_water > 0;
         (is_plain && !was_short && peak * 2 <= fast.capacity()).then_some(peak)
     }

@@ -4,6 +4,15 @@
 //! The lanes of a warp share an atomic, whose ticket names a slab and a slot. A free sets a bit, and
 //! freed slots are used before fresh ones. Slabs and large blocks are asked of the service, which
 //! maps pages ahead of demand. Those are the fast heap's own, mapped a second time.
+//!
+//! The policy's `place` chooses the tier of new pages, and its `promote` what a rebalancing moves. The
+//! runtime holds the service up, until a kernel times out, only after a driver call has failed and with
+//! `runtime.verify`. After a timeout other requests fail at once until the service answers, and it takes
+//! back what it granted too late. On driver 580 the heap grows while the program waits in
+//! `cudaDeviceSynchronize`, `cudaMemcpy` or `cudaFree`; `syncmalloc beside-calls` tries those.
+//!
+//! `make test-kernels` runs the checks with CPU fibers as lanes, which can't show a missing fence.
+//! `make test-kernels-gpu` runs them on a GPU, with 100 million tagged allocations and memcheck.
 
 mod copies;
 mod frames;

@@ -111,7 +111,7 @@ impl Device {
         }
         if storages.claims.get(&id).is_some_and(|claim| claim.is_bound) {
             let has_room = storages.fixed_bytes + size <= self.runtime.capacity() / 2;
-            if (must || has_room) && !extensions::is_running_elsewhere() {
+            if (must || has_room) && !extensions::may_run_unseen() {
                 self.runtime.borrow_bound(&[id], stream, &mut storages.owner_for(id))?;
             }
             self.runtime.unbind(id, stream)?;

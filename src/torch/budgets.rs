@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use super::process::{self, Device};
-use super::storage_table::{Reach, Rest, StorageTable};
+use super::storage_table::{Reach, StorageTable};
 use super::table::Phase;
 use crate::{Bytes, Error, Result, Size, Tier};
 
@@ -41,7 +41,7 @@ impl Device {
         let share = Size::Percent(process::fraction(self.index) * 100.0).of(total);
         self.runtime.change_budget(budget, share)?;
         let (stream, storages) = (self.current_stream()?, &mut *self.storages.lock());
-        storages.rest = Rest::default();
+        (storages.rest, storages.ease) = Default::default();
         if self.runtime.fast_used() > self.runtime.capacity() {
             storages.widen(Reach::Unsaved);
             self.bind_the_old(storages, u64::MAX, Phase::Other, stream)?;

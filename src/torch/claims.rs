@@ -1,10 +1,10 @@
 //! Claiming storages, finding their claims, and parking and fetching those that are saved.
 
 use super::process::{self, Device, MOST_DEVICES};
-use super::shim;
 use super::storage::Storage;
 use super::storage_table::{Reach, StorageTable};
-use super::table::{Phase, Saver};
+use super::table::{Phase, Saver, StorageView};
+use super::{binding, shim};
 use crate::{Addr, Allocation, Bytes, ObjectId, Owner, Result, Runtime, Stream};
 
 /// The device index in the context of a deferred storage.
@@ -51,12 +51,12 @@ pub(crate) fn object_at(addr: Addr) -> Option<(&'static Device, ObjectId)> {
     process::open_devices().find_map(|device| Some((device, device.object_at(addr)?)))
 }
 
-/// Claims a storage and arms its barrier, unless its block is among the first `older` ever allocated. With
-/// `ages`, it may be bound once it is old.
+/// Claims a storage and arms its barrier, unless its block is among the first `older` ever allocated. One
+/// that `is_passing` is left alone while the job is at ease.
 pub(super) fn claim_if_new(
     storage: Storage,
     older: u64,
-    ages: bool,
+    is_passing: bool,
 ) -> Option<(&'static Device, ObjectId, Bytes)> {
     let view = storage.view();
     let device =
@@ -71,7 +71,7 @@ pub(super) fn claim_if_new(
     }
     let storages = &mut *device.storages.lock();
     // Under the lock, so that no claim is made after a rest has given them all up.
-    if !process::is_watching() {
+    if !process::is_watching() || (is_passing && device.can_leave_alone(storages, &view, older)) {
         return None;
     }
     let id = device.claim(storages, storage, (Addr(view.data), size), older)?;
@@ -82,7 +82,11 @@ pub(super) fn claim_if_new(
             && shim::current_saver() == Saver::Others
             && size <= device.runtime.scale() / RECOMPUTED_PER_BUDGET
     };
-    if ages && size >= device.min_object && storages.reach > Reach::Nothing && !is_recomputed() {
+    if binding::is_of_the_job()
+        && size >= device.min_object
+        && storages.reach > Reach::Nothing
+        && !is_recomputed()
+    {
         storages.let_age(id);
     }
     Some((device, id, size))
@@ -96,6 +100,15 @@ pub(super) fn never_claim(addr: Addr) {
 }
 
 impl Device {
+    fn can_leave_alone(&self, storages: &mut StorageTable, view: &StorageView, older: u64) -> bool {
+        let (size, block) = (Bytes(view.size), storages.at_address.get(&Addr(view.data)));
+        // Only new blocks count, since a write in place to an unclaimed storage has that as its result.
+        storages.reach == Reach::Nothing
+            && block.is_some_and(|it| it.1 >= Some(older))
+            && storages.ease.covers(shim::current_phase())
+            && self.runtime.can_spare(size, storages.movable_bytes, storages.pressure)
+    }
+
     pub(super) fn claim(
         &self,
         storages: &mut StorageTable,

@@ -14,7 +14,7 @@ use super::process::{self, Device};
 use super::storage::{Claimed, Retained, Storage};
 use super::table::{Access, Content, NOWHERE, Operand, Phase, RowKind, RowWise, Rows};
 use super::tiles::{Chain, Leaf, Node, Output, RowCall, Source, Work};
-use super::{binding, extensions, postponed, shim};
+use super::{extensions, postponed, shim};
 use crate::{Addr, Bytes, Error, ObjectId, Result, Stream};
 
 /// The fewest columns for which an operator is deferred. Narrower rows are not a vocabulary.
@@ -289,7 +289,7 @@ impl Device {
 
     fn output_for(&self, node: &Node) -> Result<Output> {
         let storage = Retained::new(self.index, Bytes(node.rows * node.row_size), Content::Any)?;
-        claims::claim_if_new(storage.storage(), 0, binding::is_of_the_job());
+        claims::claim_if_new(storage.storage(), 0, false);
         Ok(Output { storage, rows: 0 })
     }
 

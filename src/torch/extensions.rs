@@ -3,14 +3,13 @@
 //! An extension can read a tensor's address through `const_data_ptr()`, which nothing reports, and
 //! then allocate before it launches its kernel. So no storage is switched beneath one.
 //!
-//! Most get their tensors through pybind11, which tells us of each. Of any other, a *blind* one, we know
-//! only that it is being called. It may then take the address of any storage.
+//! Most get their tensors through pybind11, which tells us of each. Nothing tells when any other, a *blind*
+//! one, runs. So while the script has a second thread, that may be taking the address of any storage.
 
-use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
@@ -41,22 +40,13 @@ struct Extensions {
     loads: u64,
     code: Vec<Range<usize>>,
     has_plain: bool,
-    /// The paths of the blind ones.
-    blind: Vec<String>,
 }
 
-static EXTENSIONS: Mutex<Extensions> = Mutex::new(Extensions {
-    trusted: Vec::new(),
-    loads: 0,
-    code: Vec::new(),
-    has_plain: false,
-    blind: Vec::new(),
-});
-/// The calls into blind extensions that are running, and those of them that are this thread's.
-static BLIND_CALLS: AtomicUsize = AtomicUsize::new(0);
-thread_local! {
-    static OWN_BLIND_CALLS: Cell<usize> = const { Cell::new(0) };
-}
+static EXTENSIONS: Mutex<Extensions> =
+    Mutex::new(Extensions { trusted: Vec::new(), loads: 0, code: Vec::new(), has_plain: false });
+static HAS_BLIND: AtomicBool = AtomicBool::new(false);
+/// The threads beside the main one that may call an extension.
+static THREADS: AtomicIsize = AtomicIsize::new(0);
 
 /// Says that the library at this path, or any beneath it, does not count as an extension.
 pub(crate) fn trust(path: PathBuf) {
@@ -77,29 +67,15 @@ pub(super) fn are_any_plain() -> bool {
     extensions.has_plain
 }
 
-pub(crate) fn blind() -> Vec<String> {
-    let extensions = &mut *EXTENSIONS.lock();
-    extensions.look();
-    extensions.blind.clone()
+pub(crate) fn count_threads(more: isize) {
+    THREADS.fetch_add(more, Ordering::SeqCst);
 }
 
-/// Counts a call into a blind extension, which runs on this thread if it `is_own`, and never ends otherwise.
-pub(super) fn begin_blind_call(is_own: bool) {
-    OWN_BLIND_CALLS.set(OWN_BLIND_CALLS.get() + usize::from(is_own));
-    BLIND_CALLS.fetch_add(1, Ordering::Relaxed);
-}
-
-pub(crate) fn end_blind_call() {
-    BLIND_CALLS.fetch_sub(1, Ordering::Release);
-    OWN_BLIND_CALLS.set(OWN_BLIND_CALLS.get() - 1);
-}
-
-/// Whether a blind extension may be running on another thread. One that begins later takes each storage
-/// table's lock first.
+/// Whether a blind extension may be running on another thread. Whoever makes that so takes each storage
+/// table's lock before the extension runs.
 #[inline]
-pub(super) fn is_running_elsewhere() -> bool {
-    let calls = BLIND_CALLS.load(Ordering::Acquire);
-    calls > 0 && calls > OWN_BLIND_CALLS.get()
+pub(super) fn may_run_unseen() -> bool {
+    HAS_BLIND.load(Ordering::SeqCst) && THREADS.load(Ordering::SeqCst) > 0
 }
 
 /// Whether an extension's code is on this thread's stack. Unwinds only if one has been loaded.
@@ -124,16 +100,18 @@ impl Extensions {
             return;
         }
         self.code.clear();
-        self.blind.clear();
+        let (mut unwraps, mut libraries_of_tensors) = (false, Vec::new());
         libraries::for_each(&mut |library| {
             if (library.needs("libtorch") || library.needs("libc10")) && !self.trusts(library) {
                 let names = String::from_utf8_lossy(library.names());
                 let has = |parts: &[&str]| parts.iter().any(|it| names.contains(it));
                 let is_plain = has(&UNWRAPPING) || (has(&TENSORS) && !has(&DEFINING));
                 let path = library.path().to_string_lossy();
-                let (folder, _) = path.rsplit_once('/').unwrap_or_default();
-                if is_plain && (has(&[CHECKING_A_TENSOR]) || !has(&[UNWRAPPING_AN_ARGUMENT])) {
-                    self.blind.push(path.to_string());
+                let (folder, file) = path.rsplit_once('/').unwrap_or(("", &path));
+                let uses_pybind = has(&[UNWRAPPING_AN_ARGUMENT]);
+                unwraps |= has(&[CHECKING_A_TENSOR]);
+                if is_plain && !uses_pybind {
+                    libraries_of_tensors.push(file.to_owned());
                 }
                 if is_plain || !SIBLINGS.iter().any(|it| folder.ends_with(it)) {
                     self.has_plain |= is_plain;
@@ -142,6 +120,12 @@ impl Extensions {
             }
             true
         });
+        // One that another library is linked to gets its tensors from there, and not from Python.
+        libraries::for_each(&mut |library| {
+            libraries_of_tensors.retain(|file| !library.needs(file));
+            !libraries_of_tensors.is_empty()
+        });
+        HAS_BLIND.store(unwraps || !libraries_of_tensors.is_empty(), Ordering::SeqCst);
     }
 
     fn trusts(&self, library: Library<'_>) -> bool {
@@ -153,7 +137,8 @@ impl Extensions {
 /// Has the extensions that are loaded now call `ours` for each tensor that pybind11 hands them. That has to
 /// call the function whose address is then in `original`.
 pub(crate) fn hear_of_arguments(ours: Unwrap, original: &AtomicUsize) -> Result<()> {
-    let (extensions, mut imports) = (EXTENSIONS.lock(), Vec::new());
+    let (mut extensions, mut imports) = (EXTENSIONS.lock(), Vec::new());
+    extensions.look();
     libraries::for_each(&mut |library| {
         if library.needs("libtorch_python") && !extensions.trusts(library) {
             imports.extend(library.imports(UNWRAPPING_AN_ARGUMENT));

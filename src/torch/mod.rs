@@ -3,7 +3,8 @@
 //! From the bottom up: `table` and `shim` are the calls between Rust and C++. `storage_table` is what is
 //! known of one device's storages, and `process` has the devices. `claims`, `binding`, `recording`,
 //! `rebuilding`, `saving`, `loans`, `compiled` and `blocks` update a storage table as the job runs, and
-//! `operators` drives them. `deferred` postpones row-wise operators, and `tiles` runs them later.
+//! `operators` drives them. `steps` and `ease` decide how much is watched.
+//! `deferred` postpones row-wise operators, and `tiles` runs them later.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 pub(crate) mod binding;
@@ -13,6 +14,7 @@ pub(crate) mod claims;
 pub(crate) mod collectives;
 pub(crate) mod compiled;
 pub(crate) mod deferred;
+mod ease;
 pub(crate) mod extensions;
 mod leaves;
 pub(crate) mod libraries;

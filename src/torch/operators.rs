@@ -16,8 +16,8 @@ use super::process::{self, Device};
 use super::recording::{self, Inputs, Recorded, Use};
 use super::storage::Storage;
 use super::storage_table::Claim;
-use super::table::{Access, Operand};
-use super::{binding, blocks, claims, extensions};
+use super::table::{Access, Operand, Phase};
+use super::{binding, blocks, claims, extensions, shim};
 use crate::error::tell;
 use crate::{Addr, Bytes, ObjectId, Result};
 
@@ -45,6 +45,8 @@ struct Running {
     /// The number of the first block that may be claimed when this ends. `None` inside another operator,
     /// which may write to new blocks from a parallel loop, where PyTorch forbids the barrier.
     first_block: Option<u64>,
+    /// Whether autograd runs or records it, so that its results are unlikely to last.
+    is_passing: bool,
     uses: SmallVec<[Use; 4]>,
     /// The operator's inputs, if it is being recorded in the lineage.
     inputs: Option<Inputs>,
@@ -101,8 +103,19 @@ pub(crate) fn begin(
         Some(_) => lines::are_wanted().then(|| lines::current(true)).flatten(),
         None => line().flatten(),
     };
-    let mut running =
-        Running { operator, manner, is_in_reader, first_block, uses, inputs, run: None, line };
+    // A compiled graph has its saved tensors on loan, all or none.
+    let is_passing = manner == Manner::Operator && outer == Some(None) && is_autograds(operands);
+    let mut running = Running {
+        operator,
+        manner,
+        is_in_reader,
+        first_block,
+        is_passing,
+        uses,
+        inputs,
+        run: None,
+        line,
+    };
     let mut wanted = SmallVec::<[Use; 8]>::new();
     for &Operand { context, access, .. } in operands {
         match claims::decode(context) {
@@ -121,6 +134,13 @@ pub(crate) fn begin(
     }
     with_running(|all| all.push(running));
     Ok(records)
+}
+
+fn is_autograds(operands: &[Operand]) -> bool {
+    match shim::current_phase() {
+        Phase::Forward => operands.iter().any(|it| it.requires_grad),
+        phase => phase == Phase::Backward,
+    }
 }
 
 /// Runs the runtime's own `work` on these storages as an operator.
@@ -153,10 +173,9 @@ pub(crate) fn begin_graph(run: Option<Run>) -> Result<()> {
 /// graph, returns the `Run` that `begin_graph` was given.
 pub(crate) fn end(results: &[Option<Storage>], recorded: Option<Recorded>) -> Option<Box<Run>> {
     let mut running = with_running(Vec::pop).flatten()?;
-    let first_block = running.first_block;
-    let born = |result: &Option<Storage>| {
-        claims::claim_if_new((*result)?, first_block?, binding::is_of_the_job())
-    };
+    let Running { first_block, is_passing, .. } = running;
+    let born =
+        |result: &Option<Storage>| claims::claim_if_new((*result)?, first_block?, is_passing);
     let born: SmallVec<[_; 2]> = results.iter().map(born).collect();
     if let Some((inputs, recorded)) = running.inputs.take().zip(recorded) {
         inputs.record(running.operator, &running.uses, recorded, &born);
@@ -249,10 +268,12 @@ pub(crate) fn hand_to_extension(context: u64) -> Result<()> {
     if is_shared { expose(context) } else { Ok(()) }
 }
 
-/// Says that a blind extension is being called, as in `extensions::begin_blind_call`. It could take the
-/// address of a storage unseen while another thread's operator has that disarmed, so those are fixed.
-pub(crate) fn begin_blind_call(is_own: bool) -> Result<()> {
-    extensions::begin_blind_call(is_own);
+/// Fixes the storages that other threads' operators have disarmed, if a blind extension could take their
+/// addresses meanwhile. Call it when that may have become so.
+pub(crate) fn fix_disarmed() -> Result<()> {
+    if !extensions::may_run_unseen() {
+        return Ok(());
+    }
     process::open_devices().try_for_each(|device| {
         let storages = device.storages.lock();
         let disarmed = storages.claims.iter().filter(|(_, claim)| claim.users > claim.served);
@@ -313,7 +334,7 @@ impl Running {
             let fetch = || wanted.iter().try_for_each(|it| device.take_back(it.1, stream));
             MutexGuard::unlocked(&mut storages, fetch)?;
         }
-        if extensions::is_running_elsewhere() {
+        if extensions::may_run_unseen() {
             let fix = || wanted.iter().try_for_each(|it| device.fix(it.1, false));
             MutexGuard::unlocked(&mut storages, fix)?;
         }

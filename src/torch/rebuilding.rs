@@ -176,7 +176,7 @@ impl Device {
     /// Rebuilds one dropped object, none of whose inputs may be dropped.
     fn rebuild(&'static self, id: ObjectId) -> Result<()> {
         // Its inputs are about to be disarmed.
-        if extensions::is_running_elsewhere() {
+        if extensions::may_run_unseen() {
             let held = |claim: &Claim| Some(claim.offer.as_ref()?.held().collect::<Vec<_>>());
             let inputs = self.storages.lock().claims.get(&id).and_then(held);
             inputs.into_iter().flatten().try_for_each(|input| self.fix(input, false))?;

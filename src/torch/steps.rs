@@ -48,6 +48,10 @@ impl Device {
         storages.period.end_pass(true);
         MutexGuard::unlocked(&mut storages, || self.runtime.step())?;
         let calm_peak = self.runtime.calm_peak();
+        let is_still = now.work() == before.work() && storages.reach == Reach::Nothing;
+        let unmovable = self.runtime.fast_used().saturating_sub(storages.movable_bytes);
+        let hoards = storages.ease.hoards(unmovable, self.runtime.capacity());
+        storages.ease.end_step(is_still && !hoards && self.runtime.needs_no_watching());
         let rest = &mut storages.rest;
         *rest = match calm_peak {
             Some(peak) if peak <= rest.limit => Rest { calm_steps: rest.calm_steps + 1, ..*rest },

@@ -9,6 +9,7 @@ use std::sync::Weak;
 
 use rustc_hash::FxHashMap;
 
+use super::ease::Ease;
 use super::lineage::{Lineage, ValueId};
 use super::period::Period;
 use super::program::{Call, Program};
@@ -46,6 +47,8 @@ pub(crate) struct StorageTable {
     pub young: VecDeque<(ObjectId, u64)>,
     /// Whether an operator has let go of a bound object since the runtime was last told.
     pub has_uses_to_end: bool,
+    /// The bytes of the claims that may move, and of those that are fixed.
+    pub movable_bytes: Bytes,
     pub fixed_bytes: Bytes,
     pub period: Period,
     pub lineage: Lineage<Call>,
@@ -58,6 +61,7 @@ pub(crate) struct StorageTable {
     /// The runtime's figures at the end of the latest step.
     pub pressure: Pressure,
     pub rest: Rest,
+    pub ease: Ease,
     pub widths: Widths,
 }
 
@@ -208,6 +212,7 @@ impl StorageTable {
             replayed_on: None,
             leaf: Weak::new(),
         };
+        self.movable_bytes += if may_move { at.1 } else { Bytes::ZERO };
         self.claims.insert(id, claim);
     }
 
@@ -224,6 +229,8 @@ impl StorageTable {
         }
         if claim.is_fixed {
             self.fixed_bytes -= claim.size;
+        } else if claim.may_move {
+            self.movable_bytes -= claim.size;
         }
         Some(claim)
     }
@@ -347,6 +354,7 @@ impl StorageTable {
         if std::mem::take(&mut claim.may_move) {
             claim.is_fixed = true;
             self.fixed_bytes += claim.size;
+            self.movable_bytes -= claim.size;
         }
         (claim.is_bound, claim.value) = (false, None);
         claim.storage.unclaim();

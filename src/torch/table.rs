@@ -6,7 +6,7 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 7;
+pub const TABLE_VERSION: u32 = 8;
 /// Deferred storages have addresses from here on, where no memory can be.
 pub const NOWHERE: u64 = 0x4000_0000_0000_0000;
 
@@ -242,11 +242,12 @@ pub struct Operand {
     pub is_input: bool,
     /// Whether every byte of its storage is written, with no regard to what was there.
     pub is_filled: bool,
+    pub requires_grad: bool,
 }
 
 impl Operand {
     pub(crate) fn new(context: u64, access: Access) -> Self {
-        Self { context, access, is_input: true, is_filled: false }
+        Self { context, access, is_input: true, is_filled: false, requires_grad: false }
     }
 }
 

@@ -11,6 +11,7 @@ import extension
 import halomem
 import pytest
 import safetensors.torch
+import tqdm
 from halomem import _native
 from jobs import COPIES_ONLY, VERIFYING, growth, in_child
 from torch.utils._python_dispatch import return_and_correct_aliasing
@@ -331,6 +332,9 @@ def test_nothing_moves_beneath_another_threads_extension_that_unwraps_by_itself(
             return before == address_of()
 
         assert theirs.with_constant_address(weight, crowd)
+        monitor = tqdm.TMonitor(tqdm.tqdm, 60)
+        weight.sum()
+        monitor.exit()
         assert not _native.open_devices() or [*map(_native.can_move, (weight, other))] == [1, 0]
         return model.state_dict()
 

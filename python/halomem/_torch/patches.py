@@ -14,11 +14,11 @@ from halomem._torch import (
     borrowers,
     checkpoints,
     compiled,
-    extensions,
     hook_stack,
     launches,
     lists,
     loading,
+    threads,
 )
 
 _Wrap = Callable[[Any], Any]
@@ -60,14 +60,11 @@ _TABLE: dict[_Wrap, str] = {
     """,
     borrowers.reader_for_loading: "torch.storage TypedStorage._data_ptr",
     borrowers.sharer: "torch.storage UntypedStorage._share_cuda_",
-    borrowers.settler: """
-        torch.cuda.graphs CUDAGraph.capture_begin
-        ctypes CDLL.__init__
+    borrowers.settler: "torch.cuda.graphs CUDAGraph.capture_begin",
+    borrowers.loader: """
         importlib.machinery ExtensionFileLoader.create_module
+        ctypes CDLL.__init__
     """,
-    extensions.covering_modules: "importlib.machinery ExtensionFileLoader.exec_module",
-    extensions.covering_symbols: "ctypes CDLL.__getitem__",
-    extensions.counting_threads: "threading Thread.start",
     loading.without_warm_up: """
         transformers.modeling_utils caching_allocator_warmup
         diffusers.models.model_loading_utils _caching_allocator_warmup
@@ -79,6 +76,7 @@ _TABLE: dict[_Wrap, str] = {
     checkpoints.without_unpacking: """
         torch.utils.checkpoint _CheckpointFrame.check_recomputed_tensors_match
     """,
+    threads.counted: "threading Thread._bootstrap_inner",
     hook_stack.in_new_threads: "threading Thread._bootstrap_inner",
     hook_stack.off_for_tracing: """
         torch.jit._trace _trace_impl trace_module ONNXTracedModule.forward
@@ -114,7 +112,8 @@ _undoing: list[Callable[[], None]] | None = None
 def install(backend: str) -> None:
     global _undoing
     _undoing = [_native.unwrap_builtins]
-    extensions.cover(*sys.modules.values())
+    threads.count_running()
+    _native.watch_extensions()
     for owner, builtins in _BUILTINS.items():
         for name in builtins.split():
             _native.wrap_builtin(owner, name, False)

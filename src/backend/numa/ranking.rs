@@ -1,4 +1,7 @@
 //! From the nodes to a chain of levels, fastest first. The first is `hbm`, and the rest are `host`.
+//!
+//! Nodes with CPUs are DRAM. The others are ranked against it by bandwidth, then latency. Nodes that are
+//! near none of the process's CPUs come last.
 
 use super::{Node, format_list};
 use crate::config::numa::{NodeList, Numa};

@@ -4,9 +4,8 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
 
-use super::guards::{guarded, report_once};
+use super::guards::report_once;
 use super::torch_api::api;
 use crate::torch::extensions::{self, Unwrap};
 use crate::torch::{operators, process};
@@ -35,32 +34,21 @@ unsafe extern "C-unwind" fn unwrap(
     is_tensor
 }
 
-/// Covers the extensions that are loaded by now. Returns the paths of the blind ones, whose functions have
-/// to be called through [`call_blind`].
+/// Covers the extensions that are loaded by now.
 #[pyfunction]
-pub(super) fn watch_extensions() -> Vec<String> {
+pub(super) fn watch_extensions() {
     // A forked child has no budget, and may have inherited a lock that is taken.
-    if process::is_forked() {
-        return Vec::new();
+    if !process::is_forked() {
+        report_once(|| extensions::hear_of_arguments(unwrap, &ORIGINAL));
+        report_once(operators::fix_disarmed);
     }
-    report_once(|| extensions::hear_of_arguments(unwrap, &ORIGINAL));
-    report_once(|| Ok(extensions::blind())).unwrap_or_default()
 }
 
+/// Says that so many more threads may call an extension, or fewer.
 #[pyfunction]
-pub(super) fn call_blind<'py>(
-    function: &Bound<'py, PyAny>,
-    arguments: &Bound<'py, PyTuple>,
-    keywords: &Bound<'py, PyDict>,
-) -> PyResult<Bound<'py, PyAny>> {
-    let begun = guarded(|| operators::begin_blind_call(true)).map_err(PyErr::from);
-    let result = begun.and_then(|()| function.call(arguments, Some(keywords)));
-    extensions::end_blind_call();
-    result
-}
-
-/// Says that from now on a blind extension may be running on any thread, at any time.
-#[pyfunction]
-pub(super) fn assume_blind_calls() -> PyResult<()> {
-    Ok(guarded(|| operators::begin_blind_call(false))?)
+pub(super) fn count_threads(more: isize) {
+    extensions::count_threads(more);
+    if more > 0 {
+        report_once(operators::fix_disarmed);
+    }
 }

@@ -86,6 +86,7 @@ pub(super) fn call_repeatable<'py>(
             access: if used == READS { Access::Read } else { Access::Write },
             is_input: true,
             is_filled: used == FILLS,
+            requires_grad: false,
         })
         .collect();
     let id = kernel.as_ptr() as u64;

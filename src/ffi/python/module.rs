@@ -63,7 +63,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         HalomemError,
-        arguments::{assume_blind_calls, call_blind, watch_extensions},
+        arguments::{count_threads, watch_extensions},
         borrowing::{call_kernel, call_reader, fix_in_fast},
         builtins::{unwrap_builtins, wrap_builtin},
         compiled::{call_allocator, call_graph},

@@ -33,6 +33,7 @@ pub(crate) struct Halo {
     link: Option<f64>,
     rebuild_costs: RebuildCosts,
     plans: PlanCache,
+    has_tiles: bool,
     pass: Option<RunningPass>,
     task: Option<Task>,
     /// The bound objects that the latest plan never sends away. `None` while no plan is followed.
@@ -61,6 +62,7 @@ impl Halo {
             link,
             rebuild_costs: RebuildCosts::default(),
             plans: PlanCache::new(ranking),
+            has_tiles: false,
             pass: None,
             task: None,
             staying: None,
@@ -244,6 +246,10 @@ impl Policy for Halo {
                     let shortfall = pass.shortfall;
                     self.spills =
                         MOST_SPILLS.min(self.spills + u32::from(pass.spilled_by_rebuilding(view)));
+                    // Passes from before tiles began needed more than any will again.
+                    if !std::mem::replace(&mut self.has_tiles, view.has_tiles) && view.has_tiles {
+                        self.plans.forget();
+                    }
                     self.plans.learn(pass.recorder.finish(view), view.pass, shortfall, headroom);
                     self.rebuild_costs.end_pass();
                 }

@@ -1,4 +1,4 @@
-// An extension that unwraps its tensors by itself. Its function calls back while it has an address.
+// An extension that unwraps its tensors by itself.
 
 #include <torch/csrc/autograd/python_variable.h>
 

@@ -102,6 +102,10 @@ impl PlanCache {
         Self { ranking, passes: Vec::new(), peak: Bytes::ZERO, growth: Bytes::ZERO }
     }
 
+    pub fn forget(&mut self) {
+        *self = Self::new(self.ranking.clone());
+    }
+
     fn record(&self, known: Match) -> &PassRecord {
         &self.passes[known.index].record
     }

@@ -98,11 +98,6 @@ impl Problem<'_> {
             let usual = self.plan(USUAL, 0.0);
             let leaner =
                 self.other_order.map(|_| self.plan(Mix { few_weights: true, ..USUAL }, 0.0));
-            eprintln!(
-                "DBG nocost {} {:?}",
-                usual.host_bytes(),
-                leaner.as_ref().map(|it| (it.host_bytes().to_string(), it.fits))
-            );
             return leaner.filter(|leaner| spares_host(leaner, &usual)).unwrap_or(usual);
         };
         let until_peak = costs[..self.record.peak_interval()].iter().map(|cost| cost.device).sum();
@@ -113,16 +108,6 @@ impl Problem<'_> {
         let best = self.search(judged);
         let leaner = self.other_order.map(|_| judged(Mix { few_weights: true, ..best.mix }));
         let is_better = |leaner: &Judged| {
-            eprintln!(
-                "DBG {} {:?} {} / {} {:?} {} {}",
-                best.plan.host_bytes(),
-                best.forecast,
-                best.plan.prefetches.len(),
-                leaner.plan.host_bytes(),
-                leaner.forecast,
-                leaner.plan.prefetches.len(),
-                leaner.plan.fits
-            );
             let is_near = leaner.forecast.seconds * NEARLY_AS_FAST < best.forecast.seconds;
             self.beats(leaner, &best) || (spares_host(&leaner.plan, &best.plan) && is_near)
         };

@@ -61,7 +61,8 @@ pub(crate) fn point(samples: &[Sample], budget: Bytes, headroom: Bytes, link: f6
             continue;
         }
         if peak + headroom <= budget {
-            hindered += free;
+            // A job at ease has about half of that cost.
+            hindered += (free + stock) / 2.0;
             continue;
         }
         let plan = sample.plan(budget, Some(budget.saturating_sub(headroom * 2)), link);
@@ -101,7 +102,7 @@ mod tests {
             let sample = Sample { record, scores, base: Bytes::ZERO, rebuilds, costs, host_pace };
             (point(&[sample], Bytes(budget), Bytes::ZERO, 10.0).speed * 100.0).round()
         };
-        assert_eq!([speed(0.9, 1.0, 400), speed(0.9, 2.0, 400)], [100.0, 85.0]);
+        assert_eq!([speed(0.9, 1.0, 400), speed(0.9, 2.0, 400)], [100.0, 92.0]);
         assert_eq!(speed(0.9, 2.0, 800), 100.0);
     }
 

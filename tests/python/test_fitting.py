@@ -1,0 +1,65 @@
+"""A job that fits is watched less, and is safe when it stops fitting."""
+
+import pytest
+from halomem import _native
+from jobs import WIDTH
+
+from torch import nn
+
+LAYERS = 200
+WATCHED, AT_EASE = (True, True), (False, True)
+
+
+def run(machine, shares, expected, **settings):
+    """`expected` says for each step whether its first and its last activation can move."""
+
+    def job():
+        first = nn.Linear(WIDTH, WIDTH, device=machine.device)
+
+        def loss_of(step):
+            hidden = first(machine.batch(shares[step]))
+            early = _native.open_devices() and _native.can_move(hidden)
+            for _ in range(LAYERS):
+                hidden = (hidden * 1.25).sin()
+            assert not _native.open_devices() or (early, _native.can_move(hidden)) == expected[step]
+            return hidden.square().mean()
+
+        return machine.train(first, len(shares), loss_of)
+
+    return machine.like_stock(job, moves=False, budget=260 * machine.activation, **settings)
+
+
+@pytest.mark.quick
+def test_half_of_the_budget_goes_unwatched_until_a_batch_does_not_fit(machine):
+    stats = run(machine, [1] * 4 + [1.75] + [1] * 4, [WATCHED] * 3 + [AT_EASE] * 2 + [WATCHED] * 4)
+    assert stats["bytes_moved"] + stats["bytes_recomputed"] > 0 and stats["bytes_spilled"] == 0
+
+
+def test_a_trace_sees_every_activation(machine, tmp_path):
+    run(machine, [1] * 5, [WATCHED] * 5, trace=tmp_path / "job.trace")
+
+
+def test_a_job_that_has_to_move_tensors_is_always_watched(machine):
+    run(machine, [1.5] * 6, [WATCHED] * 6)
+
+
+def test_what_lasts_can_move_though_it_was_made_at_ease(machine):
+    def job():
+        first, kept, movable = nn.Linear(WIDTH, WIDTH, device=machine.device), [], []
+
+        def loss_of(step):
+            hidden = first(machine.batch())
+            copy = hidden.detach().clone()
+            for layer in range(LAYERS):
+                hidden = (hidden * 1.25).sin()
+                kept.extend([hidden.detach()] if layer < 3 else [])
+            if _native.open_devices():
+                movable.append((_native.can_move(copy), _native.can_move(kept[-1])))
+            return hidden.square().mean()
+
+        trained = machine.train(first, 8, loss_of)
+        # The third step at ease finds that the script keeps what goes unwatched.
+        assert movable in ([], [(True, True)] * 3 + [(True, False)] * 3 + [(True, True)] * 2)
+        return trained
+
+    machine.like_stock(job, moves=False, budget=260 * machine.activation)
