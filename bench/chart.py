@@ -9,12 +9,7 @@ import matplotlib.pyplot as plt
 DOCS = Path(__file__).parents[1] / "docs"
 # GiB that the card shows beside the budget.
 CUDAS_OWN = 0.8
-LABELS = {
-    "halo": "halomem",
-    "checkpoint": "hand-picked checkpointing",
-    "save_on_cpu": "save_on_cpu",
-    "trl": "TRL's offloading",
-}
+LABELS = {"halo": "halomem", "checkpoint": "hand-picked checkpointing"}
 
 
 def points() -> dict[str, list[tuple[float, float]]]:
@@ -36,9 +31,8 @@ def main() -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "halomem"})
     figure, axes = plt.subplots(figsize=(6.4, 3.6), layout="constrained")
     found = points()
-    for (method, label), marker in zip(LABELS.items(), "osvP", strict=True):
-        if method in found:
-            axes.plot(*zip(*sorted(found[method]), strict=True), marker=marker, label=label)
+    for (method, label), marker in zip(LABELS.items(), "os", strict=True):
+        axes.plot(*zip(*sorted(found[method]), strict=True), marker=marker, label=label)
     axes.set(xlabel="Peak use of the card (GiB)", ylabel="Speed (stock PyTorch is 1)")
     axes.set(title="Training Llama 1.1B", xlim=(0, None), ylim=(0, 1.05))
     axes.spines[["top", "right"]].set_visible(False)

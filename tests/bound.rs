@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use common::tensors::Tensors;
 use common::{Job, LINK};
-use halomem::{Bytes, Config, Error, Kind, ObjectId, Stream};
+use halomem::{Bytes, Config, Error, Kind, ObjectId, Stream, Tier};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -223,6 +223,12 @@ fn packing_is_ordered_with_a_stream_that_only_reads() {
         model.pass(&job);
         model.update(&job);
     }
+    // An eviction would order the two streams too, so only some weights are kept, in fast memory.
+    for (_, &weight) in model.weights.iter().enumerate().filter(|it| it.0 % 4 != 0) {
+        job.runtime.free(weight).unwrap();
+    }
+    model.weights = model.weights.iter().copied().step_by(4).collect();
+    model.weights.iter().for_each(|&it| job.runtime.pin(it, Tier::Fast).unwrap());
     // The next pass's first switch point packs, between two rounds of reading.
     let before = model.tensors.known.clone();
     for _ in 0..2 {
@@ -232,6 +238,28 @@ fn packing_is_ordered_with_a_stream_that_only_reads() {
         model.tensors.switch(&job, &[]);
     }
     assert_ne!(model.tensors.known, before);
+    assert_eq!(job.sim.faults(), [""; 0]);
+}
+
+#[test]
+fn an_unchanged_object_keeps_its_block_until_another_stream_has_read_it() {
+    let mut job = Job::new("halo", UNIT * 8);
+    let (mut tensors, main) = (Tensors::default(), job.stream);
+    let (side, weight) = (
+        job.runtime.create_stream().unwrap(),
+        tensors.add(&job, UNIT * 8, Kind::Parameter).unwrap(),
+    );
+    job.runtime.record_stream(weight, side).unwrap();
+    for tier in [Tier::Slow, Tier::Fast, Tier::Slow] {
+        job.runtime.pin(weight, tier).unwrap();
+        tensors.switch(&job, &[]);
+        job.stream = side;
+        tensors.read(&job, weight, Duration::from_millis(1));
+        job.stream = main;
+    }
+    let next = job.runtime.allocate(UNIT * 8, main).unwrap();
+    assert_eq!(next.tier, Tier::Fast);
+    job.sim.fill(next.addr, UNIT * 8, 7, main, Duration::ZERO).unwrap();
     assert_eq!(job.sim.faults(), [""; 0]);
 }
 
