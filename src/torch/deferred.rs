@@ -257,8 +257,7 @@ impl Device {
             }
             let mut leaf = claims::decode(settle(context)?).and_then(|(_, id)| self.leaf(id));
             if leaf.is_none() && storage.view().size <= elements / COPIED {
-                let copy = operators::run(&[(storage, Access::Read)], || storage.copy())?;
-                leaf = Some(Arc::new(Leaf(Mutex::new(copy))));
+                leaf = Some(Arc::new(Leaf(Mutex::new(operators::copy(storage)?))));
             }
             Ok(leaf.map(|leaf| (Source::Leaf(leaf), at)))
         };

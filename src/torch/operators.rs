@@ -14,7 +14,7 @@ use super::compiled::Run;
 use super::lines::{self, Line};
 use super::process::{self, Device};
 use super::recording::{self, Inputs, Recorded, Use};
-use super::storage::Storage;
+use super::storage::{Retained, Storage};
 use super::storage_table::Claim;
 use super::table::{Access, Operand, Phase};
 use super::{binding, blocks, claims, extensions, shim};
@@ -150,6 +150,11 @@ pub(super) fn run<T>(uses: &[(Storage, Access)], work: impl FnOnce() -> Result<T
     let outcome = work();
     end(&[], None);
     outcome
+}
+
+/// Copies a storage, as an operator that reads it.
+pub(super) fn copy(storage: Storage) -> Result<Retained> {
+    run(&[(storage, Access::Read)], || storage.copy())
 }
 
 /// Runs `work` as if this thread were inside no operator.

@@ -114,7 +114,10 @@ impl Device {
         let mut inputs = Vec::new();
         for used @ &(storage, access) in uses {
             let input = match is_copied(used) {
-                true => Some(run_before(storage.view().context).and_then(|()| copy(storage))?),
+                true => {
+                    run_before(storage.view().context)?;
+                    Some(operators::copy(storage)?)
+                }
                 false => keep(storage, access)?,
             };
             let Some(input) = input else { return Ok(None) };
@@ -156,10 +159,6 @@ impl Device {
         let ordered = || self.runtime.among_all_streams(stream, launch);
         operators::apart(|| operators::run(&uses, ordered))
     }
-}
-
-fn copy(storage: Storage) -> Result<Retained> {
-    operators::run(&[(storage, Access::Read)], || storage.copy())
 }
 
 impl Queue {

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fake_cuda
@@ -40,6 +41,12 @@ def digest(value):
     if isinstance(value, list | tuple):
         return [digest(item) for item in value]
     return value
+
+
+def in_thread(action):
+    """The result of `action` on a thread of its own. What that raises is raised here."""
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(action).result()
 
 
 def in_child(job):

@@ -6,12 +6,11 @@ No kernel has to run for these, so they run on a GPU and on the simulated ones.
 import ctypes
 import gc
 import pickle
-import threading
 
 import fake_cuda
 import halomem
 import pytest
-from jobs import COPIES_ONLY, MIB, in_use
+from jobs import COPIES_ONLY, MIB, in_thread, in_use
 from torch.cuda import _memory_viz
 
 import torch
@@ -217,10 +216,7 @@ def test_a_pool_keeps_its_memory_apart_and_gives_it_back(card):
         assert pool.use_count() == 1
         with torch.cuda.use_mem_pool(pool):
             assert pool.use_count() == 2
-            first, elsewhere = block(4 * MIB), []
-            thread = threading.Thread(target=lambda: elsewhere.append(block(MIB)))
-            thread.start()
-            thread.join()
+            first, elsewhere = block(4 * MIB), [in_thread(lambda: block(MIB))]
         address = first.data_ptr()
         assert [it["address"] for it in blocks_of(pool.snapshot())] == [address]
         del first

@@ -5,7 +5,6 @@ import functools
 import io
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import extension
 import halomem
@@ -13,7 +12,7 @@ import pytest
 import safetensors.torch
 import tqdm
 from halomem import _native
-from jobs import COPIES_ONLY, VERIFYING, growth, in_child
+from jobs import COPIES_ONLY, VERIFYING, growth, in_child, in_thread
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -292,11 +291,6 @@ def test_an_extension_takes_an_address_during_a_collective(heavy):
     heavy.like_stock(job)
 
 
-def on_another_thread(work):
-    with ThreadPoolExecutor() as pool:
-        return pool.submit(work).result()
-
-
 @pytest.mark.parametrize("kind", ["pybind", "by_hand", "plain"])
 def test_an_extension_takes_an_address_during_another_threads_operator(heavy, kind):
     def job():
@@ -306,7 +300,7 @@ def test_an_extension_takes_an_address_during_another_threads_operator(heavy, ki
 
         @torch.library.custom_op("tests::wait_for_extension", mutates_args=())
         def wait_for_extension(x: torch.Tensor) -> None:
-            addresses.append(on_another_thread(lambda: theirs.address_of(idle)))
+            addresses.append(in_thread(lambda: theirs.address_of(idle)))
 
         heavy.train(model, optimizer, 1)
         wait_for_extension(idle)
@@ -328,7 +322,7 @@ def test_nothing_moves_beneath_another_threads_extension_that_unwraps_by_itself(
         address_of = functools.partial(theirs.with_constant_address, weight, int)
 
         def crowd(before):
-            on_another_thread(lambda: [heavy.batch(heavy.width) for _ in range(30)] + [other.sum()])
+            in_thread(lambda: [heavy.batch(heavy.width) for _ in range(30)] + [other.sum()])
             return before == address_of()
 
         assert theirs.with_constant_address(weight, crowd)
@@ -349,9 +343,9 @@ def test_an_extensions_argument_moves_until_a_second_thread_uses_it(heavy):
         weights = [block[0].weight for block in model[:4]]
         theirs.constant_address_of(weights[0])
         theirs.constant_address_of(weights[1])
-        on_another_thread(weights[1].sum)
-        on_another_thread(lambda: theirs.constant_address_of(weights[2]))
-        on_another_thread(weights[3].sum)
+        in_thread(weights[1].sum)
+        in_thread(lambda: theirs.constant_address_of(weights[2]))
+        in_thread(weights[3].sum)
         heavy.train(model, torch.optim.SGD(model.parameters(), 0.1))
         moves = [True, False, False, True]
         assert not _native.open_devices() or [*map(_native.can_move, weights)] == moves

@@ -4,14 +4,13 @@ import copy
 import gc
 import io
 import pickle
-import threading
 
 import extension
 import halomem
 import pytest
 import safetensors.torch
 from halomem import _native
-from jobs import Heavy, digest, in_use
+from jobs import Heavy, digest, in_thread, in_use
 
 import torch
 
@@ -84,14 +83,6 @@ def test_little_more_than_the_excess_is_pinned(heavy, like_stock):
     assert stats["slow"]["used"]["high_water"] <= 1.3 * (stats["bytes_needed"] - budget)
 
 
-def on_another_thread(model, _):
-    seen = []
-    thread = threading.Thread(target=lambda: seen.append(late(model).sum()))
-    thread.start()
-    thread.join()
-    return seen
-
-
 def through_a_file(model, optimizer, **options):
     torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO(), **options)
     file.seek(0)
@@ -122,7 +113,7 @@ TOUCHES = {
     "list": lambda model, _: late(model)[0].tolist(),
     "text": lambda model, _: str(late(model)),
     "dlpack": lambda model, _: torch.from_dlpack(late(model).detach()),
-    "thread": on_another_thread,
+    "thread": lambda model, _: in_thread(lambda: late(model).sum()),
     "save": through_a_file,
     "legacy save": lambda *both: through_a_file(*both, _use_new_zipfile_serialization=False),
     "pickle": lambda model, _: pickle.loads(pickle.dumps(late(model))),

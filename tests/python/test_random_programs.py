@@ -5,14 +5,13 @@
 
 import os
 import random
-import threading
 from contextlib import contextmanager
 
 import extension
 import pytest
 import torch.nn.functional as F
 from halomem import _native
-from jobs import MIB, REBUILDING, VERIFYING, WIDTH, digest
+from jobs import MIB, REBUILDING, VERIFYING, WIDTH, digest, in_thread
 
 import torch
 from torch import nn
@@ -42,12 +41,6 @@ class Counted(torch.autograd.Function):
 def write_by_address(tensor):
     alias = torch.from_dlpack(tensor.detach())
     alias[:, :4] = 0.5
-
-
-def in_thread(action):
-    thread = threading.Thread(target=action)
-    thread.start()
-    thread.join()
 
 
 def on_slow_stream(tensor, action):

@@ -1,12 +1,11 @@
 """Whole training runs give stock PyTorch's bits."""
 
-import threading
 from datetime import timedelta
 
 import halomem
 import pytest
 from halomem import _native
-from jobs import COPIES_ONLY, MIB, VERIFYING, WIDTH, Rebuilding
+from jobs import COPIES_ONLY, MIB, VERIFYING, WIDTH, Rebuilding, in_thread
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -235,10 +234,6 @@ def test_gradient_accumulation_is_planned(machine):
 
 def test_training_in_another_thread(machine):
     def job():
-        results = []
-        thread = threading.Thread(target=lambda: results.append(machine.train(machine.mlp())))
-        thread.start()
-        thread.join()
-        return results[0]
+        return in_thread(lambda: machine.train(machine.mlp()))
 
     assert machine.like_stock(job)["bytes_spilled"] == 0

@@ -1,13 +1,12 @@
 """Losses over a large vocabulary, which run in tiles of rows and must keep stock's bits."""
 
 import multiprocessing
-import threading
 from functools import partial
 
 import extension
 import pytest
 import torch.nn.functional as F
-from jobs import digest, growth
+from jobs import digest, growth, in_thread
 
 import torch
 from torch import nn
@@ -147,14 +146,6 @@ def test_the_gradient_takes_the_place_of_logits_that_nobody_has(head):
 
 def test_a_loss_that_fits_runs_whole(head):
     assert head.like_stock(lambda: head.train(LOSSES["plain"]), 6)["bytes_tiled"] == 0
-
-
-def in_thread(action):
-    results = []
-    thread = threading.Thread(target=lambda: results.append(action()))
-    thread.start()
-    thread.join()
-    return results[0]
 
 
 def on_side_stream(action):
