@@ -195,6 +195,28 @@ fn each_signal_alone_is_no_better_than_both() {
 }
 
 #[test]
+fn a_batch_that_is_made_between_steps_does_not_unsettle_them() {
+    for units in (440..900).step_by(50) {
+        let job = Job::new("halo", UNIT * units);
+        let mut model = Model::new(&job, FROZEN);
+        let allocate = |size| job.runtime.allocate(size, job.stream).unwrap().id;
+        let free = |id| job.runtime.free(id).unwrap();
+        let mut batch = allocate(UNIT * 3 / 4);
+        let remaps = [(); 10].map(|()| {
+            free(std::mem::replace(&mut batch, allocate(UNIT * 3 / 4)));
+            model.pass(&job);
+            // Small temporaries, whose pages are then empty.
+            [(); 12].map(|()| allocate(UNIT / 4)).into_iter().for_each(free);
+            model.update(&job);
+            job.sim.synchronize();
+            job.runtime.stats().remaps
+        });
+        assert!(remaps[6] > 0 && remaps[6] == remaps[9], "{units}: {remaps:?}");
+        assert_eq!(job.sim.faults(), [""; 0]);
+    }
+}
+
+#[test]
 fn a_settled_step_maps_no_memory() {
     for (shape, units) in [(FROZEN, 450), (FROZEN, 515), (FROZEN, 800), (TRAINED, 2440)] {
         let job = Job::new("halo", UNIT * units);

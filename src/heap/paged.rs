@@ -27,7 +27,7 @@ use crate::{Bytes, Result, Stream};
 /// A compact heap grows rather than stitch only while within one part in this many above its peak use.
 const COMPACT_SLACK: u64 = 128;
 /// Small blocks keep empty pages only while their free memory is at most the capacity divided by this.
-const KEPT_FOR_SMALL: u64 = 64;
+const KEPT_FOR_SMALL: u64 = 32;
 
 pub(crate) struct PagedHeap {
     backend: Arc<dyn Backend>,

@@ -19,6 +19,12 @@ impl PagedHeap {
         Some(Block::new(span, Source::Main)).inspect(|block| self.usage.hand_out(block))
     }
 
+    /// A block of any size among the small ones, if the heap is being packed and they leave a hole for it.
+    pub fn allocate_among_small(&mut self, len: Bytes, stream: Stream) -> Option<Block> {
+        let span = self.keeps_small_pages.then(|| self.small.of(stream).take_best(len))??;
+        Some(Block::new(span, Source::Small)).inspect(|block| self.usage.hand_out(block))
+    }
+
     /// A block that has no part of `kept`, as high as there is a hole for it.
     pub fn allocate_beside(
         &mut self,

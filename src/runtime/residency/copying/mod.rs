@@ -23,7 +23,9 @@ impl Residency for Copying {
 
     fn place(&self, state: &mut State, size: Bytes, at: &mut At<'_>) -> Result<(Block, Tier)> {
         let wants_fast = state.wants_fast(size, None);
-        match wants_fast.then(|| state.fast.reuse(size, at.stream)).flatten() {
+        let reused =
+            || state.place_between_passes(size, at).or_else(|| state.fast.reuse(size, at.stream));
+        match wants_fast.then(reused).flatten() {
             Some(block) => Ok((block, Tier::Fast)),
             None => state.place_new(size, at, wants_fast),
         }

@@ -65,6 +65,13 @@ impl Unplaced {
 }
 
 impl State {
+    /// What is made between two passes, such as a batch, is not bound yet when the next is packed. So it is
+    /// kept out of the way, or each pass would find it in another place.
+    #[inline]
+    pub(super) fn place_between_passes(&mut self, size: Bytes, at: &At<'_>) -> Option<Block> {
+        (!self.pass.is_open).then(|| self.fast.allocate_among_small(size, at.stream))?
+    }
+
     /// Packs the heap if this is a pass's first switch point, and bound objects have made it stitch.
     pub(super) fn pack_if_due(&mut self, at: &mut At<'_>) -> Result<()> {
         let packing = &mut self.switching.packing;
