@@ -156,6 +156,22 @@ fn frozen_weights_stream_behind_compute_and_are_never_written_back() {
 }
 
 #[test]
+fn a_weight_that_only_the_first_operator_reads_returns_before_the_step_ends() {
+    let job = Job::new("halo", UNIT * 560);
+    let mut model = Model::new(&job, FROZEN);
+    let embedding = model.tensors.add(&job, UNIT * 40, Kind::Parameter).unwrap();
+    let steps = [(); 8].map(|()| {
+        model.tensors.switch(&job, &[(embedding, false)]);
+        model.tensors.read(&job, embedding, Duration::ZERO);
+        model.pass(&job);
+        model.update(&job);
+        job.runtime.stats().bytes_on_demand
+    });
+    assert_eq!(steps[5], steps[7]);
+    assert_eq!(job.sim.faults(), [""; 0]);
+}
+
+#[test]
 fn only_the_excess_of_the_state_leaves_where_gradients_are_clipped() {
     let clipped = Shape { clips: Some(true), ..TRAINED };
     let Measured { written, spilled, .. } = Model::measure(clipped, "halo", 2440);

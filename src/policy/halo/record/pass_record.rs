@@ -18,7 +18,7 @@ pub(crate) struct Gap {
     /// The object may be absent in the intervals `start..end`.
     pub start: usize,
     pub end: usize,
-    /// Whether access `end` fetched it. If not, it died or outlived the pass.
+    /// Whether access `end` fetched it, or the next pass's first will. If not, it died or outlived the pass.
     pub fetched: bool,
     /// The gap's length on the runtime's clock.
     pub idle: u64,

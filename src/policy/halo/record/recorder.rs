@@ -22,6 +22,8 @@ pub(crate) struct PassRecorder {
     saved_at: FxHashMap<Option<SiteId>, u32>,
     /// How many slots are of objects that were bound when the pass began.
     older: usize,
+    /// The slot of the pass's first access, if it is one of those.
+    opening: Option<usize>,
 }
 
 impl PassRecorder {
@@ -81,6 +83,9 @@ impl PassRecorder {
         let site = object.site.filter(|_| object.kind == Kind::Activation);
         self.note_access((is_fetch, slot, site), object.size, view);
         self.close_gap(slot, self.position(), is_fetch, view.now());
+        if self.position() == 0 && slot < self.older {
+            self.opening = Some(slot);
+        }
         if object.is_written {
             self.record.writes.push((self.position(), slot));
         }
@@ -115,7 +120,10 @@ impl PassRecorder {
                 gap.idle += now - since;
             }
         }
-        (0..self.objects.len()).for_each(|slot| self.close_gap(slot, end, false, now));
+        for slot in 0..self.objects.len() {
+            // Nothing in the next pass could hide the return of what it begins with, so that is due now.
+            self.close_gap(slot, end, self.opening == Some(slot), now);
+        }
         self.record.gaps.sort_by_key(|gap| (gap.start, gap.slot));
         self.record.length = now - self.began;
         self.note_habits();

@@ -90,6 +90,12 @@ impl State {
         if !packing.is_needed || self.graphs.is_capturing() || !at.can_switch() {
             return Ok(());
         }
+        // The operands are about to be waited for, and can't be packed until they have arrived.
+        while let Some(&id) =
+            self.switching.arriving.iter().find(|id| self.switching.busy.contains(id))
+        {
+            self.arrive(id, at)?;
+        }
         self.fast.claim_all_but(self.fast.capacity(), at.stream, &mut self.order)?;
         let order = self.packing_order(&departures, before.clock, at)?;
         let moves = self.packed_places(&order, at)?;
