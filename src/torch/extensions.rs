@@ -3,8 +3,9 @@
 //! An extension can read a tensor's address through `const_data_ptr()`, which nothing reports, and
 //! then allocate before it launches its kernel. So no storage is switched beneath one.
 //!
-//! Most get their tensors through pybind11, which tells us of each. Nothing tells when any other, a *blind*
-//! one, runs. So while the script has a second thread, that may be taking the address of any storage.
+//! Most get their tensors through pybind11, which tells us of each, and those are fixed. Nothing tells
+//! when any other, a *blind* one, runs. So while the script has a second thread, that may be taking the
+//! address of any storage.
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;

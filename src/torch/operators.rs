@@ -15,7 +15,6 @@ use super::lines::{self, Line};
 use super::process::{self, Device};
 use super::recording::{self, Inputs, Recorded, Use};
 use super::storage::{Retained, Storage};
-use super::storage_table::Claim;
 use super::table::{Access, Operand, Phase};
 use super::{binding, blocks, claims, extensions, shim};
 use crate::error::tell;
@@ -259,20 +258,6 @@ pub(crate) fn expose_unless_borrowed(context: u64) -> Result<()> {
     if is_ours { Ok(()) } else { expose(context) }
 }
 
-/// Says that this thread hands a storage to an extension, past the dispatcher.
-pub(crate) fn hand_to_extension(context: u64) -> Result<()> {
-    let claimed = claims::decode(context).filter(|&(device, id)| !is_borrowed(device, id));
-    let Some((device, id)) = claimed else { return Ok(()) };
-    let mut storages = device.storages.lock();
-    storages.has_handed = true;
-    let is_shared = storages.claims.get_mut(&id).is_some_and(|claim| {
-        claim.was_handed = true;
-        claim.users > claim.served || claim.is_contested()
-    });
-    drop(storages);
-    if is_shared { expose(context) } else { Ok(()) }
-}
-
 /// Fixes the storages that other threads' operators have disarmed, if a blind extension could take their
 /// addresses meanwhile. Call it when that may have become so.
 pub(crate) fn fix_disarmed() -> Result<()> {
@@ -329,11 +314,6 @@ impl Running {
         let mut storages = device.storages.lock();
         if storages.latest_stream.replace(stream) != Some(stream) {
             device.runtime.meet_stream(stream)?;
-        }
-        for &(_, id, _) in if storages.has_handed { wanted } else { &[] } {
-            if storages.claims.get(&id).is_some_and(Claim::is_contested) {
-                MutexGuard::unlocked(&mut storages, || device.fix(id, false))?;
-            }
         }
         if wanted.iter().any(|it| storages.is_away(it.1)) {
             let fetch = || wanted.iter().try_for_each(|it| device.take_back(it.1, stream));

@@ -14,9 +14,8 @@ use super::lineage::{Lineage, ValueId};
 use super::period::Period;
 use super::program::{Call, Program};
 use super::reachable::Reachable;
-use super::shim;
 use super::storage::{Claimed, Retained, UserCounter};
-use super::table::{NOWHERE, Phase};
+use super::table::NOWHERE;
 use super::tiles::Leaf;
 use super::widths::Widths;
 use crate::ids::ObjectMap;
@@ -56,8 +55,6 @@ pub(crate) struct StorageTable {
     pub kept: Vec<Retained>,
     pub kept_bytes: Bytes,
     pub latest_stream: Option<Stream>,
-    /// Whether any claim has been handed to an extension.
-    pub has_handed: bool,
     /// The runtime's figures at the end of the latest step.
     pub pressure: Pressure,
     pub rest: Rest,
@@ -107,10 +104,7 @@ pub(crate) struct Claim {
     pub was_written: bool,
     /// Whether it has ever been given to an operator that may write without saying so.
     pub hides_writes: bool,
-    /// Whether it has ever been an argument of an extension that is no operator.
-    pub was_handed: bool,
-    /// The thread, the lineage's epoch and the tick of its birth.
-    born_on: libc::pthread_t,
+    /// The lineage's epoch and the tick of its birth.
     pub born_in: u32,
     pub born_at: u64,
     pub value: Option<ValueId>,
@@ -151,19 +145,7 @@ impl Offer {
     }
 }
 
-fn this_thread() -> libc::pthread_t {
-    // SAFETY: it can't fail.
-    unsafe { libc::pthread_self() }
-}
-
 impl Claim {
-    /// Whether both an extension and a second thread use it, this one. An operator switches the barrier off
-    /// for all threads, and an extension holds off only its own thread's moves, so it has to be fixed.
-    /// A backward runs while its caller waits, and is no second thread.
-    pub fn is_contested(&self) -> bool {
-        self.was_handed && self.born_on != this_thread() && shim::current_phase() != Phase::Backward
-    }
-
     pub fn begin_use(&mut self) {
         self.users += 1;
         if self.users == self.served + 1 {
@@ -202,8 +184,6 @@ impl StorageTable {
             label: None,
             was_written: false,
             hides_writes: false,
-            was_handed: false,
-            born_on: this_thread(),
             born_in: self.lineage.epoch(),
             born_at: self.tick,
             value: None,

@@ -336,19 +336,23 @@ def test_nothing_moves_beneath_another_threads_extension_that_unwraps_by_itself(
     heavy.like_stock(job)
 
 
-def test_an_extensions_argument_moves_until_a_second_thread_uses_it(heavy):
+def test_a_constant_address_that_an_extension_keeps_stays_valid(heavy):
     def job():
         theirs, model = extension.module("pybind"), heavy.model()
+
+        @torch.library.custom_op("tests::borrow", mutates_args=())
+        def borrow(x: torch.Tensor) -> None:
+            theirs.constant_address_of(x)
+
         heavy.train(model, torch.optim.SGD(model.parameters(), 0.1))
         weights = [block[0].weight for block in model[:4]]
-        theirs.constant_address_of(weights[0])
-        theirs.constant_address_of(weights[1])
-        in_thread(weights[1].sum)
-        in_thread(lambda: theirs.constant_address_of(weights[2]))
-        in_thread(weights[3].sum)
+        kept = [theirs.constant_address_of(weights[0])]
+        kept.append(in_thread(lambda: theirs.constant_address_of(weights[1])))
+        borrow(weights[2].detach())
         heavy.train(model, torch.optim.SGD(model.parameters(), 0.1))
-        moves = [True, False, False, True]
+        moves = [False, False, True, True]
         assert not _native.open_devices() or [*map(_native.can_move, weights)] == moves
+        assert kept == [it.data_ptr() for it in weights[:2]]
         return model.state_dict()
 
     extension.module_library("pybind")

@@ -1,4 +1,5 @@
-//! Hearing of the tensors that Python code hands to a C++ extension.
+//! Hearing of the tensors that Python code hands to a C++ extension. Each counts as having its address
+//! taken, since the extension may keep a constant one, or pass it to a thread of its own.
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -26,7 +27,8 @@ unsafe extern "C-unwind" fn unwrap(
     let note = |py: Python<'_>| {
         // SAFETY: the extension's caller holds the object.
         let tensor = unsafe { Bound::from_borrowed_ptr(py, object.cast()) };
-        operators::hand_to_extension(api().any_storage(&tensor).map_or(0, |it| it.view().context))
+        let context = api().any_storage(&tensor).map_or(0, |it| it.view().context);
+operators::expose_unless_borrowed(context)
     };
     if is_tensor && !process::is_forked() {
         report_once(|| Python::try_attach(note).unwrap_or(Ok(())));
