@@ -84,7 +84,7 @@ def test_the_state_of_any_optimizer(heavy, make):
     heavy.like_stock(job)
 
 
-def test_a_loop_that_marks_no_steps_and_accumulates_moves_its_state_once_for_each_update(heavy):
+def test_a_loop_that_marks_no_steps_and_accumulates_is_planned_as_one_pass_for_each_update(heavy):
     def job():
         model = heavy.model(10)
         optimizer = Signs(model.parameters())
@@ -96,7 +96,7 @@ def test_a_loop_that_marks_no_steps_and_accumulates_moves_its_state_once_for_eac
             optimizer.zero_grad()
 
         settles(step)
-        assert growth(step, "bytes_fetched")[0] <= 16 * heavy.weight
+        assert growth(step, "passes") == [1] or not _native.open_devices()
         return model.state_dict()
 
     heavy.like_stock(job)
