@@ -91,7 +91,7 @@ def test_a_loop_that_marks_no_steps_and_accumulates_is_planned_as_one_pass_for_e
 
         def step():
             for _ in range(4):
-                heavy.loss(model, 4).backward()
+                heavy.loss(model).backward()
             optimizer.step()
             optimizer.zero_grad()
 
