@@ -85,6 +85,23 @@ def test_compiled_blocks_with_dropout(machine):
     assert like_stock(machine, job)["bytes_recomputed"] > 0
 
 
+def test_denormals_that_are_flushed_only_in_the_forward(machine):
+    def job():
+        model_on(machine)
+        shrunk, gradients = torch.compile(lambda x, by: (x + by) * 1e-38 * 1e38), []
+        shifts = [torch.randn(WIDTH, device=machine.device).requires_grad_() for _ in range(96)]
+        for _ in range(3):
+            x = machine.batch()
+            torch.set_flush_denormal(True)
+            loss = sum(shrunk(x, shift).sin().mean() for shift in shifts)
+            torch.set_flush_denormal(False)
+            gradients.append(digest(torch.autograd.grad(loss, shifts)))
+            assert torch.tensor(1e-39) * 2 > 0
+        return gradients
+
+    assert like_stock(machine, job)["bytes_recomputed"] > 0
+
+
 def test_dynamic_shapes(machine):
     def job():
         model = model_on(machine)

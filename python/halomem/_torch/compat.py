@@ -85,4 +85,5 @@ def describe_triton(kernel: Any) -> Kernel:
 def describe_cpp(argtypes: Sequence[str], code: str) -> Kernel:
     uses = [Use.READS if it.startswith("const ") else Use.WRITES for it in argtypes]
     # One whose threads are not counted in advance may split a sum differently each time.
-    return Kernel(bytes(uses), not re.search(r"atomic|omp_get_max_threads|schedule\(dynamic", code))
+    varies = r"atomic|omp_get_max_threads|schedule\(dynamic|omp parallel\n[\s\S]*\[tid\]"
+    return Kernel(bytes(uses), not re.search(varies, code))

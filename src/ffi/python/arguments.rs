@@ -28,7 +28,7 @@ unsafe extern "C-unwind" fn unwrap(
         // SAFETY: the extension's caller holds the object.
         let tensor = unsafe { Bound::from_borrowed_ptr(py, object.cast()) };
         let context = api().any_storage(&tensor).map_or(0, |it| it.view().context);
-operators::expose_unless_borrowed(context)
+        operators::expose_unless_borrowed(context)
     };
     if is_tensor && !process::is_forked() {
         report_once(|| Python::try_attach(note).unwrap_or(Ok(())));

@@ -1,5 +1,7 @@
 //! Launches of kernels that can be made again: the script's own in Triton, and Inductor's.
 
+use std::hint::black_box;
+
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
@@ -19,24 +21,38 @@ use crate::{Addr, Error, Result};
 /// functions wait here until the GIL is held.
 static SPENT: Mutex<Vec<Py<PyAny>>> = Mutex::new(Vec::new());
 
-/// A function that launches a kernel on a list of addresses.
-struct Relaunch(Option<Py<PyAny>>);
+struct Relaunch {
+    /// It launches a kernel on a list of addresses.
+    function: Option<Py<PyAny>>,
+    /// The setting of the first launch. The host rounds the numbers among a GPU kernel's arguments too.
+    flushes_denormals: bool,
+}
+
+/// This thread's setting, for which PyTorch has no getter.
+fn flushes_denormals() -> bool {
+    black_box(black_box(f64::MIN_POSITIVE) / 2.0).to_bits() == 0
+}
 
 impl Relaunch {
     fn on(&self, addresses: &[Addr]) -> Result<()> {
         let addresses: Vec<u64> = addresses.iter().map(|addr| addr.0).collect();
         let failed = |why: String| Error::backend("launching a kernel again", why);
         let launch = |py: Python<'_>| {
-            let outcome = self.0.as_ref().map(|it| it.call1(py, (addresses,))).transpose();
-            outcome.map(drop).map_err(|error| failed(error.to_string()))
+            let differs = flushes_denormals() != self.flushes_denormals;
+            let set =
+                |to: bool| differs.then(|| api().set_flush_denormal.call1(py, (to,))).transpose();
+            set(self.flushes_denormals)?;
+            let outcome = self.function.as_ref().map(|it| it.call1(py, (addresses,))).transpose();
+            set(!self.flushes_denormals).and(outcome).map(drop)
         };
+        let launch = |py: Python<'_>| launch(py).map_err(|error| failed(error.to_string()));
         with_gil(launch).unwrap_or_else(|| Err(failed("Python is shutting down".into())))
     }
 }
 
 impl Drop for Relaunch {
     fn drop(&mut self) {
-        SPENT.lock().extend(self.0.take());
+        SPENT.lock().extend(self.function.take());
     }
 }
 
@@ -94,7 +110,8 @@ pub(super) fn call_repeatable<'py>(
     let launched = function.call(arguments, Some(keywords));
     let is_repeatable = || relaunch.getattr(kernel.py(), "is_repeatable")?.is_truthy(kernel.py());
     let recorded = (records && launched.is_ok() && is_repeatable().unwrap_or(false)).then(|| {
-        let relaunch = Relaunch(Some(relaunch));
+        let relaunch =
+            Relaunch { function: Some(relaunch), flushes_denormals: flushes_denormals() };
         let work = views.iter().flatten().map(|view| view.size).sum();
         let call = Call::Launch(Box::new(move |addresses| relaunch.on(addresses)));
         Recorded { call, inverse: None, figures: Recording::of_work(work) }

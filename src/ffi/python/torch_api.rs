@@ -10,6 +10,7 @@ use crate::torch::storage::Storage;
 pub(super) struct Api {
     pub tensor_type: Py<PyAny>,
     pub parameter_type: Py<PyAny>,
+    pub set_flush_denormal: Py<PyAny>,
     storage_type: Py<PyAny>,
     storage_address: Py<PyAny>,
     disable_torch_function: Py<PyAny>,
@@ -24,6 +25,7 @@ pub(super) fn load(py: Python<'_>) -> PyResult<()> {
     let api = Api {
         tensor_type: torch.getattr("Tensor")?.unbind(),
         parameter_type: torch.getattr("nn")?.getattr("Parameter")?.unbind(),
+        set_flush_denormal: torch.getattr("set_flush_denormal")?.unbind(),
         storage_type: torch.getattr("UntypedStorage")?.unbind(),
         storage_address: private("_storage_address")?,
         disable_torch_function: private("DisableTorchFunction")?,
