@@ -104,7 +104,7 @@ impl State {
         {
             self.timer.set(false);
         }
-        let rest = self.timer.cost(self.timer.latest).unwrap_or_default();
+        let rest = self.timer.times.cost(self.timer.latest).unwrap_or_default();
         let rest = Forecast::new(rest.device, 0.0, 0.0, 0.0);
         let passes = self.forecasts.passes.replace(Forecast::default());
         self.forecasts.latest_step =

@@ -14,7 +14,7 @@ use crate::timing::Cost;
 use crate::{Addr, Bytes, Error, ObjectId, Result, Runtime, Stream};
 
 /// The host's time for one replayed call, where it only queues the work.
-const SECONDS_TO_QUEUE: f64 = 15e-6;
+const SECONDS_TO_QUEUE: f64 = 30e-6;
 
 impl Device {
     /// Offers the runtime a recipe for an object that has just been saved. The returned references have to

@@ -84,9 +84,9 @@ impl Halo {
             None => so_far.accesses.len() == 1,
         };
         if must_look {
-            let (rebuild_costs, timer) = (&self.rebuild_costs, view.timer);
+            let (rebuild_costs, times) = (&self.rebuild_costs, &view.timer.times);
             let terms =
-                Terms { capacity, headroom, rebuild_costs, link, timer, spills: self.spills };
+                Terms { capacity, headroom, rebuild_costs, link, times, spills: self.spills };
             pass.awaited = self.plans.find(so_far, tolerance(headroom));
             self.task = pass.awaited.and_then(|known| self.plans.task(known, so_far.base, terms));
             pass.is_tight |= pass.awaited.is_none() && self.plans.last_overflowed(capacity);
@@ -159,7 +159,7 @@ impl Policy for Halo {
 
     fn outlook(&self, since: u64, view: &View<'_>) -> Option<Outlook> {
         let (link, headroom) = (self.link(view), self.headroom);
-        let samples = self.plans.samples(since, &self.rebuild_costs, view.timer);
+        let samples = self.plans.samples(since, &self.rebuild_costs, &view.timer.times);
         (!samples.is_empty()).then(|| {
             let at = move |budget| point(&samples, budget, headroom.of(budget), link);
             Outlook { link, at: Box::new(at) }

@@ -10,7 +10,7 @@ use super::outlook::Sample;
 use super::ranking::{Ranking, Scores};
 use super::task::{Kept, Premise, Task};
 use crate::policy::halo::record::{PassRecord, RebuildCosts};
-use crate::timing::Timer;
+use crate::timing::Times;
 use crate::{Bytes, Forecast};
 
 /// Enough for a job that buckets its lengths, with evaluation passes beside them.
@@ -43,7 +43,7 @@ pub(crate) struct Terms<'a> {
     pub rebuild_costs: &'a RebuildCosts,
     /// In bytes a second.
     pub link: f64,
-    pub timer: &'a Timer,
+    pub times: &'a Times,
     /// How many passes rebuilding has made spill.
     pub spills: u32,
 }
@@ -154,7 +154,7 @@ impl PlanCache {
     /// The task that plans a known pass for a starting demand of `base`. `None` if its plan is still good.
     pub fn task(&self, known: Match, base: Bytes, terms: Terms<'_>) -> Option<Task> {
         let Known { record, scores, plan, widenings, .. } = &self.passes[known.index];
-        let Terms { capacity, headroom, rebuild_costs, link, timer, spills } = terms;
+        let Terms { capacity, headroom, rebuild_costs, link, times, spills } = terms;
         let (limit, scored) = (terms.limit(record, base, 1 + *widenings), scores.get().is_some());
         let slack = if known.exact { tolerance(headroom) } else { capacity / BASE_SLACK };
         let holds = |old: &Premise| {
@@ -164,14 +164,14 @@ impl PlanCache {
         };
         let mut kept = plan.lock();
         kept.take_if(|old| !holds(&old.premise));
-        kept.as_ref().is_none_or(|kept| kept.times != timer.edition).then(|| Task {
+        kept.as_ref().is_none_or(|kept| kept.times != times.edition).then(|| Task {
             record: record.clone(),
             scores: scores.clone(),
             premise: Premise { base, limit, scored, edition: rebuild_costs.edition, spills },
             capacity,
             rebuilds: limit.map_or_else(Vec::new, |_| rebuild_costs.rebuilds(record)),
-            costs: record.costs(timer),
-            times: timer.edition,
+            costs: record.costs(times),
+            times: times.edition,
             link,
             old: kept.take(),
             result: plan.clone(),
@@ -191,11 +191,11 @@ impl PlanCache {
 
     /// The largest and the latest of the timed passes from number `since` on. Where sizes vary, only
     /// earlier ones may have been timed.
-    pub fn samples(&self, since: u64, rebuild_costs: &RebuildCosts, timer: &Timer) -> Vec<Sample> {
+    pub fn samples(&self, since: u64, rebuild_costs: &RebuildCosts, times: &Times) -> Vec<Sample> {
         let all = || self.passes.iter().rev();
         let base = all().filter(|it| it.number >= since).map(|it| it.record.base).min();
         let mut timed: Vec<_> =
-            all().filter_map(|it| Some((it, it.record.costs(timer)?))).collect();
+            all().filter_map(|it| Some((it, it.record.costs(times)?))).collect();
         if timed.first().is_some_and(|(known, _)| known.number >= since) {
             timed.retain(|(known, _)| known.number >= since);
         }
@@ -207,7 +207,8 @@ impl PlanCache {
             base: record.base.max(base.unwrap_or_default()),
             rebuilds: rebuild_costs.rebuilds(record),
             costs,
-            host_pace: timer.host_pace(),
+            setups: record.setups(times),
+            host_pace: times.host_pace(),
         };
         timed.into_iter().take(SAMPLES).map(sample).collect()
     }

@@ -235,7 +235,7 @@ mod tests {
         assert!(plan.prefetches.is_empty());
         assert_eq!(plan.fetched_between(5, 8), [3, 2].into_iter().collect());
         let (size, scratch, cost) = (Bytes(10), Bytes::ZERO, Default::default());
-        plan.drops.push(Dropped { parked: 2, needed: 7, slot: 2, size, scratch, cost });
+        plan.drops.push(Dropped { needed: 7, slot: 2, size, scratch, cost });
         assert_eq!(plan.fetched_between(5, 8), [3].into_iter().collect());
     }
 }

@@ -168,11 +168,11 @@ pub(crate) fn choose(
 
 fn finish(chooser: Chooser<'_>, chosen: &[usize], ceiling: i64) -> (Vec<Dropped>, PassRecord) {
     let dropped = |&gap: &usize| {
-        let Gap { start, end: needed, slot, .. } = chooser.gaps[gap];
+        let Gap { end: needed, slot, .. } = chooser.gaps[gap];
         let size = chooser.record.slots[slot].size;
         let &Rebuild { cost, peak, .. } = chooser.rebuild(gap);
         let scratch = peak.saturating_sub(size);
-        Dropped { parked: start.saturating_sub(1), needed, slot, size, scratch, cost }
+        Dropped { needed, slot, size, scratch, cost }
     };
     let mut drops: Vec<Dropped> = chosen.iter().map(dropped).collect();
     drops.sort_by_key(|dropped| (dropped.needed, dropped.slot));

@@ -179,10 +179,8 @@ impl Player<'_> {
 pub(crate) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64) -> Forecast {
     let (record, ceiling) = (&plan.course, plan.ceiling);
     let mut busy = costs.to_vec();
-    for &Dropped { parked, needed, cost, .. } in &plan.drops {
-        // Making a recipe takes the host about as long as running it.
-        busy[parked].host += cost.host / 2.0;
-        busy[needed - 1].host += cost.host / 2.0;
+    for &Dropped { needed, cost, .. } in &plan.drops {
+        busy[needed - 1].host += cost.host;
         busy[needed - 1].device += cost.device;
     }
     busy.iter_mut().for_each(|cost| cost.host *= host_factor);

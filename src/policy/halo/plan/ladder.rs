@@ -84,7 +84,7 @@ mod tests {
         let record = PassRecord::stack(&[10; 7]);
         let dropped = |(slot, device)| {
             let (size, cost) = (Bytes(10), Cost { device, host: 0.0 });
-            Dropped { parked: slot, needed: 13 - slot, slot, size, scratch: Bytes::ZERO, cost }
+            Dropped { needed: 13 - slot, slot, size, scratch: Bytes::ZERO, cost }
         };
         let plan = Plan {
             write_backs: [(1, 1), (2, 1)].into_iter().collect(),

@@ -98,8 +98,7 @@ pub(crate) struct Prefetch {
 /// An object to drop when it is parked.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Dropped {
-    /// The interval in which it is parked, and the access that has it rebuilt.
-    pub parked: usize,
+    /// The access that has it rebuilt.
     pub needed: usize,
     pub slot: usize,
     pub size: Bytes,

@@ -11,8 +11,8 @@ use crate::policy::halo::record::{PassRecord, Rebuild};
 use crate::stats::curve::Point;
 use crate::timing::Cost;
 
-/// The share of the host's time that goes on watching the job, as profiles show it. Stock PyTorch has none.
-const WATCHING: f64 = 0.15;
+/// The share of the host's time that goes on watching a job that is short of memory, as profiles show it.
+const WATCHING: f64 = 0.25;
 
 /// A timed pass, which starts with a demand of `base`.
 pub(crate) struct Sample {
@@ -21,11 +21,28 @@ pub(crate) struct Sample {
     pub(super) base: Bytes,
     pub(super) rebuilds: Vec<Option<Rebuild>>,
     pub(super) costs: Vec<Cost>,
-    /// As in `Timer::host_pace`.
+    /// As in `PassRecord::setups` and `Times::host_pace`.
+    pub(super) setups: Vec<f64>,
     pub(super) host_pace: f64,
 }
 
 impl Sample {
+    fn setup(&self) -> f64 {
+        self.setups.iter().sum()
+    }
+
+    /// Its time under a plan, with `setup` seconds of setting up. `host` is the host's time for the rest, as
+    /// a share of what was measured.
+    fn seconds(&self, plan: &Plan, link: f64, setup: f64, host: f64) -> f64 {
+        let share = if setup > 0.0 { setup / self.setup() } else { 0.0 };
+        let paced = |(cost, setup): (&Cost, _)| Cost {
+            host: cost.host * self.host_pace * host + setup * share,
+            ..*cost
+        };
+        let costs: Vec<_> = self.costs.iter().zip(&self.setups).map(paced).collect();
+        forecast(plan, &costs, link, 1.0).seconds
+    }
+
     fn plan(&self, capacity: Bytes, limit: Option<Bytes>, link: f64) -> Plan {
         // As after one spill, so that a plan that fits comes before a faster one that may not.
         let premise = Premise { base: self.base, limit, scored: false, edition: 0, spills: 1 };
@@ -49,11 +66,12 @@ impl Sample {
 pub(crate) fn point(samples: &[Sample], budget: Bytes, headroom: Bytes, link: f64) -> Point {
     let mut point = Point { budget_bytes: budget, ..Point::default() };
     let (mut unhindered, mut hindered) = (0.0, 0.0);
+    // Where shapes vary, each pass has some to set up. More than that may be needed only once.
+    let setup = samples.iter().map(Sample::setup).reduce(f64::min).unwrap_or_default();
     for sample in samples {
         let peak = (sample.record.peak() + sample.base).saturating_sub(sample.record.base);
-        let at = |plan: &Plan, pace| forecast(plan, &sample.costs, link, pace).seconds;
-        let (seconds, plain) = (|plan| at(plan, sample.host_pace), sample.plan(peak, None, link));
-        let (free, stock) = (seconds(&plain), at(&plain, sample.host_pace * (1.0 - WATCHING)));
+        let plain = sample.plan(peak, None, link);
+        let [free, stock] = [1.0, 1.0 - WATCHING].map(|it| sample.seconds(&plain, link, setup, it));
         unhindered += stock;
         // The runtime rests within half of its budget.
         if peak * 2 <= budget {
@@ -66,7 +84,7 @@ pub(crate) fn point(samples: &[Sample], budget: Bytes, headroom: Bytes, link: f6
             continue;
         }
         let plan = sample.plan(budget, Some(budget.saturating_sub(headroom * 2)), link);
-        hindered += seconds(&plan).max(free);
+        hindered += sample.seconds(&plan, link, setup, 1.0).max(free);
         point.spills |= !plan.fits;
         point.host_bytes = point.host_bytes.max(plan.host_bytes());
     }
@@ -88,22 +106,39 @@ mod tests {
             base: Bytes::ZERO,
             rebuilds: vec![rebuild; 40],
             costs: vec![cost(0.01); 80],
+            setups: vec![0.0; 80],
             host_pace: 1.0,
         };
         point(&[sample], Bytes(budget), Bytes::ZERO, 10.0)
     }
 
+    /// The speed in percent of passes that fit, each with these seconds of setting up before its backward.
+    fn speed(host_pace: f64, budget: u64, setups: &[f64]) -> f64 {
+        let sample = |&setup: &f64| Sample {
+            record: Arc::new(PassRecord::stack(&[10; 40])),
+            scores: Scores::default(),
+            base: Bytes::ZERO,
+            rebuilds: vec![None; 40],
+            costs: vec![Cost { device: 1.0, host: 0.9 }; 80],
+            setups: (0..80).map(|interval| if interval == 40 { setup } else { 0.0 }).collect(),
+            host_pace,
+        };
+        let samples: Vec<_> = setups.iter().map(sample).collect();
+        (point(&samples, Bytes(budget), Bytes::ZERO, 10.0).speed * 100.0).round()
+    }
+
     #[test]
     fn watching_costs_speed_only_where_the_device_waits_for_the_host() {
-        let speed = |host, host_pace, budget| {
-            let (record, costs) =
-                (PassRecord::stack(&[10; 40]), vec![Cost { device: 1.0, host }; 80]);
-            let (record, scores, rebuilds) = (Arc::new(record), Scores::default(), vec![None; 40]);
-            let sample = Sample { record, scores, base: Bytes::ZERO, rebuilds, costs, host_pace };
-            (point(&[sample], Bytes(budget), Bytes::ZERO, 10.0).speed * 100.0).round()
-        };
-        assert_eq!([speed(0.9, 1.0, 400), speed(0.9, 2.0, 400)], [100.0, 92.0]);
-        assert_eq!(speed(0.9, 2.0, 800), 100.0);
+        assert_eq!([speed(1.0, 400, &[0.0]), speed(2.0, 400, &[0.0])], [100.0, 86.0]);
+        assert_eq!(speed(2.0, 800, &[0.0]), 100.0);
+    }
+
+    #[test]
+    fn setting_up_counts_as_far_as_every_pass_has_it() {
+        // The host's lead hides 4 seconds of it with watching, and 13 without.
+        assert_eq!(speed(1.0, 400, &[20.0]), 95.0);
+        assert_eq!(speed(1.0, 400, &[20.0, 500.0]), 95.0);
+        assert_eq!(speed(1.0, 400, &[0.0, 500.0]), 100.0);
     }
 
     #[test]

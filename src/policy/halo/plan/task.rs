@@ -29,7 +29,7 @@ pub(super) struct Kept {
     pub premise: Premise,
     pub plan: Arc<Plan>,
     pub forecast: Option<Forecast>,
-    /// The `Timer::edition` of the times that the forecast was made from.
+    /// The `Times::edition` of the times that the forecast was made from.
     pub times: u64,
 }
 

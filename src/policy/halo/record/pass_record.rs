@@ -6,7 +6,9 @@
 
 use std::ops::Range;
 
-use crate::timing::{Cost, Timer, Work};
+use rustc_hash::FxHashSet;
+
+use crate::timing::{Cost, Times, Work};
 use crate::{Bytes, Kind, ObjectId, SiteId};
 
 /// A time in which an object was out of use.
@@ -114,8 +116,8 @@ impl PassRecord {
     }
 
     /// What the job's work in each interval takes, if nearly all of it has been timed.
-    pub fn costs(&self, timer: &Timer) -> Option<Vec<Cost>> {
-        let times = || self.works.iter().map(|&work| timer.cost(work));
+    pub fn costs(&self, times: &Times) -> Option<Vec<Cost>> {
+        let times = || self.works.iter().map(|&work| times.cost(work));
         if self.works.len() < 2 || times().flatten().count() * 20 < self.works.len() * 19 {
             return None;
         }
@@ -124,6 +126,13 @@ impl PassRecord {
         let before = costs.remove(0).device;
         costs[0] = Cost { device: costs[0].device + before, host: costs[0].host + before };
         Some(costs)
+    }
+
+    /// The host's seconds in each interval for setting up work that was new to the job.
+    pub fn setups(&self, times: &Times) -> Vec<f64> {
+        let mut seen = FxHashSet::default();
+        let setup = |&work: &Work| if seen.insert(work) { times.setup(work) } else { 0.0 };
+        self.works.iter().skip(1).map(setup).collect()
     }
 }
 

@@ -4,52 +4,30 @@
 //! runtime may hold the stream up, and work that repeats, as in each layer, counts at its best time.
 //! A stream that has caught up with the host would be timed at the host's pace, so it is held back.
 
+mod times;
+
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxBuildHasher;
 
 use crate::Stream;
 use crate::backend::{Backend, Stopwatch};
 use crate::order::ForeignStreams;
+pub use times::Cost;
+use times::{HEAD_START, Measurement};
+pub(crate) use times::{Times, Work};
 
 /// The most laps in one spell of timing, in case the job's passes never end.
 const MOST_LAPS: usize = 1 << 17;
-/// How long a stream that has run dry is held back, and how often in a pass at most. That costs
-/// nothing where the host is the slower anyway.
-const HEAD_START: Duration = Duration::from_millis(3);
+/// How often in a pass a stream that has run dry is held back at most. That costs nothing where the
+/// host is the slower anyway.
 const MOST_HEAD_STARTS: u32 = 128;
 /// For this long after the stream has run dry, its queue is too short to be full. Later the host
 /// may be waiting for room there, so its time doesn't count.
 const SHORT_QUEUE: Duration = Duration::from_millis(20);
-/// What the host's pace in one pass weighs a pass later.
-const HOST_DECAY: f64 = 0.25;
-
-/// The seconds that some work takes the device to do, and the host to queue.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Cost {
-    pub device: f64,
-    pub host: f64,
-}
-
-impl Cost {
-    /// The smaller of each time.
-    pub(crate) fn min(self, other: Self) -> Self {
-        Self { device: self.device.min(other.device), host: self.host.min(other.host) }
-    }
-
-    /// The host's time in a measurement. Any beyond a head start was spent waiting for earlier work.
-    fn host_time(self) -> f64 {
-        let most = self.device + HEAD_START.as_secs_f64();
-        if self.host.is_finite() { self.host.min(most) } else { 0.0 }
-    }
-}
-
-/// Identifies the work between two marks. Equal values had the same marks before and after them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Work(u64);
 
 type Laps = Vec<Box<dyn Stopwatch>>;
 
@@ -79,24 +57,21 @@ pub(crate) struct Timer {
     ran_dry: Option<Duration>,
     wants_head_start: bool,
     head_starts_left: u32,
-    /// The pieces of work whose laps have not been read yet, each with the host's seconds.
-    unread: VecDeque<(Work, Laps, f64)>,
-    best: FxHashMap<Work, Cost>,
-    /// The host's seconds in the recent laps, and what they would have been at each one's best.
-    host_sums: (f64, f64),
-    /// Bumped whenever a new measurement is read, since that could change a time.
-    pub edition: u64,
+    /// How often timing has been turned on or off, which numbers the passes.
+    pass: u64,
+    /// The pieces of work whose laps have not been read yet, and so lack the device's time.
+    unread: VecDeque<(Measurement, Laps)>,
+    pub times: Times,
 }
 
 impl Timer {
     pub fn new(backend: Arc<dyn Backend>, foreign: Arc<ForeignStreams>) -> Self {
-        let (named, latest, running, laps, unread, best) = Default::default();
-        let (unnamed, stream, laps_left, edition) = Default::default();
+        let (named, latest, running, laps, unread, times) = Default::default();
+        let (unnamed, stream, laps_left, pass) = Default::default();
         let (is_backward, host, began, ran_dry, wants_head_start, head_starts_left) =
             Default::default();
         Self {
             operators: 0,
-            host_sums: (0.0, 0.0),
             is_backward,
             host,
             began,
@@ -113,15 +88,15 @@ impl Timer {
             running,
             laps,
             unread,
-            best,
-            edition,
+            times,
+            pass,
         }
     }
 
     /// Times the work from the next mark on, or none from now on.
     pub fn set(&mut self, is_on: bool) {
         self.laps_left = if is_on { MOST_LAPS } else { 0 };
-        self.head_starts_left = MOST_HEAD_STARTS;
+        (self.head_starts_left, self.pass) = (MOST_HEAD_STARTS, self.pass + 1);
         if !is_on {
             (self.stream, self.running) = (None, None);
             self.laps.clear();
@@ -145,9 +120,10 @@ impl Timer {
         self.latest =
             Work(FxBuildHasher.hash_one((before, self.named[2], self.unnamed, self.is_backward)));
         self.pause();
-        let host = std::mem::take(&mut self.host);
+        let cost = Cost { device: 0.0, host: std::mem::take(&mut self.host) };
         if self.stream.is_some() {
-            self.unread.push_back((self.latest, std::mem::take(&mut self.laps), host));
+            let measurement = Measurement { work: self.latest, pass: self.pass, cost };
+            self.unread.push_back((measurement, std::mem::take(&mut self.laps)));
         }
         self.stream = (self.laps_left > 0 && !self.foreign.has(stream)).then_some(stream);
     }
@@ -196,30 +172,13 @@ impl Timer {
 
     /// Takes in the times of the work that has finished.
     pub fn read(&mut self) {
-        let mut decay = HOST_DECAY;
-        while let Some((work, laps, host)) = self.unread.front()
+        let mut finished = Vec::new();
+        while let Some((it, laps)) = self.unread.front()
             && let Some(device) = laps.iter().map(|lap| lap.seconds()).sum::<Option<f64>>()
         {
-            let cost = Cost { device, host: *host };
-            let best = self.best.entry(*work).or_insert(cost);
-            *best = best.min(cost);
-            if host.is_finite() {
-                let (weight, (all, least)) = (std::mem::replace(&mut decay, 1.0), self.host_sums);
-                self.host_sums =
-                    (all * weight + cost.host_time(), least * weight + best.host_time());
-            }
+            finished.push(Measurement { cost: Cost { device, ..it.cost }, ..*it });
             self.unread.pop_front();
-            self.edition += 1;
         }
-    }
-
-    pub fn cost(&self, work: Work) -> Option<Cost> {
-        self.best.get(&work).map(|best| Cost { host: best.host_time(), ..*best })
-    }
-
-    /// How many times longer than at its best the host has taken of late.
-    pub fn host_pace(&self) -> f64 {
-        let (all, least) = self.host_sums;
-        if least > 0.0 { (all / least).max(1.0) } else { 1.0 }
+        self.times.add(&finished);
     }
 }
