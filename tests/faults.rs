@@ -65,6 +65,8 @@ fn seeded(kinds: u8, count: usize) -> Vec<Vec<Op>> {
 
 fn random_program(settings: &str, ops: &[Op], failing: Range<u64>) -> Sim {
     let job = job(settings);
+    // About half of the programs are of an even length.
+    (settings == SMALL && ops.len().is_multiple_of(2)).then(|| job.turn_to_clearing());
     let mut program = Program::new(&job, job.streams(2));
     job.sim.fail_calls(failing);
     // The second round has a plan.

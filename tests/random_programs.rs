@@ -26,7 +26,7 @@ fn check(job: &Job, host: Bytes, outcome: Result<()>) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(3), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 600, rng_seed: RngSeed::Fixed(3), ..ProptestConfig::default() })]
 
     #[test]
     fn nothing_races_leaks_or_is_lost(
@@ -34,8 +34,10 @@ proptest! {
         stream_count in 1..4usize,
         host in prop::sample::select(vec![Bytes::kib(96), Bytes::mib(4)]),
         ops in prop_oneof![ops(PARKING, 1..120), ops(ALL, 1..160)],
+        clears: bool,
     ) {
         let job = job(policy, host);
+        (clears && ["halo", "lru"].contains(&policy)).then(|| job.turn_to_clearing());
         let mut program = Program::new(&job, job.streams(stream_count));
         // Repeats let plans form.
         for _ in 0..3 {

@@ -173,12 +173,33 @@ impl PagedHeap {
         stream: Stream,
         order: &mut Order,
     ) -> Result<Option<Block>> {
+        self.serve(len, stream, order, true)
+    }
+
+    /// As [`allocate`](Self::allocate), but it makes no new stitch.
+    pub fn allocate_without_remap(
+        &mut self,
+        len: Bytes,
+        stream: Stream,
+        order: &mut Order,
+    ) -> Result<Option<Block>> {
+        self.serve(len, stream, order, false)
+    }
+
+    #[inline]
+    fn serve(
+        &mut self,
+        len: Bytes,
+        stream: Stream,
+        order: &mut Order,
+        may_remap: bool,
+    ) -> Result<Option<Block>> {
         let block = if let Some(baseline) = &mut self.baseline {
             baseline.allocate(len, self.serves_permanent, self.capacity, &mut self.usage)
         } else if let Some(block) = self.fit(len, stream) {
             Some(block)
         } else {
-            self.search(len, stream, order)?
+            self.search(len, stream, order, may_remap)?
         };
         Ok(block.inspect(|block| self.usage.hand_out(block)))
     }
@@ -323,7 +344,13 @@ impl PagedHeap {
 
     /// The slow path, cheapest remedy first.
     #[cold]
-    fn search(&mut self, len: Bytes, stream: Stream, order: &mut Order) -> Result<Option<Block>> {
+    fn search(
+        &mut self,
+        len: Bytes,
+        stream: Stream,
+        order: &mut Order,
+        may_remap: bool,
+    ) -> Result<Option<Block>> {
         for pools in [&mut self.main, &mut self.small, &mut self.permanent] {
             pools.claim_finished(stream, order)?;
         }
@@ -350,11 +377,16 @@ impl PagedHeap {
         if let Some(block) = self.fit_main(len, stream) {
             return Ok(Some(block));
         }
+        let idle = self.stitches.oldest_usable(len, self.page, self.main.of(stream));
+        if idle.is_none() && !may_remap {
+            return Ok(None);
+        }
         if !self.backend.spec().shares_pages {
             // The pages leave their old address, where queued work may still use them.
             order.drain(stream)?;
         }
-        let block = self.stitches.take(len, self.page, self.main.of(stream), &*self.backend)?;
+        let block =
+            self.stitches.take(idle, len, self.page, self.main.of(stream), &*self.backend)?;
         self.changes.hand_over((&block.spans, None), (&block.ranges(), None));
         Ok(Some(block))
     }

@@ -54,15 +54,16 @@ impl Stitches {
         Self { all, idle, candidates, frees: 0, idle_limit, made: 0, time: Duration::ZERO }
     }
 
-    /// Stitches `len` bytes out of `pool`, which has that many in whole pages. Reuses a stitch if it can.
+    /// Stitches `len` bytes out of `pool`, which has that many in whole pages. Reuses `idle`, if given.
     pub fn take(
         &mut self,
+        idle: Option<Addr>,
         len: Bytes,
         page: Bytes,
         pool: &mut FreeList,
         backend: &dyn Backend,
     ) -> Result<Block> {
-        let addr = match self.oldest_usable(len, page, pool) {
+        let addr = match idle {
             Some(addr) => addr,
             None => {
                 let whole = len.round_up(page);
@@ -118,7 +119,8 @@ impl Stitches {
         self.all.values().flat_map(|stitch| stitch.pages.iter().copied())
     }
 
-    fn oldest_usable(&self, len: Bytes, page: Bytes, pool: &FreeList) -> Option<Addr> {
+    /// An idle stitch whose first `len` bytes are free in `pool`.
+    pub fn oldest_usable(&self, len: Bytes, page: Bytes, pool: &FreeList) -> Option<Addr> {
         let mut oldest: Option<(u64, Addr)> = None;
         // No hole holds `len`, so a usable stitch's first run is whole, and lies in one of them.
         for hole in pool.holes_from(page) {

@@ -18,6 +18,10 @@ const WARNED: u64 = 6;
 const SLOW_SECONDS: f64 = 10.0;
 /// Work in host memory is not reported unless it exceeds the budget divided by this.
 const TRIFLE: u64 = 256;
+/// A job's remaps are taken not to repeat once this many rounds in a row have each made so many. Those
+/// that do repeat end soon after the plan has settled.
+const REMAPPING_ROUNDS: usize = 8;
+const MANY_REMAPS: u64 = 4;
 
 /// What a running job should be told.
 #[cfg_attr(not(feature = "python"), allow(dead_code))]
@@ -36,6 +40,7 @@ struct Figures {
     tiled: Bytes,
     spilled: Bytes,
     across_link: Bytes,
+    remaps: u64,
 }
 
 impl Figures {
@@ -61,6 +66,8 @@ pub(super) struct Rounds {
     count: u64,
     latest: VecDeque<Round>,
     last_in_host: Option<u64>,
+    /// Whether the job has kept making remaps. It stays set when clearing has ended that.
+    pub remaps_go_on: bool,
     has_told: bool,
     has_warned: bool,
     notices: Vec<Notice>,
@@ -79,6 +86,7 @@ impl Default for Rounds {
             count,
             latest,
             last_in_host,
+            remaps_go_on: false,
             has_told,
             has_warned,
             notices,
@@ -92,6 +100,7 @@ impl Rounds {
     pub fn start_over(&mut self) {
         self.latest.clear();
         (self.count, self.has_told, self.has_warned) = (0, false, false);
+        self.remaps_go_on = false;
     }
 
     fn recent(&self) -> impl Iterator<Item = &Round> + Clone {
@@ -114,7 +123,18 @@ impl State {
         let moved = self.engine.bytes_moved();
         let stalled = if moved > Bytes::ZERO { self.engine.stalls().seconds } else { 0.0 };
         let seconds = self.rounds.opened.elapsed().as_secs_f64();
-        Figures { seconds, stalled, rebuilding, moved, recomputed, tiled, spilled, across_link }
+        let remaps = self.fast.remaps();
+        Figures {
+            seconds,
+            stalled,
+            rebuilding,
+            moved,
+            recomputed,
+            tiled,
+            spilled,
+            across_link,
+            remaps,
+        }
     }
 
     /// Ends the round after a pass, if the job marks no steps. `is_round` says that the pass had a
@@ -140,6 +160,9 @@ impl State {
         rounds.latest.push_back(Round { figures: totals - before, needed, crossings, first_pass });
         rounds.number = if *steps > 0 { *steps } else { rounds.number + 1 };
         rounds.count += 1;
+        let remapping =
+            rounds.latest.iter().rev().take_while(|it| it.figures.remaps >= MANY_REMAPS);
+        rounds.remaps_go_on |= remapping.count() >= REMAPPING_ROUNDS;
         if (totals - before).in_host() > Bytes::ZERO {
             rounds.last_in_host = Some(rounds.number);
         }
@@ -194,6 +217,7 @@ impl State {
             tiled,
             spilled,
             across_link,
+            ..
         } = sum;
         let has_since = (self.totals() - self.rounds.before.0).in_host() > Bytes::ZERO;
         Some(Recent {

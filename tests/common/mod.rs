@@ -51,6 +51,23 @@ impl Job {
         (0..count).map(|_| self.runtime.create_stream().unwrap()).collect()
     }
 
+    /// Remaps in so many steps of an empty job that the runtime turns to clearing.
+    pub fn turn_to_clearing(&self) {
+        let Self { runtime, stream, .. } = self;
+        let page = Bytes::kib(4);
+        let allocate = |size| runtime.allocate(size, *stream).unwrap().id;
+        let free = |&id: &_| runtime.free(id).unwrap();
+        for _ in 0..8 {
+            let pages = runtime.stats().fast.budget.0 / page.0;
+            let all: Vec<_> = (0..pages).map(|_| allocate(page)).collect();
+            all.iter().step_by(2).for_each(free);
+            [(); 4].map(|()| allocate(page * 2)).iter().for_each(free);
+            all.iter().skip(1).step_by(2).for_each(free);
+            runtime.trim(Tier::Fast).and(runtime.step()).unwrap();
+        }
+        assert_eq!(runtime.stats().remaps, 32);
+    }
+
     pub fn assert_nothing_is_left(&self) {
         self.runtime.trim(Tier::Fast).and(self.runtime.trim(Tier::Slow)).unwrap();
         let stats = self.runtime.stats();

@@ -40,6 +40,31 @@ def test_ten_steps_give_the_same_weights_and_state_and_settle_into_a_plan(heavy,
     assert slow["reserved"]["high_water"] < 1.15 * slow["used"]["high_water"]
 
 
+@pytest.mark.parametrize("config", [COPIES_ONLY, REBUILDING, VERIFYING])
+def test_steps_that_never_repeat_turn_from_remapping_to_clearing(heavy, config):
+    def job():
+        model, dice, losses = heavy.model(16), random.Random(0), []
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+        def train(steps):
+            for _ in range(steps):
+                x = heavy.batch(dice.randrange(heavy.width // 2, heavy.width))
+                for block in model:
+                    x = block(x).repeat(6, 1, 1).mean(0)
+                    # Only copies that have ended can make way.
+                    losses.append(x.mean().item())
+                x.square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        train(2)
+        before, after = (growth(lambda: train(6), "remaps")[0] for _ in range(2))
+        assert after * 2 <= before, (before, after)
+        return losses, model.state_dict(), optimizer.state_dict()["state"]
+
+    heavy.like_stock(job, config=config, budget=32 * heavy.weight)
+
+
 @pytest.mark.parametrize("policy", [name for name in _native.policies() if name != "halo"])
 def test_each_other_policy(heavy, policy):
     def job():

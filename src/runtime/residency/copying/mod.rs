@@ -2,6 +2,7 @@
 
 mod advice;
 mod bound;
+mod clearing;
 mod packing;
 mod parked;
 mod spare;

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use crate::heap::{Block, Change, FreeList, Release};
+use crate::order::Fence;
 use crate::runtime::State;
 use crate::runtime::owner::At;
 use crate::units::Span;
@@ -126,7 +127,9 @@ impl State {
                 && self.order.is_done(object.copy.as_slice())?
             {
                 let youth = (object.born > last_look).then_some(id);
-                order.push((youth, departures.get(&id).map(Reverse), block.spans()[0].start, id));
+                // Clearing shuffles them, so then they go by age.
+                let place = (!self.rounds.remaps_go_on).then(|| block.spans()[0].start);
+                order.push((youth, departures.get(&id).map(Reverse), place, id));
             }
         }
         order.sort();
@@ -174,14 +177,17 @@ impl State {
                 if unplaced.places.contains_key(&next) {
                     unplaced.enter(next, block.spans());
                 }
+                let credit = &mut self.switching.packing.credit;
+                *credit = credit.saturating_sub(block.len());
                 self.move_within(next, block, at)?;
             }
         }
         Ok(())
     }
 
-    /// Copies an object to another fast block on the job's stream, and points its owner there.
-    fn move_within(&mut self, id: ObjectId, to: Block, at: &mut At<'_>) -> Result<()> {
+    /// Copies an idle object to another fast block on the job's stream, and points its owner there. Its
+    /// copies across the link must have ended, and the stream must follow its uses.
+    pub(super) fn move_within(&mut self, id: ObjectId, to: Block, at: &mut At<'_>) -> Result<()> {
         let (from, target) = (self.block_of(id)?.ranges()[0], to.ranges()[0]);
         let copied = self.order.foreign.usable(at.stream).and_then(|stream| {
             self.backend.copy_within(from, target.start, stream)?;
@@ -190,11 +196,15 @@ impl State {
         let mut unused = Some(to);
         if copied.is_ok() {
             self.fast.changes.tell(|| Change::Left(id));
-            std::mem::swap(&mut self.objects.get_mut(id)?.fast, &mut unused);
-            at.rebind(id, target.start);
+            let object = self.objects.get_mut(id)?;
+            std::mem::swap(&mut object.fast, &mut unused);
+            if object.parked.is_some() {
+                let moved = Fence::from_slice(&[self.order.mark(at.stream)]);
+                (object.parked, object.copy) = (Some(moved), None);
+            } else if let Some((_, Tier::Fast)) = object.live() {
+                at.rebind(id, target.start);
+            }
             self.note_arrival(id)?;
-            let credit = &mut self.switching.packing.credit;
-            *credit = credit.saturating_sub(from.len);
         }
         let free = |block| self.fast.free(block, Release::To(at.stream), &mut self.order);
         unused.map_or(Ok(()), free).and(copied)

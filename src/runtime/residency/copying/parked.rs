@@ -77,6 +77,9 @@ impl State {
             self.timer.pause();
         }
         loop {
+            if let Some(block) = self.allocate_by_clearing(size, at)? {
+                return Ok(Some(block));
+            }
             if let Some(block) = self.fast.allocate(size, at.stream, &mut self.order)? {
                 return Ok(Some(block));
             }

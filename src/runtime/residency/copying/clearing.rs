@@ -1,0 +1,164 @@
+//! Clearing a range of the fast tier for a request that no hole fits, by moving idle objects out of it.
+//!
+//! A remap takes the host milliseconds, but is free whenever the same pages are free again. Clearing takes
+//! a tenth of that, each time. So it begins only once a job's remaps have shown that they don't repeat.
+
+use std::cmp::Reverse;
+
+use crate::heap::{Block, FreeList};
+use crate::runtime::State;
+use crate::runtime::owner::At;
+use crate::units::Span;
+use crate::{Bytes, ObjectId, Result};
+
+/// Queueing a copy takes about as long as copying this much.
+const COPY_OVERHEAD: Bytes = Bytes::mib(16);
+/// How many of the cheapest ranges are tried.
+const TRIES: usize = 16;
+
+/// A hole, or one of an object's ranges.
+#[derive(Clone, Copy)]
+struct Piece {
+    span: Span,
+    /// The length of the object's whole block, and its id.
+    object: Option<(Bytes, ObjectId)>,
+}
+
+impl Piece {
+    fn cost(&self) -> Bytes {
+        self.object.map_or(Bytes::ZERO, |(len, _)| len + COPY_OVERHEAD)
+    }
+}
+
+/// A range, and where the objects in it go.
+#[derive(Debug, PartialEq)]
+struct Clearance {
+    range: Span,
+    moves: Vec<(ObjectId, Span)>,
+}
+
+impl State {
+    /// A fast block, if clearing is on and one can be had with no new remap and no eviction.
+    pub(super) fn allocate_by_clearing(
+        &mut self,
+        size: Bytes,
+        at: &mut At<'_>,
+    ) -> Result<Option<Block>> {
+        if !self.rounds.remaps_go_on || self.graphs.is_capturing() {
+            return Ok(None);
+        }
+        let block = self.fast.allocate_without_remap(size, at.stream, &mut self.order)?;
+        if block.is_some() || !self.fast.has_room_for(size) {
+            return Ok(block);
+        }
+        let Some(Clearance { range, moves }) = cheapest(self.pieces(at)?, size) else {
+            return Ok(None);
+        };
+        self.follow_the_job(at.stream)?;
+        for (id, place) in moves {
+            let Some(block) = self.fast.allocate_at(place, at.stream) else { break };
+            self.move_within(id, block, at)?;
+        }
+        self.lead_the_job(at.stream)?;
+        Ok(self.fast.allocate_at(range, at.stream))
+    }
+
+    /// The holes, and the objects that can move now and that some hole holds.
+    fn pieces(&mut self, at: &mut At<'_>) -> Result<Vec<Piece>> {
+        let holes = self.fast.holes(at.stream).map(|span| Piece { span, object: None });
+        let mut pieces: Vec<_> = holes.collect();
+        let largest = pieces.iter().map(|it| it.span.len).max().unwrap_or_default();
+        let can_switch = !self.objects.switchable.ids.is_empty() && at.can_switch();
+        let bound = self.objects.switchable.ids.iter().filter(|_| can_switch);
+        for &id in self.objects.movable.ids.iter().chain(bound) {
+            let object = self.objects.get(id)?;
+            if let Some(block) = &object.fast
+                && block.is_packable()
+                && block.len() <= largest
+                && (object.binding.is_none() || at.can_rebind(id))
+                && self.order.is_done(object.copy.as_slice())?
+            {
+                let object = Some((block.len(), id));
+                pieces.extend(block.spans().iter().map(|&span| Piece { span, object }));
+            }
+        }
+        Ok(pieces)
+    }
+}
+
+/// The range of `len` that takes the least copying, among those whose objects fit in the holes outside it.
+fn cheapest(mut pieces: Vec<Piece>, len: Bytes) -> Option<Clearance> {
+    pieces.sort_unstable_by_key(|it| it.span.start);
+    let mut choices = Vec::new();
+    for run in pieces.chunk_by(|one, next| one.span.end() == next.span.start) {
+        let (mut end, mut cost) = (0, Bytes::ZERO);
+        for (first, piece) in run.iter().enumerate() {
+            let range = Span::new(piece.span.start, len);
+            while let Some(next) = run.get(end).filter(|it| it.span.start < range.end()) {
+                (end, cost) = (end + 1, cost + next.cost());
+            }
+            if run[end - 1].span.end() < range.end() {
+                break;
+            }
+            choices.push((cost, range, &run[first..end]));
+            cost -= piece.cost();
+        }
+    }
+    choices.sort_unstable_by_key(|&(cost, range, _)| (cost, range.start));
+    choices.into_iter().take(TRIES).find_map(|(_, range, inside)| {
+        let mut objects: Vec<_> = inside.iter().filter_map(|it| it.object).collect();
+        objects.sort_unstable_by_key(|&object| Reverse(object));
+        objects.dedup();
+        let mut room = FreeList::default();
+        pieces.iter().filter(|it| it.object.is_none()).for_each(|hole| room.give(hole.span));
+        room.remove(range);
+        let moves = objects.into_iter().map(|(len, id)| Some((id, room.take_best(len)?)));
+        Some(Clearance { range, moves: moves.collect::<Option<_>>()? })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Addr;
+
+    /// In `map` a dot is free, `#` can't move, and a letter is a part of that object. Returns the map with
+    /// the cleared range as `=`.
+    fn cleared(map: &str, len: u64) -> Option<String> {
+        let (mut cells, mut pieces, mut start) = (map.as_bytes().to_vec(), Vec::new(), 0);
+        for run in map.as_bytes().chunk_by(u8::eq) {
+            let whole = Bytes(map.bytes().filter(|&it| it == run[0]).count() as u64);
+            let object = (run[0] != b'.').then_some((whole, ObjectId(run[0].into())));
+            let span = Span::new(Addr(start), Bytes(run.len() as u64));
+            pieces.extend((run[0] != b'#').then_some(Piece { span, object }));
+            start += span.len.0;
+        }
+        let Clearance { range, moves } = cheapest(pieces, Bytes(len))?;
+        let cells_of = |span: Span| span.start.0 as usize..span.end().0 as usize;
+        for (id, place) in moves {
+            cells.iter_mut().filter(|it| **it == id.0 as u8).for_each(|it| *it = b'.');
+            assert!(map[cells_of(place)].bytes().all(|it| it == b'.'));
+            cells[cells_of(place)].fill(id.0 as u8);
+        }
+        assert!(cells[cells_of(range)].iter().all(|&it| it == b'.'));
+        cells[cells_of(range)].fill(b'=');
+        String::from_utf8(cells).ok()
+    }
+
+    #[test]
+    fn it_moves_the_least() {
+        assert_eq!(cleared("..aa.#..b..#..", 5).unwrap(), "..aab#=====#..");
+        assert_eq!(cleared(".a.b.#.cc..#..", 5).unwrap(), ".a.b.#=====#cc");
+    }
+
+    #[test]
+    fn a_stitched_object_moves_whole_and_once() {
+        assert_eq!(cleared("a.a.#a#...", 4).unwrap(), "====#.#aaa");
+    }
+
+    #[test]
+    fn it_gives_up_where_nothing_can_make_way() {
+        assert_eq!(cleared("..#..#..", 3), None);
+        assert_eq!(cleared("..aaa..#..", 5), None);
+    }
+}
