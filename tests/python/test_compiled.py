@@ -195,6 +195,15 @@ def test_compiled_autograd(machine):
 
 
 @pytest.mark.quick
+def test_a_kernel_on_the_cpu_is_repeated_only_if_its_threads_are_counted():
+    def is_repeated(pragma):
+        code = f"#pragma {pragma}\n{{ int tid = omp_get_thread_num(); sums[tid] += x; }}"
+        return compat.describe_cpp(["const float*", "float*"], code).is_repeatable
+
+    assert is_repeated("omp parallel num_threads(4)") and not is_repeated("omp parallel")
+
+
+@pytest.mark.quick
 def test_inductors_triton_kernels_are_understood_in_this_release():
     def job():
         import triton_kernels
