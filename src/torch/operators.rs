@@ -1,7 +1,7 @@
 //! The stream of operators, and the barrier: what each does to the storage table.
 //!
-//! An address that is taken inside an operator is *borrowed* until that ends. Any other may be kept,
-//! so its object is *fixed*: it never moves again, and nothing is rebuilt from it.
+//! An address that native code takes inside an operator is *borrowed* until that ends. Any other may be
+//! kept, so its object is *fixed*: it never moves again, and nothing is rebuilt from it.
 
 use std::cell::RefCell;
 use std::sync::Once;
@@ -65,6 +65,11 @@ fn with_running<T>(work: impl FnOnce(&mut Vec<Running>) -> T) -> Option<T> {
 
 pub(super) fn is_any_running() -> bool {
     with_running(|all| all.is_empty()) != Some(true)
+}
+
+/// Whether the innermost thing that this thread runs is an operator or a launch.
+pub(crate) fn is_in_operator() -> bool {
+    with_running(|all| all.last().is_some_and(|it| it.manner == Manner::Operator)) == Some(true)
 }
 
 /// `Some` if this thread is running an operator, with that operator's source line if it is known.
@@ -244,6 +249,13 @@ pub(crate) fn expose(context: u64) -> Result<()> {
     let outcome = running.enter(&[(device, id, access)]);
     with_running(|all| all.push(running));
     outcome
+}
+
+/// Fixes a storage from inside an operator, even one that the operator has made.
+pub(crate) fn keep(context: u64) -> Result<()> {
+    begin(0, Manner::Operator, &[Operand::new(context, Access::Keep)], false)?;
+    end(&[], None);
+    Ok(())
 }
 
 /// Whether one of this thread's operators uses the object.

@@ -259,7 +259,7 @@ def test_an_operator_that_is_defined_late_only_borrows_its_addresses(heavy):
 
         @torch.library.custom_op("test::first", mutates_args=())
         def first(x: torch.Tensor) -> torch.Tensor:
-            return x.new_full((), read(x.data_ptr(), heavy.device))
+            return x.new_full((), torch.from_dlpack(x)[0, 0].item())
 
         seen = []
 
@@ -269,6 +269,26 @@ def test_an_operator_that_is_defined_late_only_borrows_its_addresses(heavy):
         result = heavy.train(model, torch.optim.AdamW(model.parameters()), 4, look)
         assert can_move(model)
         return result, seen
+
+    heavy.like_stock(job)
+
+
+@pytest.mark.parametrize("name", ADDRESSES)
+def test_an_address_that_an_operator_of_the_script_keeps_stays_valid(heavy, name):
+    def job():
+        @torch.library.custom_op("test::table", mutates_args=())
+        def table(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            double = 2 * x
+            return torch.tensor([ADDRESSES[name](it) for it in (x, double)]), double
+
+        model, seen = heavy.model(), []
+        heavy.train(model, optimizer := torch.optim.AdamW(model.parameters()), 1)
+        tables = [table(weight.detach()) for weight in weights_of(model)[::16]]
+
+        def look(_):
+            seen.extend(read(it, heavy.device) for places, _ in tables for it in places.tolist())
+
+        return heavy.train(model, optimizer, 4, look), seen
 
     heavy.like_stock(job)
 

@@ -9,7 +9,9 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use pyo3::ffi::{self, PyMethodDef, PyMethodDefPointer, PyObject};
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyType;
 
 use super::guards::guarded;
@@ -18,6 +20,9 @@ use crate::Error;
 use crate::torch::operators::{self, Manner};
 use crate::torch::table::{Access, Operand};
 use crate::torch::{deferred, process};
+
+/// The packages that are known to keep no address that they take inside an operator.
+const BORROWERS: [&str; 4] = ["torch", "triton", "bitsandbytes", "torchao"];
 
 struct Wrapped {
     /// The original definition, and its place in PyTorch's method table.
@@ -101,6 +106,9 @@ impl Wrapped {
         let Some(context) = context.flatten() else { return original() };
         let outcome = guarded(|| {
             let context = deferred::settle(context)?;
+            if !self.only_reads && operators::is_in_operator() && !is_called_by_a_borrower() {
+                return operators::keep(context).map(|()| original());
+            }
             if !self.only_reads {
                 return operators::expose_unless_borrowed(context).map(|()| original());
             }
@@ -115,6 +123,16 @@ impl Wrapped {
             null_mut()
         })
     }
+}
+
+fn is_called_by_a_borrower() -> bool {
+    let is_listed = |py: Python<'_>| {
+        // SAFETY: we hold the GIL, and the result is a borrowed reference or null.
+        let globals = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetGlobals()) }?;
+        let module: PyBackedStr = globals.get_item(intern!(py, "__name__")).ok()?.extract().ok()?;
+        Some(BORROWERS.contains(&module.split('.').next()?))
+    };
+    Python::try_attach(is_listed).flatten() == Some(true)
 }
 
 /// The C definition of a class's method or a module's function.
