@@ -132,10 +132,13 @@ def _train(row: Row, config: str | None, patience: float, ready: Callable[[], No
         row.step_seconds += seconds
         return seconds
 
-    run(workload.warm_up)
+    warm_up, lengths = workload.warm_up, workload.timed
+    if row.method == PLAN:
+        *warm_up, last = (warm_up + lengths)[: _plan.DEFAULT_STEPS]
+        lengths = [last]
+    run(warm_up)
     before = _totals() if is_ours else {}
-    rest_of_plan = _plan.DEFAULT_STEPS - len(workload.warm_up)
-    timed = run(workload.timed[: max(rest_of_plan, 1) if row.method == PLAN else None])
+    timed = run(lengths)
     row.seconds, row.allocated_peak = sum(timed) / len(timed), torch.cuda.max_memory_allocated()
     row.host_peak = resident_peak() - resident
     if row.method == PLAN:

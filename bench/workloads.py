@@ -315,7 +315,8 @@ WORKLOADS = {
     ),
     "long": Workload(_long, [24, 16, 14], ["liger"]),
 }
-# Where weights or state move, the plan and the heap's layout take longer to settle.
+# Where weights or state move, the plan and the heap's layout take longer to settle. Where the
+# layout never repeats, the runtime turns to clearing after eight steps.
 for _name, _workload in WORKLOADS.items():
     if _name.startswith(("state", "big", "frozen", "qlora", "flux")):
-        _workload.warm_up = [SEQUENCE] * 6
+        _workload.warm_up = [SEQUENCE] * (9 if _name.startswith(("state", "qlora")) else 6)
