@@ -27,8 +27,10 @@ static TOLD_OF_LAUNCHER: Once = Once::new();
 /// What kind of thing is running.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Manner {
-    /// An operator, or the launch of a kernel.
+    /// An operator.
     Operator,
+    /// The launch of a kernel. It counts as an operator, and is known to keep no address.
+    Launch,
     /// A compiled graph. It runs operators, and allocates for them past the dispatcher.
     Graph,
     /// A function that saves or compares tensors. It reads them where they are.
@@ -38,7 +40,9 @@ pub(crate) enum Manner {
 /// An operator that is running on this thread, or a function that counts as one.
 struct Running {
     operator: u64,
+    /// For a launch, `Operator`.
     manner: Manner,
+    is_launch: bool,
     /// Whether it is, or runs inside, a reader.
     is_in_reader: bool,
     /// The number of the first block that may be claimed when this ends. `None` inside another operator,
@@ -67,9 +71,10 @@ pub(super) fn is_any_running() -> bool {
     with_running(|all| all.is_empty()) != Some(true)
 }
 
-/// Whether the innermost thing that this thread runs is an operator or a launch.
+/// Whether the innermost thing that this thread runs is an operator, and no launch.
 pub(crate) fn is_in_operator() -> bool {
-    with_running(|all| all.last().is_some_and(|it| it.manner == Manner::Operator)) == Some(true)
+    let is_operator = |it: &Running| it.manner == Manner::Operator && !it.is_launch;
+    with_running(|all| all.last().is_some_and(is_operator)) == Some(true)
 }
 
 /// `Some` if this thread is running an operator, with that operator's source line if it is known.
@@ -85,6 +90,8 @@ pub(crate) fn begin(
     operands: &[Operand],
     may_record: bool,
 ) -> Result<bool> {
+    let is_launch = manner == Manner::Launch;
+    let manner = if is_launch { Manner::Operator } else { manner };
     let outer =
         with_running(|all| all.last().map(|it| (it.manner, it.is_in_reader, it.first_block)));
     // An operator may start a collective, and do more before it waits.
@@ -112,6 +119,7 @@ pub(crate) fn begin(
     let mut running = Running {
         operator,
         manner,
+        is_launch,
         is_in_reader,
         first_block,
         is_passing,

@@ -6,11 +6,13 @@ import io
 import threading
 
 import halomem
+import numpy
 import pytest
 import safetensors.torch
 from halomem import _native
 from jobs import REBUILDING, Heavy, Machine, digest, growth
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_map
 
 import torch
 from torch import nn
@@ -253,15 +255,13 @@ def test_saving_fixes_no_weight(heavy, tmp_path, how):
 
 
 @pytest.mark.quick
-def test_an_operator_that_is_defined_late_only_borrows_its_addresses(heavy):
+def test_a_listed_librarys_operator_that_is_defined_late_only_borrows_its_addresses(heavy):
     def job():
-        model = heavy.model()
-
-        @torch.library.custom_op("test::first", mutates_args=())
-        def first(x: torch.Tensor) -> torch.Tensor:
-            return x.new_full((), torch.from_dlpack(x)[0, 0].item())
-
-        seen = []
+        model, seen = heavy.model(), []
+        module = {"__name__": "bitsandbytes.kernels", "read": read}
+        kernel = eval("lambda x: x.new_full((), read(x.data_ptr(), x.device.type))", module)
+        schema = "(Tensor x) -> Tensor"
+        first = torch.library.custom_op("test::first", kernel, mutates_args=(), schema=schema)
 
         def look(_):
             seen.append([first(weight.detach()) for weight in weights_of(model)])
@@ -273,13 +273,20 @@ def test_an_operator_that_is_defined_late_only_borrows_its_addresses(heavy):
     heavy.like_stock(job)
 
 
-@pytest.mark.parametrize("name", ADDRESSES)
+INDIRECT_ADDRESSES = {
+    "mapped": lambda it: tree_map(torch.Tensor.data_ptr, it),
+    "dlpack": lambda it: torch.from_dlpack(it).data_ptr(),
+}
+
+
+@pytest.mark.parametrize("name", ADDRESSES | INDIRECT_ADDRESSES)
 def test_an_address_that_an_operator_of_the_script_keeps_stays_valid(heavy, name):
     def job():
         @torch.library.custom_op("test::table", mutates_args=())
         def table(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             double = 2 * x
-            return torch.tensor([ADDRESSES[name](it) for it in (x, double)]), double
+            address = (ADDRESSES | INDIRECT_ADDRESSES)[name]
+            return torch.tensor([address(x), address(double)]), double
 
         model, seen = heavy.model(), []
         heavy.train(model, optimizer := torch.optim.AdamW(model.parameters()), 1)
@@ -289,6 +296,25 @@ def test_an_address_that_an_operator_of_the_script_keeps_stays_valid(heavy, name
             seen.extend(read(it, heavy.device) for places, _ in tables for it in places.tolist())
 
         return heavy.train(model, optimizer, 4, look), seen
+
+    heavy.like_stock(job)
+
+
+@pytest.mark.parametrize("view", [torch.from_dlpack, numpy.asarray, numpy.from_dlpack])
+def test_a_view_that_an_operator_keeps_of_its_result_stays_valid(view):
+    heavy, kept = Heavy(Machine("cpu")), []
+
+    def job():
+        @torch.library.custom_op("test::viewed", mutates_args=())
+        def viewed(x: torch.Tensor) -> torch.Tensor:
+            kept.append(view(result := x + 1))
+            return result
+
+        model = heavy.model()
+        heavy.train(model, optimizer := torch.optim.AdamW(model.parameters()), 1)
+        results = [viewed(weight.detach()) for weight in weights_of(model)[::16]]
+        heavy.train(model, optimizer, 4)
+        return results, [it[3].tolist() for it in kept]
 
     heavy.like_stock(job)
 

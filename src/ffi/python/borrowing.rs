@@ -56,7 +56,7 @@ impl<'py> Call<'_, 'py> {
         found.clear();
         let listed = result.as_ref().map_or(Ok(()), |result| {
             storages(result, &mut found)?;
-            if manner == Manner::Operator { storages(arguments, &mut found) } else { Ok(()) }
+            if manner == Manner::Launch { storages(arguments, &mut found) } else { Ok(()) }
         });
         guarded(|| {
             operators::end(&found.into_iter().map(Some).collect::<Vec<_>>(), None);
@@ -77,7 +77,7 @@ pub(super) fn call_kernel<'py>(
     keywords: &Bound<'py, PyDict>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let access = |place| if uses.get(place) == Some(&READS) { Access::Read } else { Access::Write };
-    Call { function, arguments, keywords }.run(kernel.as_ptr() as u64, Manner::Operator, access)
+    Call { function, arguments, keywords }.run(kernel.as_ptr() as u64, Manner::Launch, access)
 }
 
 /// Fixes a storage, in fast memory if room can be made, whatever a rule says.

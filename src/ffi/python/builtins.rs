@@ -21,8 +21,10 @@ use crate::torch::operators::{self, Manner};
 use crate::torch::table::{Access, Operand};
 use crate::torch::{deferred, process};
 
-/// The packages that are known to keep no address that they take inside an operator.
-const BORROWERS: [&str; 4] = ["torch", "triton", "bitsandbytes", "torchao"];
+/// The packages whose operators are known to keep no address.
+const BORROWERS: [&str; 3] = ["torch", "bitsandbytes", "torchao"];
+/// The module whose frame lies beneath an operator's own.
+const CALLER_OF_OPERATORS: &str = "torch._ops";
 
 struct Wrapped {
     /// The original definition, and its place in PyTorch's method table.
@@ -106,7 +108,7 @@ impl Wrapped {
         let Some(context) = context.flatten() else { return original() };
         let outcome = guarded(|| {
             let context = deferred::settle(context)?;
-            if !self.only_reads && operators::is_in_operator() && !is_called_by_a_borrower() {
+            if !self.only_reads && operators::is_in_operator() && !is_a_borrowers_operator() {
                 return operators::keep(context).map(|()| original());
             }
             if !self.only_reads {
@@ -125,14 +127,25 @@ impl Wrapped {
     }
 }
 
-fn is_called_by_a_borrower() -> bool {
-    let is_listed = |py: Python<'_>| {
+/// Whether all the Python code of the running operator is a borrower's. Any other could get the address
+/// through a borrower's function, such as `Tensor.__dlpack__`.
+fn is_a_borrowers_operator() -> bool {
+    let look = |py: Python<'_>| {
         // SAFETY: we hold the GIL, and the result is a borrowed reference or null.
-        let globals = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetGlobals()) }?;
-        let module: PyBackedStr = globals.get_item(intern!(py, "__name__")).ok()?.extract().ok()?;
-        Some(BORROWERS.contains(&module.split('.').next()?))
+        let mut frame =
+            unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) }?;
+        loop {
+            let globals = frame.getattr(intern!(py, "f_globals")).ok()?;
+            let name = globals.get_item(intern!(py, "__name__")).ok()?;
+            let module: PyBackedStr = name.extract().ok()?;
+            let is_listed = BORROWERS.contains(&module.split('.').next()?);
+            if !is_listed || module == *CALLER_OF_OPERATORS {
+                return Some(is_listed);
+            }
+            frame = frame.getattr(intern!(py, "f_back")).ok()?;
+        }
     };
-    Python::try_attach(is_listed).flatten() == Some(true)
+    Python::try_attach(look).flatten() == Some(true)
 }
 
 /// The C definition of a class's method or a module's function.

@@ -106,7 +106,7 @@ pub(super) fn call_repeatable<'py>(
         })
         .collect();
     let id = kernel.as_ptr() as u64;
-    let records = guarded(|| deferred::begin(id, Manner::Operator, &operands, true))?;
+    let records = guarded(|| deferred::begin(id, Manner::Launch, &operands, true))?;
     let launched = function.call(arguments, Some(keywords));
     let is_repeatable = || relaunch.getattr(kernel.py(), "is_repeatable")?.is_truthy(kernel.py());
     let recorded = (records && launched.is_ok() && is_repeatable().unwrap_or(false)).then(|| {
