@@ -226,3 +226,10 @@ def finished(command, **options):
 def in_use():
     stats = halomem.stats()
     return stats["fast"]["used"]["current"] + stats["slow"]["used"]["current"]
+
+
+def borrowing_operator(result, **names):
+    """An operator on `x`, as a library that is known to keep no address would define it."""
+    kernel = eval(f"lambda x: {result}", {"__name__": "bitsandbytes.test", "torch": torch, **names})
+    schema = "(Tensor x) -> Tensor"
+    return torch.library.custom_op("test::borrowing", kernel, mutates_args=(), schema=schema)

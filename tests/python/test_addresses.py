@@ -10,7 +10,7 @@ import numpy
 import pytest
 import safetensors.torch
 from halomem import _native
-from jobs import REBUILDING, Heavy, Machine, digest, growth
+from jobs import REBUILDING, Heavy, Machine, borrowing_operator, digest, growth
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map
 
@@ -258,10 +258,7 @@ def test_saving_fixes_no_weight(heavy, tmp_path, how):
 def test_a_listed_librarys_operator_that_is_defined_late_only_borrows_its_addresses(heavy):
     def job():
         model, seen = heavy.model(), []
-        module = {"__name__": "bitsandbytes.kernels", "read": read}
-        kernel = eval("lambda x: x.new_full((), read(x.data_ptr(), x.device.type))", module)
-        schema = "(Tensor x) -> Tensor"
-        first = torch.library.custom_op("test::first", kernel, mutates_args=(), schema=schema)
+        first = borrowing_operator("x.new_full((), read(x.data_ptr(), x.device.type))", read=read)
 
         def look(_):
             seen.append([first(weight.detach()) for weight in weights_of(model)])

@@ -12,7 +12,7 @@ import pytest
 import safetensors.torch
 import tqdm
 from halomem import _native
-from jobs import COPIES_ONLY, VERIFYING, growth, in_child, in_thread
+from jobs import COPIES_ONLY, VERIFYING, borrowing_operator, growth, in_child, in_thread
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -378,12 +378,9 @@ def test_a_checksum_tells_whether_another_librarys_operator_has_written(heavy, w
     def job():
         weights = [heavy.batch(heavy.width) for _ in range(32)]
 
-        @torch.library.custom_op("test::unsaid", mutates_args=())
-        def unsaid(x: torch.Tensor) -> torch.Tensor:
-            if writes:
-                # As a kernel would, past the dispatcher's knowledge of the storage.
-                torch.from_dlpack(x)[0] += 1
-            return x[0].clone()
+        # It writes as a kernel would, past the dispatcher's knowledge of the storage.
+        row = "torch.from_dlpack(x)[0].add_(1)" if writes else "x[0]"
+        unsaid = borrowing_operator(f"{row}.clone()")
 
         def step():
             return [unsaid(weight) for weight in weights]
