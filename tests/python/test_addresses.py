@@ -338,6 +338,20 @@ def test_a_view_that_an_operator_keeps_stays_valid(view):
     heavy.like_stock(job)
 
 
+def test_a_view_that_even_a_listed_librarys_operator_keeps_stays_valid():
+    heavy, kept = Heavy(Machine("cpu")), []
+
+    def job():
+        keep = borrowing_operator("kept.append(torch.from_dlpack(x)) or x[0].clone()", kept=kept)
+        model = heavy.model()
+        heavy.train(model, optimizer := torch.optim.AdamW(model.parameters()), 1)
+        for weight in weights_of(model)[::8]:
+            keep(weight.detach())
+        return heavy.train(model, optimizer, 4), [it[3].tolist() for it in kept]
+
+    heavy.like_stock(job)
+
+
 def test_a_composite_operator_that_reads_its_argument_itself():
     heavy = Heavy(Machine("cpu"))
 
