@@ -1,7 +1,7 @@
 //! Clearing a range of the fast tier for a request that no hole fits, by moving idle objects out of it.
 //!
 //! A remap takes the host milliseconds, but is free whenever the same pages are free again. Clearing takes
-//! a tenth of that, each time. So it begins only once a job's remaps have shown that they don't repeat.
+//! far less, but each time. So it begins only once a job's remaps have shown that they don't repeat.
 
 use std::cmp::Reverse;
 
@@ -31,7 +31,6 @@ impl Piece {
 }
 
 /// A range, and where the objects in it go.
-#[derive(Debug, PartialEq)]
 struct Clearance {
     range: Span,
     moves: Vec<(ObjectId, Span)>,
