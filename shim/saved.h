@@ -129,14 +129,31 @@ public:
         }
     }
 
+    static void visit_inputs(void (*visit)(void*, void*), void* visitor) noexcept {
+        const std::lock_guard held(barrier_mutex);
+        for (auto next = inputs.begin(); next != inputs.end();) {
+            const auto input = next++;
+            if (input->tensor.expired() || input->followed.defined()) {
+                input->is_settled = true;
+                settled.splice(settled.end(), inputs, input);
+                continue;
+            }
+            c10::TensorImpl& impl = *input->tensor._unsafe_get_target();
+            if (void* object = python_object_of(*impl.pyobj_slot()).address) visit(visitor, object);
+        }
+    }
+
 private:
     using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
     // An operator's input of which only an alias is kept.
     struct Input {
         Weak tensor;
         at::Tensor followed;
+        // Whether it is known to be dead or followed, and so in the second list.
+        bool is_settled = false;
     };
     static inline auto& inputs = *new std::list<Input>;
+    static inline auto& settled = *new std::list<Input>;
 
     static at::Tensor alias_of(const at::Tensor& tensor) {
         const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::DispatchKey::Python);
@@ -183,7 +200,8 @@ private:
         std::list<Input> dying;
         if (input_) {
             const std::lock_guard held(barrier_mutex);
-            dying.splice(dying.end(), inputs, *std::exchange(input_, std::nullopt));
+            const auto input = *std::exchange(input_, std::nullopt);
+            dying.splice(dying.end(), input->is_settled ? settled : inputs, input);
         }
         if (context_ != 0) runtime->release(std::exchange(context_, 0));
         kept_.reset();
@@ -199,6 +217,18 @@ private:
     std::optional<std::list<Input>::iterator> input_;
     std::unique_ptr<SavedVariableHooks> python_;
 };
+
+inline void follow_saved(void* tensor) noexcept {
+    // Until 2.10, a tensor that is being destroyed takes its Python object with it.
+    auto* const impl = static_cast<c10::TensorImpl*>(tensor);
+    if (c10::raw::intrusive_ptr::use_count(impl) == 0) return;
+    using Strong = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+    Saved::follow(at::Tensor(Strong::reclaim_copy(impl)));
+}
+
+inline void visit_saved(void (*visit)(void*, void*), void* visitor) noexcept {
+    Saved::visit_inputs(visit, visitor);
+}
 
 // Autograd does not say which tensor it wants hooks for, but has just asked whether that is a leaf.
 // Were this about another tensor, the cost would be only time.

@@ -110,10 +110,12 @@ struct Schema {
             const bool is_written = is_declared || is_collective ||
                                     is_among(WORKSPACES, argument.name()) ||
                                     (gradients >= 0 && argument.name() == "state_steps");
-            accesses.push_back(keeps         ? Access::Keep
-                               : is_written  ? Access::Write
-                               : is_built_in ? Access::Read
-                                             : Access::Unknown);
+            // Nothing tells when the address of a bare storage is taken.
+            const bool is_storage = argument.type()->kind() == c10::TypeKind::StorageType;
+            accesses.push_back(keeps || (is_storage && !is_built_in) ? Access::Keep
+                               : is_written                          ? Access::Write
+                               : is_built_in                         ? Access::Read
+                                                                     : Access::Unknown);
             are_statistics.push_back(!is_backward && is_among(STATISTICS, argument.name()));
             has_out |= argument.is_out();
         }

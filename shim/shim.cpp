@@ -3,6 +3,7 @@
 //
 // With HALOMEM_CUDA it replaces PyTorch's CUDA allocator, and without it the CPU's.
 
+#include "accessors.h"
 #include "registration.h"
 
 #ifdef HALOMEM_CUDA
@@ -18,6 +19,7 @@ extern "C" __attribute__((visibility("default"))) const halomem::ShimCalls* halo
         return without_exceptions([] {
             install_allocator();
             watch_operators();
+            watch_accessors();
         });
     };
     static const ShimCalls calls = {
@@ -27,6 +29,7 @@ extern "C" __attribute__((visibility("default"))) const halomem::ShimCalls* halo
         storage_users, set_barrier,     unclaim_storage, retain_storage, release_storage,
         copy_storage,  replay,          forget_call,     new_storage,    copy_rows,
         run_on_rows,   forget_row_call, record,          get_segment,    put_segment,
+        follow_saved,  visit_saved,
     };
     if (version != TABLE_VERSION) return nullptr;
     halomem::runtime = runtime;

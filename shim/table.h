@@ -9,7 +9,7 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 8;
+constexpr static const uint32_t TABLE_VERSION = 9;
 
 // Deferred storages have addresses from here on, where no memory can be.
 constexpr static const uint64_t NOWHERE = 4611686018427387904;
@@ -82,6 +82,14 @@ enum class RowKind {
   LogSumExp,
   // One number, for which it needs the matrix whole.
   Total,
+};
+
+// Whose C++ takes an address.
+enum class Taker {
+  PyTorch,
+  // An extension that is known to keep no address after its call.
+  Borrower,
+  Extension,
 };
 
 // How a saved tensor is kept.
@@ -234,6 +242,11 @@ struct ShimCalls {
   // From the pool's own allocator. The address is zero if that has no memory.
   Status (*get_segment)(const Request *request, uint64_t *address);
   Status (*put_segment)(uint32_t device, PoolId pool, uint64_t address);
+  // Has autograd keep a tensor itself, wherever it has saved it as an input. It needs the GIL.
+  void (*follow_saved)(void *tensor);
+  // Visits the Python objects of the saved inputs that autograd does not keep itself. It needs the GIL,
+  // and `visit` must call neither Python nor the shim.
+  void (*visit_saved)(void (*visit)(void *visitor, void *python_object), void *visitor);
 };
 
 // One tensor among an operator's arguments.
@@ -386,6 +399,10 @@ struct RuntimeCalls {
   Status (*run_row_wise)(const RowWise *wise, void **result);
   // The barrier: something takes an armed storage's address. Unless it fails, it disarms that.
   Status (*expose)(uint64_t context);
+  // On whose behalf the code at `caller` takes a tensor's address, or else its storage.
+  Taker (*find_taker)(uint64_t caller, bool takes_storage);
+  // Before an extension takes a storage's address, armed or not.
+  Status (*give_address)(uint64_t context, Taker taker);
   // The tensor with this Python object may be about to get another's `.data`, or another shape.
   void (*before_new_data)(void *python_object);
   // For a dense tensor's Python object and storage, of which either may be null. An alias is a hold on

@@ -6,10 +6,10 @@ use parking_lot::MutexGuard;
 
 use super::claims::decode;
 use super::lines::{self, Line};
+use super::pools;
 use super::process::{self, Device};
 use super::storage_table::{Reach, StorageTable};
 use super::table::Request;
-use super::{extensions, pools};
 use crate::{Addr, Allocation, Bytes, ObjectId, Result, Tier};
 
 /// How many blocks have been allocated, on any device.
@@ -111,7 +111,7 @@ impl Device {
         }
         if storages.claims.get(&id).is_some_and(|claim| claim.is_bound) {
             let has_room = storages.fixed_bytes + size <= self.runtime.capacity() / 2;
-            if (must || has_room) && !extensions::may_run_unseen() {
+            if must || has_room {
                 self.runtime.borrow_bound(&[id], stream, &mut storages.owner_for(id))?;
             }
             self.runtime.unbind(id, stream)?;

@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::extensions;
 use super::process::Device;
 use super::shim::calls;
 use crate::{ObjectId, Result};
@@ -107,10 +106,6 @@ fn look_at_one(steps: u32) -> Result<bool> {
     }
     for &(device, id) in &next.uses {
         let is_served = takes_addresses_at_once(device);
-        // An extension may have taken the address unseen.
-        if !is_served && extensions::are_loaded() {
-            device.fix(id, false)?;
-        }
         let storages = &mut *device.storages.lock();
         if is_served {
             storages.set_served(id, false);

@@ -1,153 +1,187 @@
-//! The C++ extensions that are loaded, and whether one is running on this thread.
+//! The C++ extensions that are loaded, and whether one is behind a call that PyTorch gets.
 //!
-//! An extension can read a tensor's address through `const_data_ptr()`, which nothing reports, and
-//! then allocate before it launches its kernel. So no storage is switched beneath one.
-//!
-//! Most get their tensors through pybind11, which tells us of each, and those are fixed. Nothing tells
-//! when any other, a *blind* one, runs. So while the script has a second thread, that may be taking the
-//! address of any storage.
+//! An extension may keep any address that it takes, so the shim asks here who takes each. Nothing tells
+//! when the address of a bare storage is read. So asking a tensor for its storage counts as that, and no
+//! storage is switched beneath an extension.
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
-use super::libraries::{self, Import, Library};
-use crate::{Error, Result};
+use super::libraries::{self, Library};
+use super::shim;
+use super::table::Taker;
 
-const DEEPEST_STACK: usize = 1024;
 // Parts of the names of PyTorch's functions that work on tensors, that get the tensor in a Python
 // object or give a class's methods their arguments, and that define operators.
 const TENSORS: [&str; 2] = ["2at6Tensor", "TensorImpl"];
 const UNWRAPPING: [&str; 3] = ["THPVariable", "type_casterIN2at6Tensor", "registerCustomClass"];
 const DEFINING: [&str; 2] = ["5torch7Library", "17RegisterOperators"];
-const UNWRAPPING_AN_ARGUMENT: &str = "type_casterIN2at6TensorEvE4loadENS_6handleEb";
-/// Only code that unwraps tensors by itself needs their Python class.
-const CHECKING_A_TENSOR: &str = "THPVariableClass";
+/// Likewise of those that get the storage in a Python object.
+const UNWRAPPING_A_STORAGE: [&str; 2] = ["THPStorage", "5torch13createStorage"];
 /// The folders of PyTorch's own packages. Their operators read nothing but their arguments, which are
 /// watched, so they are no extensions unless they take tensors past the dispatcher.
 const SIBLINGS: [&str; 3] = ["/torchvision", "/torchaudio/lib", "/torchao"];
-
-/// The type of the function with that name. It says whether the Python object was a tensor.
-pub(crate) type Unwrap =
-    unsafe extern "C-unwind" fn(caster: *mut c_void, object: *mut c_void, converts: bool) -> bool;
+/// Parts of the paths of the other extensions that are known to keep no address.
+const BORROWERS: [&str; 2] = ["/flash_attn_2_cuda.", "/flash_attn_3/_C."];
+/// The library through which ctypes calls. A function that ends in a call of PyTorch's leaves no frame of
+/// its own, so this one stands in for it.
+const FOREIGN_CALLS: &str = "/libffi";
 
 struct Extensions {
-    /// PyTorch's own folder, and our shim.
+    /// PyTorch's own folders.
     trusted: Vec<PathBuf>,
     /// How many libraries had been loaded at the last look.
     loads: u64,
-    code: Vec<Range<usize>>,
+    code: Vec<(Range<usize>, Taker)>,
+    /// The code of the interpreter and of halomem. What that asks of PyTorch is for no extension.
+    own_code: Vec<Range<usize>>,
+    foreign_calls: Vec<Range<usize>>,
+    /// PyTorch's bindings for Python.
+    bindings: Vec<Range<usize>>,
     has_plain: bool,
+    /// Whether Python can hand one a bare storage.
+    takes_storages: bool,
 }
 
-static EXTENSIONS: Mutex<Extensions> =
-    Mutex::new(Extensions { trusted: Vec::new(), loads: 0, code: Vec::new(), has_plain: false });
-static HAS_BLIND: AtomicBool = AtomicBool::new(false);
-/// The threads beside the main one that may call an extension.
-static THREADS: AtomicIsize = AtomicIsize::new(0);
+static EXTENSIONS: Mutex<Extensions> = Mutex::new(Extensions {
+    trusted: Vec::new(),
+    loads: 0,
+    code: Vec::new(),
+    own_code: Vec::new(),
+    foreign_calls: Vec::new(),
+    bindings: Vec::new(),
+    has_plain: false,
+    takes_storages: false,
+});
 
-/// Says that the library at this path, or any beneath it, does not count as an extension.
+/// Says that the libraries beneath this path do not count as extensions.
 pub(crate) fn trust(path: PathBuf) {
     EXTENSIONS.lock().trusted.extend(path.canonicalize());
 }
 
-/// Whether any is loaded. It could read a tensor that it has kept, with nothing to report that.
-pub(super) fn are_loaded() -> bool {
+fn with_extensions<T>(work: impl FnOnce(&Extensions) -> T) -> T {
     let extensions = &mut *EXTENSIONS.lock();
     extensions.look();
-    !extensions.code.is_empty()
+    work(extensions)
+}
+
+/// Whether any is loaded.
+pub(super) fn are_loaded() -> bool {
+    with_extensions(|it| !it.code.is_empty())
 }
 
 /// Whether any loaded extension may be handed tensors directly, bypassing PyTorch's dispatcher.
 pub(super) fn are_any_plain() -> bool {
-    let extensions = &mut *EXTENSIONS.lock();
-    extensions.look();
-    extensions.has_plain
-}
-
-pub(crate) fn count_threads(more: isize) {
-    THREADS.fetch_add(more, Ordering::SeqCst);
-}
-
-/// Whether a blind extension may be running on another thread. Whoever makes that so takes each storage
-/// table's lock before the extension runs.
-#[inline]
-pub(super) fn may_run_unseen() -> bool {
-    HAS_BLIND.load(Ordering::SeqCst) && THREADS.load(Ordering::SeqCst) > 0
+    with_extensions(|it| it.has_plain)
 }
 
 /// Whether an extension's code is on this thread's stack. Unwinds only if one has been loaded.
 pub(super) fn is_on_the_stack() -> bool {
-    let extensions = &mut *EXTENSIONS.lock();
-    extensions.look();
-    if extensions.code.is_empty() {
-        return false;
+    with_extensions(|it| !it.code.is_empty() && find_in_stack(|at| it.extension_at(at)).is_some())
+}
+
+/// Who runs the code at `caller`, an address on this thread's stack. If that is PyTorch's and it
+/// takes no storage
+/// but an address, who has called PyTorch.
+pub(crate) fn find_taker(caller: usize, takes_storage: bool) -> Taker {
+    let find = |it: &Extensions| {
+        if it.code.is_empty() {
+            return None;
+        }
+        if takes_storage {
+            let is_handed_on =
+                it.takes_storages && it.bindings.iter().any(|it| it.contains(&caller));
+            return it.extension_at(caller).or(is_handed_on.then_some(Taker::Extension));
+        }
+        let mut has_met_caller = false;
+        let beyond = |address| {
+            has_met_caller |= address == caller;
+            has_met_caller.then(|| it.taker_at(address)).flatten()
+        };
+        it.taker_at(caller).or_else(|| find_in_stack(beyond))
+    };
+    with_extensions(find).unwrap_or(Taker::PyTorch)
+}
+
+/// The first answer that `ask` gives for a return address on this thread's stack, from the innermost on.
+fn find_in_stack(mut ask: impl FnMut(usize) -> Option<Taker>) -> Option<Taker> {
+    type Visit<'a> = &'a mut dyn FnMut(usize) -> bool;
+    type Step = unsafe extern "C" fn(frame: *mut c_void, visit: *mut c_void) -> c_int;
+    unsafe extern "C" {
+        fn _Unwind_Backtrace(step: Step, visit: *mut c_void) -> c_int;
+        fn _Unwind_GetIP(frame: *mut c_void) -> usize;
     }
-    let mut frames = [std::ptr::null_mut(); DEEPEST_STACK];
-    // SAFETY: the buffer holds as many frames as it is said to.
-    let count = unsafe { libc::backtrace(frames.as_mut_ptr(), DEEPEST_STACK as c_int) };
-    let is_theirs =
-        |frame: &*mut c_void| extensions.code.iter().any(|it| it.contains(&frame.addr()));
-    frames[..count as usize].iter().any(is_theirs)
+    unsafe extern "C" fn step(frame: *mut c_void, visit: *mut c_void) -> c_int {
+        // SAFETY: the unwinder passes a valid frame, and `visit` is the one below. It stops unless it gets zero.
+        unsafe { (*visit.cast::<Visit<'_>>())(_Unwind_GetIP(frame)) }.into()
+    }
+    let mut answer = None;
+    let mut visit: Visit<'_> = &mut |address| {
+        answer = ask(address);
+        answer.is_some()
+    };
+    // SAFETY: the callback uses its argument as what it is.
+    unsafe { _Unwind_Backtrace(step, (&raw mut visit).cast()) };
+    answer
 }
 
 impl Extensions {
+    fn extension_at(&self, address: usize) -> Option<Taker> {
+        self.code.iter().find(|it| it.0.contains(&address)).map(|it| it.1)
+    }
+
+    /// `None` for code that works on behalf of its caller, such as PyTorch's.
+    fn taker_at(&self, address: usize) -> Option<Taker> {
+        let is_in = |code: &[Range<usize>]| code.iter().any(|it| it.contains(&address));
+        self.extension_at(address)
+            .or_else(|| is_in(&self.own_code).then_some(Taker::PyTorch))
+            .or_else(|| is_in(&self.foreign_calls).then_some(Taker::Extension))
+    }
+
     fn look(&mut self) {
         let loads = libraries::loads();
         if std::mem::replace(&mut self.loads, loads) == loads {
             return;
         }
-        self.code.clear();
-        let (mut unwraps, mut libraries_of_tensors) = (false, Vec::new());
+        (self.code, self.own_code, self.foreign_calls, self.bindings) = Default::default();
+        let own = [shim::calls().install as usize, trust as *const () as usize];
         libraries::for_each(&mut |library| {
-            if (library.needs("libtorch") || library.needs("libc10")) && !self.trusts(library) {
+            let code = || library.segments(libc::PT_LOAD);
+            let path = library.path().to_string_lossy();
+            let is_interpreter = path.is_empty() || path.contains("/libpython");
+            if is_interpreter || code().any(|it| own.iter().any(|own| it.contains(own))) {
+                self.own_code.extend(code());
+            } else if path.contains(FOREIGN_CALLS) {
+                self.foreign_calls.extend(code());
+            } else if path.ends_with("/libtorch_python.so") {
+                self.bindings.extend(code());
+            } else if (library.needs("libtorch") || library.needs("libc10"))
+                && !self.trusts(library)
+            {
                 let names = String::from_utf8_lossy(library.names());
                 let has = |parts: &[&str]| parts.iter().any(|it| names.contains(it));
-                let is_plain = has(&UNWRAPPING) || (has(&TENSORS) && !has(&DEFINING));
-                let path = library.path().to_string_lossy();
-                let (folder, file) = path.rsplit_once('/').unwrap_or(("", &path));
-                let uses_pybind = has(&[UNWRAPPING_AN_ARGUMENT]);
-                unwraps |= has(&[CHECKING_A_TENSOR]);
-                if is_plain && !uses_pybind {
-                    libraries_of_tensors.push(file.to_owned());
-                }
-                if is_plain || !SIBLINGS.iter().any(|it| folder.ends_with(it)) {
+                let is_plain = has(&UNWRAPPING)
+                    || has(&UNWRAPPING_A_STORAGE)
+                    || (has(&TENSORS) && !has(&DEFINING));
+                let folder = path.rsplit_once('/').map_or("", |it| it.0);
+                let is_sibling = SIBLINGS.iter().any(|it| folder.ends_with(it));
+                let borrows = is_sibling || BORROWERS.iter().any(|it| path.contains(it));
+                let taker = if borrows { Taker::Borrower } else { Taker::Extension };
+                if is_plain || !is_sibling {
                     self.has_plain |= is_plain;
-                    self.code.extend(library.segments(libc::PT_LOAD));
+                    self.takes_storages |= !borrows && has(&UNWRAPPING_A_STORAGE);
+                    self.code.extend(code().map(|it| (it, taker)));
                 }
             }
             true
         });
-        // One that another library is linked to gets its tensors from there, and not from Python.
-        libraries::for_each(&mut |library| {
-            libraries_of_tensors.retain(|file| !library.needs(file));
-            !libraries_of_tensors.is_empty()
-        });
-        HAS_BLIND.store(unwraps || !libraries_of_tensors.is_empty(), Ordering::SeqCst);
     }
 
     fn trusts(&self, library: Library<'_>) -> bool {
         let path = std::fs::canonicalize(&*library.path().to_string_lossy());
         path.is_ok_and(|path| self.trusted.iter().any(|trusted| path.starts_with(trusted)))
     }
-}
-
-/// Has the extensions that are loaded now call `ours` for each tensor that pybind11 hands them. That has to
-/// call the function whose address is then in `original`.
-pub(crate) fn hear_of_arguments(ours: Unwrap, original: &AtomicUsize) -> Result<()> {
-    let (mut extensions, mut imports) = (EXTENSIONS.lock(), Vec::new());
-    extensions.look();
-    libraries::for_each(&mut |library| {
-        if library.needs("libtorch_python") && !extensions.trusts(library) {
-            imports.extend(library.imports(UNWRAPPING_AN_ARGUMENT));
-        }
-        true
-    });
-    drop(extensions);
-    // SAFETY: the name says that it has this type.
-    let redirect = |it: &Import| unsafe { it.redirect(ours as usize, original) };
-    imports.iter().try_for_each(redirect).map_err(|it| Error::backend("watching an extension", it))
 }

@@ -1,28 +1,15 @@
 //! The libraries that this process has loaded, and the symbols that they use.
 
-use std::ffi::{CStr, CString, c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 // Tags in a library's dynamic section.
 const NEEDED: i64 = 1;
 const STRINGS: i64 = 5;
-const SYMBOLS: i64 = 6;
 const STRINGS_SIZE: i64 = 10;
-/// Those of each table of relocations, and of its size.
-const RELOCATIONS: [(i64, i64); 2] = [(7, 8), (23, 2)];
-const PAGE: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub(super) struct Library<'a>(&'a libc::dl_phdr_info);
-
-/// A word in which a library keeps the address of another's function.
-pub(super) struct Import {
-    library: CString,
-    symbol: CString,
-    slot: usize,
-    is_read_only: bool,
-}
 
 type Visit<'a> = &'a mut dyn FnMut(Library<'_>) -> bool;
 
@@ -64,38 +51,18 @@ impl<'a> Library<'a> {
 
     /// The names that it uses and defines, each ending in a zero.
     pub fn names(self) -> &'a [u8] {
-        // SAFETY: the tags are those of a table of bytes.
-        unsafe { self.table((STRINGS, STRINGS_SIZE)) }
+        let Some((start, size)) = self.address(STRINGS).zip(self.values(STRINGS_SIZE).next())
+        else {
+            return &[];
+        };
+        // SAFETY: the tags give a table of bytes, which is mapped.
+        unsafe { std::slice::from_raw_parts(start as *const u8, size) }
     }
 
     /// Whether it is linked to a library whose name begins with `prefix`.
     pub fn needs(self, prefix: &str) -> bool {
         let mut needed = self.values(NEEDED).filter_map(|offset| self.names().get(offset..));
         needed.any(|name| name.starts_with(prefix.as_bytes()))
-    }
-
-    /// Its imports of the symbols whose names have `part` in them.
-    pub fn imports(self, part: &str) -> Vec<Import> {
-        let Some(symbols) = self.address(SYMBOLS) else { return Vec::new() };
-        let import = |relocation: &libc::Elf64_Rela| {
-            let index = (relocation.r_info >> 32) as usize;
-            // SAFETY: a relocation names one of its library's symbols.
-            let symbol = unsafe { &*(symbols as *const libc::Elf64_Sym).add(index) };
-            let name = self.names().get(symbol.st_name as usize..)?;
-            let name = CStr::from_bytes_until_nul(name).ok()?;
-            let slot = (self.0.dlpi_addr + relocation.r_offset) as usize;
-            // The loader protects only the whole pages of this segment.
-            let protects = |it: Range<usize>| (it.start..it.end / PAGE * PAGE).contains(&slot);
-            name.to_str().ok()?.contains(part).then(|| Import {
-                library: self.path().into(),
-                symbol: name.into(),
-                slot,
-                is_read_only: self.segments(libc::PT_GNU_RELRO).any(protects),
-            })
-        };
-        // SAFETY: the tags are those of tables of relocations.
-        let tables = RELOCATIONS.into_iter().map(|tags| unsafe { self.table(tags) });
-        tables.flatten().filter_map(import).collect()
     }
 
     fn values(self, tag: i64) -> impl Iterator<Item = usize> {
@@ -112,43 +79,5 @@ impl<'a> Library<'a> {
         let (address, base) = (self.values(tag).next()?, self.0.dlpi_addr as usize);
         // The loader has added the library's address already, unless the section is read-only.
         Some(if address < base { address + base } else { address })
-    }
-
-    /// # Safety
-    /// The tags are those of the address, and of the bytes, of an array of `T`.
-    unsafe fn table<T>(self, (start, size): (i64, i64)) -> &'a [T] {
-        let Some((start, size)) = self.address(start).zip(self.values(size).next()) else {
-            return &[];
-        };
-        // SAFETY: as above, and it is mapped.
-        unsafe { std::slice::from_raw_parts(start as *const T, size / size_of::<T>()) }
-    }
-}
-
-impl Import {
-    /// Has the library call `ours`, once the address of the function that it meant is in `original`.
-    ///
-    /// # Safety
-    /// The two functions have the same type.
-    pub unsafe fn redirect(&self, ours: usize, original: &AtomicUsize) -> std::io::Result<()> {
-        let protect = |rights| {
-            // SAFETY: the page is the library's, and ends up as it was.
-            let fails = self.is_read_only
-                && unsafe { libc::mprotect((self.slot / PAGE * PAGE) as _, PAGE, rights) } != 0;
-            if fails { Err(std::io::Error::last_os_error()) } else { Ok(()) }
-        };
-        // SAFETY: both names are strings. The handle is kept, so the slot stays mapped.
-        let meant = unsafe {
-            let library = libc::dlopen(self.library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            if library.is_null() { library } else { libc::dlsym(library, self.symbol.as_ptr()) }
-        };
-        if meant.is_null() {
-            return Err(std::io::ErrorKind::NotFound.into());
-        }
-        original.store(meant.addr(), Ordering::Release);
-        protect(libc::PROT_READ | libc::PROT_WRITE)?;
-        // SAFETY: the slot is an aligned word, which others only read.
-        unsafe { AtomicUsize::from_ptr(self.slot as _) }.store(ours, Ordering::Release);
-        protect(libc::PROT_READ)
     }
 }

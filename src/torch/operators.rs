@@ -1,6 +1,6 @@
 //! The stream of operators, and the barrier: what each does to the storage table.
 //!
-//! An address that native code takes inside an operator is *borrowed* until that ends. Any other may be
+//! An address that PyTorch takes inside an operator is *borrowed* until that ends. Any other may be
 //! kept, so its object is *fixed*: it never moves again, and nothing is rebuilt from it.
 
 use std::cell::RefCell;
@@ -15,8 +15,8 @@ use super::lines::{self, Line};
 use super::process::{self, Device};
 use super::recording::{self, Inputs, Recorded, Use};
 use super::storage::{Retained, Storage};
-use super::table::{Access, Operand, Phase};
-use super::{binding, blocks, claims, extensions, shim};
+use super::table::{Access, Operand, Phase, Taker};
+use super::{binding, blocks, claims, shim};
 use crate::error::tell;
 use crate::{Addr, Bytes, ObjectId, Result};
 
@@ -278,20 +278,14 @@ pub(crate) fn expose_unless_borrowed(context: u64) -> Result<()> {
     if is_ours { Ok(()) } else { expose(context) }
 }
 
-/// Fixes the storages that other threads' operators have disarmed, if a blind extension could take their
-/// addresses meanwhile. Call it when that may have become so.
-pub(crate) fn fix_disarmed() -> Result<()> {
-    if !extensions::may_run_unseen() {
-        return Ok(());
+/// Handles an extension's taking of an address. A compiled graph's own C++ only borrows it.
+pub(crate) fn give_address(context: u64, taker: Taker) -> Result<()> {
+    let borrows =
+        |it: &Running| taker == Taker::Borrower || it.is_launch || it.manner == Manner::Graph;
+    match with_running(|all| all.last().is_some_and(borrows)) {
+        Some(true) => expose_unless_borrowed(context),
+        _ => keep(context),
     }
-    process::open_devices().try_for_each(|device| {
-        let storages = device.storages.lock();
-        let disarmed = storages.claims.iter().filter(|(_, claim)| claim.users > claim.served);
-        let mut ids: Vec<ObjectId> = disarmed.map(|(&id, _)| id).collect();
-        drop(storages);
-        ids.retain(|&id| !is_borrowed(device, id));
-        ids.into_iter().try_for_each(|id| device.fix(id, false))
-    })
 }
 
 impl Device {
@@ -338,10 +332,6 @@ impl Running {
         if wanted.iter().any(|it| storages.is_away(it.1)) {
             let fetch = || wanted.iter().try_for_each(|it| device.take_back(it.1, stream));
             MutexGuard::unlocked(&mut storages, fetch)?;
-        }
-        if extensions::may_run_unseen() {
-            let fix = || wanted.iter().try_for_each(|it| device.fix(it.1, false));
-            MutexGuard::unlocked(&mut storages, fix)?;
         }
         let mut large = SmallVec::<[(ObjectId, bool); 8]>::new();
         for &(_, id, access) in wanted {

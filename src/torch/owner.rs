@@ -13,7 +13,7 @@ pub(super) struct StorageOwner<'a> {
 }
 
 fn has_unseen_addresses() -> bool {
-    shim::hides_addresses() || extensions::may_run_unseen() || extensions::is_on_the_stack()
+    shim::hides_addresses() || extensions::is_on_the_stack()
 }
 
 impl StorageTable {

@@ -3,12 +3,12 @@
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
+use super::claims;
 use super::lineage::Standing;
 use super::process::{self, Device};
 use super::program::Program;
 use super::storage::Retained;
 use super::storage_table::{Claim, Input, Offer, StorageTable};
-use super::{claims, extensions};
 use crate::policy::recompute::Quote;
 use crate::timing::Cost;
 use crate::{Addr, Bytes, Error, ObjectId, Result, Runtime, Stream};
@@ -175,12 +175,6 @@ impl Device {
 
     /// Rebuilds one dropped object, none of whose inputs may be dropped.
     fn rebuild(&'static self, id: ObjectId) -> Result<()> {
-        // Its inputs are about to be disarmed.
-        if extensions::may_run_unseen() {
-            let held = |claim: &Claim| Some(claim.offer.as_ref()?.held().collect::<Vec<_>>());
-            let inputs = self.storages.lock().claims.get(&id).and_then(held);
-            inputs.into_iter().flatten().try_for_each(|input| self.fix(input, false))?;
-        }
         let offer = self.storages.lock().claims.get_mut(&id).and_then(|claim| claim.offer.take());
         let Some(offer) = offer else { return Ok(()) };
         let mut in_use = Vec::new();

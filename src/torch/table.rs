@@ -6,7 +6,7 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 8;
+pub const TABLE_VERSION: u32 = 9;
 /// Deferred storages have addresses from here on, where no memory can be.
 pub const NOWHERE: u64 = 0x4000_0000_0000_0000;
 
@@ -196,6 +196,16 @@ pub enum Access {
     Write,
     /// It may go on using the address after it has returned.
     Keep,
+}
+
+/// Whose C++ takes an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub enum Taker {
+    PyTorch,
+    /// An extension that is known to keep no address after its call.
+    Borrower,
+    Extension,
 }
 
 /// What the calling thread is doing.
@@ -402,6 +412,10 @@ pub struct RuntimeCalls {
     pub run_row_wise: unsafe extern "C" fn(wise: &RowWise, result: &mut *mut c_void) -> Status,
     /// The barrier: something takes an armed storage's address. Unless it fails, it disarms that.
     pub expose: extern "C" fn(context: u64) -> Status,
+    /// On whose behalf the code at `caller` takes a tensor's address, or else its storage.
+    pub find_taker: extern "C" fn(caller: u64, takes_storage: bool) -> Taker,
+    /// Before an extension takes a storage's address, armed or not.
+    pub give_address: extern "C" fn(context: u64, taker: Taker) -> Status,
     /// The tensor with this Python object may be about to get another's `.data`, or another shape.
     pub before_new_data: extern "C" fn(python_object: *mut c_void),
     /// For a dense tensor's Python object and storage, of which either may be null. An alias is a hold on
@@ -537,6 +551,14 @@ pub struct ShimCalls {
     /// From the pool's own allocator. The address is zero if that has no memory.
     pub get_segment: unsafe extern "C" fn(request: &Request, address: &mut u64) -> Status,
     pub put_segment: unsafe extern "C" fn(device: u32, pool: PoolId, address: u64) -> Status,
+    /// Has autograd keep a tensor itself, wherever it has saved it as an input. It needs the GIL.
+    pub follow_saved: unsafe extern "C" fn(tensor: *mut c_void),
+    /// Visits the Python objects of the saved inputs that autograd does not keep itself. It needs the GIL,
+    /// and `visit` must call neither Python nor the shim.
+    pub visit_saved: unsafe extern "C" fn(
+        visit: extern "C" fn(visitor: *mut c_void, python_object: *mut c_void),
+        visitor: *mut c_void,
+    ),
 }
 
 /// The shim's one exported function, `halomem_connect`. It returns null for another version.

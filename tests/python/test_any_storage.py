@@ -1,18 +1,15 @@
 """Whatever a tensor is for and whoever made it, it moves, and the job settles into a plan."""
 
 import copy
-import functools
 import io
 import sys
 import threading
 
-import extension
 import halomem
 import pytest
 import safetensors.torch
-import tqdm
 from halomem import _native
-from jobs import COPIES_ONLY, VERIFYING, borrowing_operator, growth, in_child, in_thread
+from jobs import COPIES_ONLY, VERIFYING, borrowing_operator, growth, in_child
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -267,109 +264,6 @@ def test_the_step_after_a_checkpoint_follows_the_plan(heavy, tmp_path, how):
         assert late <= moved / 10, (late, moved)
         return model.state_dict()
 
-    heavy.like_stock(job)
-
-
-@pytest.mark.quick
-def test_an_extension_takes_an_address_during_a_collective(heavy):
-    def job():
-        distributed = torch.distributed
-        backend = "nccl" if heavy.device == "cuda" else "gloo"
-        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
-        model, idle = heavy.model(), heavy.batch(heavy.width)
-        optimizer = torch.optim.AdamW(model.parameters())
-        heavy.train(model, optimizer, 1)
-        work = distributed.all_reduce(idle, async_op=True)
-        address = extension.address_of(idle)
-        work.wait()
-        heavy.train(model, optimizer, 2)
-        assert not (_native.open_devices() and _native.can_move(idle))
-        assert idle.data_ptr() == address
-        return idle
-
-    extension.library()
-    heavy.like_stock(job)
-
-
-@pytest.mark.parametrize("kind", ["pybind", "by_hand", "plain"])
-def test_an_extension_takes_an_address_during_another_threads_operator(heavy, kind):
-    def job():
-        theirs, addresses = extension if kind == "plain" else extension.module(kind), []
-        model, idle = heavy.model(), heavy.batch(heavy.width)
-        optimizer = torch.optim.AdamW(model.parameters())
-
-        @torch.library.custom_op("tests::wait_for_extension", mutates_args=())
-        def wait_for_extension(x: torch.Tensor) -> None:
-            addresses.append(in_thread(lambda: theirs.address_of(idle)))
-
-        heavy.train(model, optimizer, 1)
-        wait_for_extension(idle)
-        heavy.train(model, optimizer, 2)
-        assert not (_native.open_devices() and _native.can_move(idle))
-        assert [idle.data_ptr()] == addresses
-        return idle
-
-    extension.library() if kind == "plain" else extension.module_library(kind)
-    heavy.like_stock(job)
-
-
-def test_nothing_moves_beneath_another_threads_extension_that_unwraps_by_itself(heavy):
-    def job():
-        theirs, model = extension.module("by_hand"), heavy.model()
-        heavy.train(model, torch.optim.SGD(model.parameters(), 0.1), 1)
-        weight, other = model[-1][0].weight, model[-2][0].weight
-        model[-2:](heavy.batch()).detach()
-        address_of = functools.partial(theirs.with_constant_address, weight, int)
-
-        def crowd(before):
-            in_thread(lambda: [heavy.batch(heavy.width) for _ in range(30)] + [other.sum()])
-            return before == address_of()
-
-        assert theirs.with_constant_address(weight, crowd)
-        monitor = tqdm.TMonitor(tqdm.tqdm, 60)
-        weight.sum()
-        monitor.exit()
-        assert not _native.open_devices() or [*map(_native.can_move, (weight, other))] == [1, 0]
-        return model.state_dict()
-
-    extension.module_library("by_hand")
-    heavy.like_stock(job)
-
-
-def test_a_constant_address_that_an_extension_keeps_stays_valid(heavy):
-    def job():
-        theirs, model = extension.module("pybind"), heavy.model()
-
-        @torch.library.custom_op("tests::borrow", mutates_args=())
-        def borrow(x: torch.Tensor) -> None:
-            theirs.constant_address_of(x)
-
-        heavy.train(model, torch.optim.SGD(model.parameters(), 0.1))
-        weights = [block[0].weight for block in model[:4]]
-        kept = [theirs.constant_address_of(weights[0])]
-        kept.append(in_thread(lambda: theirs.constant_address_of(weights[1])))
-        borrow(weights[2].detach())
-        heavy.train(model, torch.optim.SGD(model.parameters(), 0.1))
-        moves = [False, False, True, True]
-        assert not _native.open_devices() or [*map(_native.can_move, weights)] == moves
-        assert kept == [it.data_ptr() for it in weights[:2]]
-        return model.state_dict()
-
-    extension.module_library("pybind")
-    heavy.like_stock(job)
-
-
-@pytest.mark.quick
-def test_an_extension_reads_an_address_and_then_allocates(heavy):
-    def job():
-        model = heavy.model()
-        heavy.train(model, torch.optim.SGD(model.parameters(), 0.1))
-        weights = [block[0].weight for block in model[::4]]
-        copies = [extension.copy_after_allocating(it, 30).equal(it) for it in weights]
-        assert all(copies) and (not _native.open_devices() or all(map(_native.can_move, weights)))
-        return model.state_dict()
-
-    extension.library()
     heavy.like_stock(job)
 
 

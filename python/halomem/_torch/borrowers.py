@@ -84,16 +84,3 @@ def settler(function: _Function) -> _Function:
         return function(*args, **kwargs)
 
     return settling
-
-
-def loader(function: _Function) -> _Function:
-    """For one that loads an extension, whose arguments are watched from then on."""
-
-    @functools.wraps(function)
-    @passed_through
-    def loading(*args: Any, **kwargs: Any) -> Any:
-        module = function(*args, **kwargs)
-        _native.watch_extensions()
-        return module
-
-    return settler(loading)

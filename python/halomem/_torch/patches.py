@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import gc
 import inspect
 import sys
 from collections.abc import Callable
@@ -18,7 +19,6 @@ from halomem._torch import (
     launches,
     lists,
     loading,
-    threads,
 )
 
 _Wrap = Callable[[Any], Any]
@@ -60,8 +60,8 @@ _TABLE: dict[_Wrap, str] = {
     """,
     borrowers.reader_for_loading: "torch.storage TypedStorage._data_ptr",
     borrowers.sharer: "torch.storage UntypedStorage._share_cuda_",
-    borrowers.settler: "torch.cuda.graphs CUDAGraph.capture_begin",
-    borrowers.loader: """
+    borrowers.settler: """
+        torch.cuda.graphs CUDAGraph.capture_begin
         importlib.machinery ExtensionFileLoader.create_module
         ctypes CDLL.__init__
     """,
@@ -76,7 +76,6 @@ _TABLE: dict[_Wrap, str] = {
     checkpoints.without_unpacking: """
         torch.utils.checkpoint _CheckpointFrame.check_recomputed_tensors_match
     """,
-    threads.counted: "threading Thread._bootstrap_inner",
     hook_stack.in_new_threads: "threading Thread._bootstrap_inner",
     hook_stack.off_for_tracing: """
         torch.jit._trace _trace_impl trace_module ONNXTracedModule.forward
@@ -112,8 +111,7 @@ _undoing: list[Callable[[], None]] | None = None
 def install(backend: str) -> None:
     global _undoing
     _undoing = [_native.unwrap_builtins]
-    threads.count_running()
-    _native.watch_extensions()
+    _watch_weak_references(_undoing)
     for owner, builtins in _BUILTINS.items():
         for name in builtins.split():
             _native.wrap_builtin(owner, name, False)
@@ -133,6 +131,18 @@ def undo() -> None:
     while _undoing:
         _undoing.pop()()
     _undoing = None
+
+
+def _watch_weak_references(undoing: list[Callable[[], None]]) -> None:
+    """A saved tensor that has any must live as long as it would in stock PyTorch."""
+
+    def stop() -> None:
+        _native.watch_deaths(False)
+        gc.callbacks[:] = [it for it in gc.callbacks if it is not _native.before_collection]
+
+    _native.watch_deaths(True)
+    gc.callbacks.append(_native.before_collection)
+    undoing.append(stop)
 
 
 def _patch(module: Any, names: list[str], wrap: _Wrap, undoing: object) -> None:

@@ -21,9 +21,9 @@ use crate::torch::sharing::{Imports, Server};
 use crate::torch::storage::Storage;
 use crate::torch::table::{
     CopyRequest, Count, JobStream, Operand, Outcome, Piece, PoolId, PoolSetting, Recording,
-    Request, RuntimeCalls, Segment, Shared, Statistics, Status,
+    Request, RuntimeCalls, Segment, Shared, Statistics, Status, Taker,
 };
-use crate::torch::{blocks, claims, deferred, pools, postponed};
+use crate::torch::{blocks, claims, deferred, extensions, pools, postponed};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, GraphPool, Result, Runtime, Stream, Tier};
 
@@ -39,6 +39,8 @@ pub(super) static CALLS: RuntimeCalls = RuntimeCalls {
     wants_row_wise: deferring::wants_row_wise,
     run_row_wise: deferring::run_row_wise,
     expose,
+    find_taker,
+    give_address,
     before_new_data,
     how_to_keep: keeping::how_to_keep,
     has_graph_returned: keeping::has_graph_returned,
@@ -167,6 +169,15 @@ extern "C" fn piece_size(device: u32, new_bytes: u64) -> u64 {
 
 extern "C" fn expose(context: u64) -> Status {
     status(|| operators::expose(deferred::settle(context)?))
+}
+
+extern "C" fn find_taker(caller: u64, takes_storage: bool) -> Taker {
+    let find = || Ok(extensions::find_taker(caller as usize, takes_storage));
+    report_once(find).unwrap_or(Taker::PyTorch)
+}
+
+extern "C" fn give_address(context: u64, taker: Taker) -> Status {
+    status(|| operators::give_address(deferred::settle(context)?, taker))
 }
 
 extern "C" fn before_new_data(python_object: *mut c_void) {

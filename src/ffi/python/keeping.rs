@@ -19,7 +19,9 @@ pub(super) unsafe extern "C" fn how_to_keep(
     // SAFETY: the shim keeps the tensor alive, which keeps both, and its object keeps its type.
     let (is_plain, storage) = unsafe {
         let is_tensor = || ffi::Py_TYPE(object.cast()).cast() == api().tensor_type.as_ptr();
-        (object.is_null() || is_tensor(), Storage::from_raw(storage))
+        // Python tells of an object's death only once.
+        let is_new = || ffi::PyObject_GC_IsFinalized(object.cast()) == 0;
+        (object.is_null() || (is_tensor() && is_new()), Storage::from_raw(storage))
     };
     // The script can reach a parameter anyway, and a subclass may keep pointers of its own.
     let Some(movable) = storage.filter(|_| is_plain).and_then(claims::movable_context) else {

@@ -1,7 +1,6 @@
 //! The Python extension module, and the functions that the shim calls.
 
 mod allocator;
-mod arguments;
 mod borrowing;
 mod builtins;
 mod compiled;
@@ -25,3 +24,4 @@ mod sites;
 mod terminating;
 mod torch_api;
 mod traces;
+mod weak_references;

@@ -9,8 +9,8 @@ use pyo3::prelude::*;
 
 use super::guards::{guarded, message_for, with_gil};
 use super::{
-    allocator, arguments, borrowing, builtins, compiled, deferring, labels, launches, notices,
-    originals, recomputing, resting, saved, settings, sites, terminating, torch_api, traces,
+    allocator, borrowing, builtins, compiled, deferring, labels, launches, notices, originals,
+    recomputing, resting, saved, settings, sites, terminating, torch_api, traces, weak_references,
 };
 use crate::backend;
 use crate::policy::Registry;
@@ -63,7 +63,6 @@ mod _native {
     #[pymodule_export]
     use super::{
         HalomemError,
-        arguments::{count_threads, watch_extensions},
         borrowing::{call_kernel, call_reader, fix_in_fast},
         builtins::{unwrap_builtins, wrap_builtin},
         compiled::{call_allocator, call_graph},
@@ -81,6 +80,7 @@ mod _native {
         sites::name_sites_with,
         terminating::summarise_on_sigterm,
         traces::{replay, train},
+        weak_references::{before_collection, watch_deaths},
     };
 
     #[pymodule_export]
@@ -104,7 +104,7 @@ mod _native {
     #[pyfunction]
     fn load_shim(py: Python<'_>, path: PathBuf, pytorch: Vec<PathBuf>) -> PyResult<()> {
         torch_api::load(py)?;
-        pytorch.into_iter().chain([path.clone()]).for_each(extensions::trust);
+        pytorch.into_iter().for_each(extensions::trust);
         Ok(shim::load(&path, &allocator::CALLS)?)
     }
 

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::Mutex;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyTuple, PyWeakrefReference};
+use pyo3::types::{PyBool, PyTuple, PyWeakrefReference};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -44,9 +44,11 @@ thread_local! {
 
 impl Original {
     pub fn of(tensor: &Bound<'_, PyAny>) -> PyResult<Arc<Self>> {
+        let py = tensor.py();
         let original = Arc::new(Self {
             address: tensor.as_ptr() as usize,
-            tensor: PyWeakrefReference::new(tensor)?.unbind(),
+            // Without a callback, Python would hand the script this very reference.
+            tensor: PyWeakrefReference::new_with(tensor, py.get_type::<PyBool>())?.unbind(),
             next_node: shim::next_node(),
             followed: OnceLock::new(),
         });
@@ -69,6 +71,25 @@ impl Drop for Original {
             all.remove(&self.address);
         }
     }
+}
+
+/// How many of the weak references to a tensor are ours.
+pub(super) fn weak_references_to(tensor: &Bound<'_, PyAny>) -> usize {
+    let saved = ORIGINALS.lock().as_ref().and_then(|all| all.get(&tensor.as_ptr().addr()).cloned());
+    // A tensor that has died may have had the same address.
+    let is_alive = |it: &Arc<Original>| it.tensor.bind(tensor.py()).upgrade().is_some();
+    saved.iter().flatten().filter_map(Weak::upgrade).filter(is_alive).count()
+}
+
+/// The originals that are alive, and that autograd does not keep itself.
+pub(super) fn unfollowed(py: Python<'_>) -> Vec<Bound<'_, PyAny>> {
+    let all: Vec<_> = ORIGINALS
+        .lock()
+        .iter()
+        .flat_map(|all| all.values().flatten().filter_map(Weak::upgrade))
+        .collect();
+    let unfollowed = all.iter().filter(|it| it.followed.get().is_none());
+    unfollowed.filter_map(|it| it.tensor.bind(py).upgrade()).collect()
 }
 
 /// Whether the tensor is a result of the node that saved it, of which autograd keeps only the content.

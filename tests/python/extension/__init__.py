@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import importlib.util
 import os
+import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -21,26 +22,26 @@ def library(name="plain", *more):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
         headers = compat.installed().include
-        flags = f"-std=c++20 -shared -fPIC -Wall -Wextra -Werror -isystem{headers}".split()
+        flags = f"-std=c++20 -O2 -shared -fPIC -Wall -Wextra -Werror -isystem{headers}".split()
         libraries = [f"-L{root}/lib", "-ltorch_cpu", "-lc10", *more]
         subprocess.run(["c++", *flags, source, "-o", partial, *libraries], check=True)
         partial.replace(path)
     return path
 
 
-def registered():
-    torch.ops.load_library(library("registered"))
-    return torch.ops.registered
+def registered(name="registered"):
+    torch.ops.load_library(library(name))
+    return getattr(torch.ops, name)
 
 
 def module_library(name):
-    """Its table of imports is read-only, as hardened toolchains make it."""
-    headers = f"-isystem{sysconfig.get_path('include')}"
-    return library(name, headers, "-ltorch_python", "-Wl,-z,relro,-z,now")
+    return library(name, f"-isystem{sysconfig.get_path('include')}", "-ltorch_python")
 
 
-def module(name):
-    spec = importlib.util.spec_from_file_location(name, module_library(name))
+def module(name, copy=None):
+    """It is loaded from `copy`, if that is given."""
+    path = shutil.copy(module_library(name), copy) if copy else module_library(name)
+    spec = importlib.util.spec_from_file_location(name, path)
     loaded = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(loaded)
     return loaded
@@ -54,8 +55,8 @@ def copy_after_allocating(tensor, count):
     return copy
 
 
-def address_of(tensor):
+def address_of(tensor, how="address_of"):
     """As an extension takes it that means to keep it."""
-    function = ctypes.PyDLL(library()).address_of
+    function = getattr(ctypes.PyDLL(library()), how)
     function.restype = ctypes.c_void_p
     return function(ctypes.c_void_p(tensor._cdata))

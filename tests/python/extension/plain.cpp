@@ -28,3 +28,10 @@ extern "C" void copy_after_allocating(c10::TensorImpl* from, c10::TensorImpl* to
 }
 
 extern "C" void* address_of(c10::TensorImpl* tensor) { return tensor->mutable_data(); }
+
+// It jumps to PyTorch's function, and so leaves no frame. The tensor has to outlive the call.
+extern "C" const float* address_by_a_jump(c10::TensorImpl* impl) {
+    static auto& tensor = *new at::Tensor;
+    tensor = tensor_of(impl);
+    return tensor.const_data_ptr<float>();
+}

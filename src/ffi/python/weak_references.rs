@@ -1,0 +1,153 @@
+//! Keeping a saved input alive if the script has a weak reference to it.
+//!
+//! Stock autograd keeps an operator's input itself, and so its Python object. We keep an alias, so that
+//! the object would die when the script lets go of it. Only a weak reference can tell, and one may be
+//! made at any time. So each object is looked at just before it would die: at its last reference, and
+//! before a garbage collection, which clears weak references before it calls anything else.
+
+use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::ffi::{self, PyObject, destructor};
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use super::originals;
+use super::torch_api::api;
+use crate::torch::{process, shim};
+
+// The places of two slots in a type, in words. Python's limited API can read them, but not write them.
+const DEALLOCATOR: (c_int, usize) = (ffi::Py_tp_dealloc, 6);
+const FINALIZER: (c_int, usize) = (ffi::Py_tp_finalize, 49);
+
+struct Watch {
+    /// The address of the slot of `torch.Tensor` that is replaced, and what it held.
+    slot: usize,
+    original: Option<destructor>,
+    ours: destructor,
+    /// Where a tensor's object has its list of weak references.
+    weak_list: isize,
+    count_references: Py<PyAny>,
+}
+
+static WATCH: OnceLock<Watch> = OnceLock::new();
+
+impl Watch {
+    fn new(py: Python<'_>) -> PyResult<Self> {
+        let tensor = api().tensor_type.bind(py);
+        let class = py.eval(c"type('Ordinary', (), {'__del__': id})", None, None)?;
+        // SAFETY: both are types, which have more words than these places.
+        let (slot, original, ours) = unsafe {
+            let read = |kind: &Bound<'_, PyAny>, id| ffi::PyType_GetSlot(kind.as_ptr().cast(), id);
+            let word = |kind: &Bound<'_, PyAny>, at| kind.as_ptr().cast::<*mut c_void>().add(at);
+            // Until 2.10 PyTorch has a deallocator of its own, which spares an object whose tensor lives on.
+            let has_own = read(tensor, DEALLOCATOR.0) != read(&class, DEALLOCATOR.0);
+            let ((id, at), ours): (_, destructor) =
+                if has_own { (DEALLOCATOR, deallocate) } else { (FINALIZER, finalize) };
+            if *word(&class, at) != read(&class, id) {
+                return Err(PyRuntimeError::new_err(
+                    "halomem does not support this build of Python",
+                ));
+            }
+            (word(tensor, at) as usize, *word(tensor, at).cast::<Option<destructor>>(), ours)
+        };
+        let weak_list = tensor.getattr("__weakrefoffset__")?.extract()?;
+        let count_references = py.import("weakref")?.getattr("getweakrefcount")?.unbind();
+        Ok(Self { slot, original, ours, weak_list, count_references })
+    }
+
+    /// # Safety
+    /// The GIL is held, and the object has not been freed.
+    unsafe fn has_references(&self, object: *mut PyObject) -> bool {
+        // SAFETY: the offset is that of its type.
+        unsafe {
+            ffi::Py_TYPE(object).cast() == api().tensor_type.as_ptr()
+                && *object.byte_offset(self.weak_list).cast::<usize>() != 0
+                && !process::is_forked()
+        }
+    }
+
+    /// Has autograd keep the tensor wherever it is saved, unless all its weak references are ours.
+    fn spare(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
+        let py = tensor.py();
+        let references: usize = self.count_references.call1(py, (tensor,))?.extract(py)?;
+        if references > originals::weak_references_to(tensor) {
+            let address = || tensor.getattr(intern!(py, "_cdata"))?.extract::<usize>();
+            // SAFETY: PyTorch itself says that this is the tensor, and we hold the GIL.
+            unsafe { (shim::calls().follow_saved)(api().directly_on(tensor, address)? as _) };
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for `has_references`, and the object counts a reference meanwhile.
+    unsafe fn before_death(&self, object: *mut PyObject) {
+        Python::try_attach(|py| {
+            // SAFETY: as above.
+            let (tensor, raised) =
+                (unsafe { Bound::from_borrowed_ptr(py, object) }, PyErr::take(py));
+            self.spare(&tensor).unwrap_or_else(|error| error.write_unraisable(py, None));
+            raised.into_iter().for_each(|error| error.restore(py));
+        });
+    }
+}
+
+unsafe extern "C" fn finalize(object: *mut PyObject) {
+    let Some(watch) = WATCH.get() else { return };
+    // SAFETY: Python has made this call, and spares an object that gains a reference in it.
+    unsafe {
+        if watch.has_references(object) {
+            watch.before_death(object);
+        }
+        watch.original.inspect(|original| original(object));
+    }
+}
+
+unsafe extern "C" fn deallocate(object: *mut PyObject) {
+    let Some(watch) = WATCH.get() else { return };
+    // SAFETY: Python has made this call. An object begins with its count, which is zero now.
+    unsafe {
+        if watch.has_references(object) {
+            let count = object.cast::<u32>();
+            count.write_volatile(1);
+            watch.before_death(object);
+            count.write_volatile(count.read_volatile() - 1);
+            if count.read_volatile() > 0 {
+                return;
+            }
+        }
+        watch.original.inspect(|original| original(object));
+    }
+}
+
+/// Starts or stops looking at each tensor's object as it loses its last reference.
+#[pyfunction]
+pub(super) fn watch_deaths(py: Python<'_>, is_on: bool) -> PyResult<()> {
+    let new = Watch::new(py)?;
+    let watch = WATCH.get_or_init(|| new);
+    let function = if is_on { Some(watch.ours) } else { watch.original };
+    // SAFETY: Python reads the slot only under the GIL, which we hold.
+    unsafe { *(watch.slot as *mut Option<destructor>) = function };
+    Ok(())
+}
+
+/// For `gc.callbacks`.
+#[pyfunction]
+pub(super) fn before_collection(phase: &str, details: &Bound<'_, PyAny>) -> PyResult<()> {
+    extern "C" fn note(objects: *mut c_void, object: *mut c_void) {
+        // SAFETY: it is the list below.
+        unsafe { &mut *objects.cast::<Vec<*mut PyObject>>() }.push(object.cast());
+    }
+    let is_due = phase == "start" && !process::is_forked();
+    let Some(watch) = WATCH.get().filter(|_| is_due) else { return Ok(()) };
+    let (py, mut objects) = (details.py(), Vec::<*mut PyObject>::new());
+    // SAFETY: we hold the GIL, and call no Python until each object that is not dying has been counted.
+    let mut tensors: Vec<_> = unsafe {
+        (shim::calls().visit_saved)(note, (&raw mut objects).cast());
+        objects.retain(|&it| ffi::Py_REFCNT(it) > 0 && watch.has_references(it));
+        objects.into_iter().map(|it| Bound::from_borrowed_ptr(py, it)).collect()
+    };
+    tensors.extend(originals::unfollowed(py));
+    tensors.iter().try_for_each(|tensor| watch.spare(tensor))
+}

@@ -1,0 +1,85 @@
+"""A weak reference to a saved tensor lives exactly as long as in stock PyTorch."""
+
+import gc
+import weakref
+
+import pytest
+from jobs import REBUILDING, digest
+
+import torch
+
+
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+
+def let_go(holder, how):
+    """Empties a list, so that its tensor dies in one of three ways."""
+    if how == "in a cycle":
+        cycle = [holder.pop()]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+    elif how == "behind a view":
+        holder[0] = holder[0][1:]
+    holder.clear()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("how", ["at once", "in a cycle", "behind a view"])
+@pytest.mark.parametrize("saver", [torch.sin, Sine.apply], ids=["operator", "function"])
+def test_an_input_lives_until_its_backward_and_a_result_does_not(machine, saver, how):
+    def job():
+        model, seen = machine.mlp(), []
+        for is_early in (True, False, False):
+            holder = [model(machine.batch())]
+            references = [weakref.ref(holder[0])] if is_early else []
+            result = [saver(holder[0]).exp()]
+            references += [
+                weakref.ref(it[0], lambda _: seen.append("died")) for it in (holder, result)
+            ]
+            loss = model(result[0] + 1).mean()
+            let_go(holder, how)
+            let_go(result, how)
+            seen.append([digest(it()) for it in references])
+            loss.backward()
+            seen.append([it() is None for it in references])
+        return seen, [it.grad for it in model.parameters()]
+
+    machine.like_stock(job)
+
+
+def test_a_tensor_that_was_spared_once_is_spared_again(machine):
+    def job():
+        holder, seen = [machine.batch().requires_grad_()], []
+        for _ in range(3):
+            loss = holder[0].sin().sum()
+            reference = weakref.ref(holder.pop())
+            holder.append(reference())
+            del reference
+            loss.backward()
+            seen.append(holder[0].grad.clone())
+        return seen
+
+    machine.like_stock(job, moves=False)
+
+
+@pytest.mark.parametrize("saver", [torch.sin, Sine.apply], ids=["operator", "function"])
+def test_tensors_with_no_weak_reference_are_dropped_though_garbage_is_collected(machine, saver):
+    def job():
+        x = start = machine.batch().requires_grad_()
+        for _ in range(30):
+            y = saver(x)
+            gc.collect(0)
+            x = y
+        x.sum().backward()
+        return start.grad
+
+    assert machine.like_stock(job, config=REBUILDING)["bytes_recomputed"] > 0
