@@ -68,6 +68,8 @@ pub struct Config {
     pub(crate) min_object: Bytes,
     pub(crate) summary: bool,
     pub(crate) verify: bool,
+    /// The C++ extensions of which the user knows that they keep no address.
+    pub(crate) borrowers: Vec<String>,
     pub(crate) others: others::Others,
     pub(crate) rules: Vec<Rule>,
     pub(crate) pool: PoolSettings,
@@ -90,6 +92,7 @@ impl Default for Config {
             min_object: Bytes::kib(64),
             summary: true,
             verify: false,
+            borrowers: Vec::new(),
             others: others::Others::default(),
             rules: Vec::new(),
             pool: PoolSettings::default(),
@@ -137,6 +140,7 @@ impl Config {
         config.min_object = exact(&mut runtime, "min_object")?.unwrap_or(config.min_object);
         config.summary = runtime.flag("summary")?.unwrap_or(config.summary);
         config.verify = runtime.flag("verify")?.unwrap_or(config.verify);
+        config.borrowers = runtime.texts("borrowers")?.unwrap_or_default();
         runtime.finish()?;
 
         config.device = fast_tier(tiers.table("device")?)?;

@@ -124,6 +124,15 @@ impl Params {
         })
     }
 
+    pub(crate) fn texts(&mut self, key: &str) -> Result<Option<Vec<String>>> {
+        let text =
+            |value: &Value| if let Value::Text(it) = value { Some(it.clone()) } else { None };
+        self.get(key, "a list of strings in quotes", |value| match value {
+            Value::List(items) => items.iter().map(text).collect(),
+            value => text(value).map(|text| vec![text]),
+        })
+    }
+
     /// The boolean under `key`.
     pub fn flag(&mut self, key: &str) -> Result<Option<bool>> {
         self.get(key, "true or false", |value| match value {

@@ -92,7 +92,7 @@ impl Reason {
             fixed > capacity / 4 && largest_operator < capacity && !job.was_interrupted;
         let keep_addresses = format!(
             "Delete those that are not needed, make the others after halomem has started, and take \
-             the addresses of fewer (an extension can register its functions with torch.library)\
+             the addresses of fewer (runtime.borrowers names the extensions that keep none)\
              {or_raise}."
         );
         let fixing = "were taken by data_ptr(), DLPack, NumPy, an extension or a CUDA graph, or halomem \

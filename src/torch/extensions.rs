@@ -24,8 +24,8 @@ const UNWRAPPING_A_STORAGE: [&str; 2] = ["THPStorage", "5torch13createStorage"];
 /// The folders of PyTorch's own packages. Their operators read nothing but their arguments, which are
 /// watched, so they are no extensions unless they take tensors past the dispatcher.
 const SIBLINGS: [&str; 3] = ["/torchvision", "/torchaudio/lib", "/torchao"];
-/// Parts of the paths of the other extensions that are known to keep no address.
-const BORROWERS: [&str; 2] = ["/flash_attn_2_cuda.", "/flash_attn_3/_C."];
+/// The other extensions that are known to keep no address, by the name of their file or of its folder.
+const BORROWERS: [&str; 2] = ["flash_attn_2_cuda", "flash_attn_3"];
 /// The library through which ctypes calls. A function that ends in a call of PyTorch's leaves no frame of
 /// its own, so this one stands in for it.
 const FOREIGN_CALLS: &str = "/libffi";
@@ -33,6 +33,8 @@ const FOREIGN_CALLS: &str = "/libffi";
 struct Extensions {
     /// PyTorch's own folders.
     trusted: Vec<PathBuf>,
+    /// The user's additions to `BORROWERS`.
+    borrowers: Vec<String>,
     /// How many libraries had been loaded at the last look.
     loads: u64,
     code: Vec<(Range<usize>, Taker)>,
@@ -48,6 +50,7 @@ struct Extensions {
 
 static EXTENSIONS: Mutex<Extensions> = Mutex::new(Extensions {
     trusted: Vec::new(),
+    borrowers: Vec::new(),
     loads: 0,
     code: Vec::new(),
     own_code: Vec::new(),
@@ -60,6 +63,11 @@ static EXTENSIONS: Mutex<Extensions> = Mutex::new(Extensions {
 /// Says that the libraries beneath this path do not count as extensions.
 pub(crate) fn trust(path: PathBuf) {
     EXTENSIONS.lock().trusted.extend(path.canonicalize());
+}
+
+pub(super) fn add_borrowers(names: &[String]) {
+    let extensions = &mut *EXTENSIONS.lock();
+    (extensions.borrowers, extensions.loads) = (names.to_vec(), 0);
 }
 
 fn with_extensions<T>(work: impl FnOnce(&Extensions) -> T) -> T {
@@ -166,9 +174,14 @@ impl Extensions {
                 let is_plain = has(&UNWRAPPING)
                     || has(&UNWRAPPING_A_STORAGE)
                     || (has(&TENSORS) && !has(&DEFINING));
-                let folder = path.rsplit_once('/').map_or("", |it| it.0);
+                let (folder, file) = path.rsplit_once('/').unwrap_or(("", &path));
                 let is_sibling = SIBLINGS.iter().any(|it| folder.ends_with(it));
-                let borrows = is_sibling || BORROWERS.iter().any(|it| path.contains(it));
+                let is_named = |name: &str| {
+                    [file.split('.').next(), folder.rsplit('/').next()].contains(&Some(name))
+                };
+                let mut borrowers =
+                    BORROWERS.into_iter().chain(self.borrowers.iter().map(|it| &**it));
+                let borrows = is_sibling || borrowers.any(is_named);
                 let taker = if borrows { Taker::Borrower } else { Taker::Extension };
                 if is_plain || !is_sibling {
                     self.has_plain |= is_plain;

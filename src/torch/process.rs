@@ -87,6 +87,7 @@ pub(crate) fn configure(config: Config) -> bool {
     if open_devices().next().is_some() {
         return false;
     }
+    super::extensions::add_borrowers(&config.borrowers);
     IS_TRACED.store(config.pool.trace.is_some(), Ordering::Relaxed);
     if current.replace(config).is_none() {
         // SAFETY: the handler only stores to an atomic.

@@ -93,9 +93,10 @@ def test_a_function_keeps_a_constant_address(heavy, kind, where):
     heavy.like_stock(job)
 
 
-def test_flash_attention_borrows_addresses_inside_its_operators(heavy, tmp_path):
+@pytest.mark.parametrize("name", ["flash_attn_2_cuda.abi3.so", "mine/_C.so", "mine.so"])
+def test_a_listed_extension_borrows_addresses_inside_its_operators(heavy, tmp_path, name):
     def job():
-        theirs = extension.module("pybind", tmp_path / "flash_attn_2_cuda.abi3.so")
+        theirs = extension.module("pybind", tmp_path / name)
 
         @torch.library.custom_op("tests::attention", mutates_args=())
         def attention(x: torch.Tensor) -> None:
@@ -108,6 +109,20 @@ def test_flash_attention_borrows_addresses_inside_its_operators(heavy, tmp_path)
         return train()
 
     extension.module_library("pybind")
+    (tmp_path / "mine").mkdir()
+    (config := tmp_path / "mine.toml").write_text('runtime.borrowers = ["mine"]')
+    heavy.like_stock(job, config=config)
+
+
+def test_an_extension_takes_an_address_in_a_parallel_loop(heavy):
+    def job():
+        weights, train = trained(heavy)
+        kept = extension.address_of(weights[0], "address_in_a_loop")
+        state = train()
+        assert kept == weights[0].data_ptr()
+        return state
+
+    extension.library()
     heavy.like_stock(job)
 
 

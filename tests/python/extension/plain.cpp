@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/util/ParallelGuard.h>
 
 #include <vector>
 
@@ -34,4 +35,10 @@ extern "C" const float* address_by_a_jump(c10::TensorImpl* impl) {
     static auto& tensor = *new at::Tensor;
     tensor = tensor_of(impl);
     return tensor.const_data_ptr<float>();
+}
+
+extern "C" void* address_in_a_loop(c10::TensorImpl* tensor) {
+    // As in the body of `at::parallel_for`.
+    const c10::ParallelGuard guard(true);
+    return tensor->mutable_data();
 }
