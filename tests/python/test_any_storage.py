@@ -9,7 +9,7 @@ import halomem
 import pytest
 import safetensors.torch
 from halomem import _native
-from jobs import COPIES_ONLY, VERIFYING, borrowing_operator, growth, in_child
+from jobs import COPIES_ONLY, REBUILDING, VERIFYING, borrowing_operator, growth, in_child
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -152,6 +152,31 @@ def test_the_inner_tensors_of_a_subclass(heavy):
         return gain
 
     heavy.like_stock(job)
+
+
+@pytest.mark.parametrize("rows", [2, 64])
+def test_frozen_weights_arrive_ahead_of_the_rebuilds_that_dequantize_them(heavy, rows):
+    def job():
+        size = (heavy.width, heavy.width)
+        integers = [torch.randint(-9, 9, size, dtype=torch.int8) for _ in range(160)]
+        weights = [it.to(heavy.device, copy=True) for it in integers]
+        gain = nn.Parameter(torch.ones(heavy.width, device=heavy.device))
+        optimizer = torch.optim.SGD([gain], 0.01)
+        del integers
+
+        def model(x):
+            for weight in weights:
+                x = x + x @ weight.float() * gain / 1000
+            return x
+
+        def step():
+            heavy.loss(model, rows).backward()
+            optimizer.step()
+
+        settles(step)
+        return gain
+
+    assert heavy.like_stock(job, config=REBUILDING)["recent"]["bytes_recomputed"] > 0
 
 
 def test_buffers_an_average_and_the_casts_of_autocast(heavy):

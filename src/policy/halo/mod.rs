@@ -234,6 +234,7 @@ impl Policy for Halo {
             }
             Event::SwitchPoint => {
                 pass.recorder.switch_point(view);
+                pass.end_rereads(view, moves);
                 pass.release_written(view, moves);
                 pass.work_off_backlog(view, moves);
                 self.advance(true, view, moves);

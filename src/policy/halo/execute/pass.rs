@@ -37,6 +37,8 @@ pub(crate) struct RunningPass {
     pub(super) backlog: Backlog<ObjectId>,
     /// The bound objects that an earlier plan left in the slow tier, and this one counts on having.
     left_out: Vec<ObjectId>,
+    /// The slots of the plan's rereads that have ended.
+    reread: FxHashSet<usize>,
     pub largest: Bytes,
     /// What was evicted because the plan did not make enough room, and is still away.
     pub(super) off_plan: Vec<ObjectId>,
@@ -79,6 +81,7 @@ impl RunningPass {
     pub fn follow(&mut self, course: Option<Course>, view: &View<'_>, moves: &mut Vec<Move>) {
         self.course = course;
         self.prefetches.change_plan();
+        self.reread.clear();
         let Some(Course { plan, record, .. }) = self.course.clone() else { return };
         self.is_tight |= plan.overflows;
         self.size_estimate.start_over(&self.recorder.record, &record);
@@ -114,7 +117,21 @@ impl RunningPass {
 
     /// The gap that a slot's object is in or is about to begin, as the slot and its accesses so far.
     pub(super) fn gap(&self, slot: usize) -> (usize, u32) {
-        (slot, self.recorder.record.slots[slot].accesses)
+        (slot, self.recorder.record.slots[slot].accesses + u32::from(self.reread.contains(&slot)))
+    }
+
+    /// Begins the gaps of the objects that the plan's rebuilds have finished reading.
+    pub fn end_rereads(&mut self, view: &View<'_>, moves: &mut Vec<Move>) {
+        let now = self.recorder.position();
+        let next = |pass: &Self| pass.course.as_ref()?.plan.rereads.get(pass.reread.len()).copied();
+        while let Some(ended) = next(self).filter(|it| it.last < now) {
+            self.reread.insert(ended.slot);
+            let object = self.recorder.objects.get(ended.slot).and_then(|&id| view.object(id));
+            if let Some(object) = object.filter(|it| it.parked) {
+                self.keep(object.id);
+                self.send_away_if_planned(ended.slot, object, view, moves);
+            }
+        }
     }
 
     /// The access that is expected to need an idle object.

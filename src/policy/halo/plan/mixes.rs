@@ -3,9 +3,9 @@
 use super::drops::{self, Aims};
 use super::ending::{Ending, spent_gradients};
 use super::forecast::forecast;
-use super::moves::Plan;
+use super::moves::{Dropped, Plan};
 use super::ranking::with_few_weights;
-use super::{backlog, copies};
+use super::{backlog, copies, rereads};
 use crate::policy::halo::record::{PassRecord, Rebuild};
 use crate::timing::Cost;
 use crate::{Bytes, Forecast};
@@ -88,7 +88,7 @@ impl Problem<'_> {
         }
         let plan = self.fastest();
         let only_copies = (self.may_spill(&plan) && !plan.drops.is_empty())
-            .then(|| self.copies(self.record.clone(), USUAL));
+            .then(|| self.copies(self.record.clone(), &[], USUAL));
         only_copies.filter(|plan| !self.may_spill(plan)).unwrap_or(plan)
     }
 
@@ -171,20 +171,18 @@ impl Problem<'_> {
         };
         let (drops, rest) = drops::choose(record, &self.rebuilds, aims, link);
         let dropped_slots = drops.iter().map(|dropped| (dropped.slot, dropped.needed)).collect();
-        Plan { drops, dropped_slots, hidden: Bytes(aims.copied as u64), ..self.copies(rest, mix) }
+        let copies = self.copies(rest, &drops, mix);
+        Plan { drops, dropped_slots, hidden: Bytes(aims.copied as u64), ..copies }
     }
 
     /// The copies for the pass as it is with its drops.
-    fn copies(&self, course: PassRecord, mix: Mix) -> Plan {
+    fn copies(&self, mut course: PassRecord, drops: &[Dropped], mix: Mix) -> Plan {
         let order = self.other_order.filter(|_| mix.weights_sooner).unwrap_or(self.order);
         let few = mix.few_weights.then(|| with_few_weights(self.record, order));
-        let mut plan = copies::plan(
-            course,
-            few.as_deref().unwrap_or(order),
-            self.base,
-            self.limit,
-            mix.ending,
-        );
+        let order = few.as_deref().unwrap_or(order);
+        let (rereads, order) = rereads::split(&mut course, drops, &self.rebuilds, order);
+        let mut plan = copies::plan(course, &order, self.base, self.limit, mix.ending);
+        plan.rereads = rereads;
         if mix.copies_early {
             copies::copy_early(&mut plan);
         }

@@ -16,6 +16,7 @@ mod mixes;
 mod moves;
 mod outlook;
 mod ranking;
+mod rereads;
 mod task;
 
 pub(crate) use backlog::Backlog;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::levels::Levels;
+use super::rereads::Reread;
 use crate::Bytes;
 use crate::policy::halo::record::{Habit, PassRecord};
 use crate::timing::Cost;
@@ -25,6 +26,8 @@ pub(crate) struct Plan {
     /// and for each dropped slot the access that needs it.
     pub drops: Vec<Dropped>,
     pub dropped_slots: FxHashMap<usize, usize>,
+    /// The lasting objects that rebuilds read after their last access, in the order in which that ends.
+    pub rereads: Vec<Reread>,
     /// Whether the pass would not fit as it is.
     pub overflows: bool,
     /// Whether these moves bring every interval within the limit.

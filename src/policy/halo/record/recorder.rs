@@ -105,7 +105,8 @@ impl PassRecorder {
     pub fn parked(&mut self, object: Object, now: u64) -> usize {
         let slot = self.enrol(object);
         if object.pin.is_none() {
-            self.idle_since[slot] = Some((self.record.accesses.len(), now));
+            // An object that was busy for a rebuild is parked again with no access in between.
+            self.idle_since[slot].get_or_insert((self.record.accesses.len(), now));
         }
         slot
     }

@@ -1,0 +1,57 @@
+//! Lasting objects that a rebuild reads after the pass's last use of them.
+//!
+//! A frozen weight that is cast or dequantized is one: backward uses only the result. A record has no access
+//! for such a *reread*, since that would make it depend on its plan. So the plan splits the gap.
+
+use std::collections::BTreeMap;
+
+use super::moves::Dropped;
+use crate::policy::halo::record::{Gap, PassRecord, Rebuild};
+
+/// The gap after a reread counts that as one more access.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Reread {
+    /// The last access that has a rebuild read the object.
+    pub last: usize,
+    pub slot: usize,
+}
+
+/// Splits the gaps of `course` that `drops` interrupt. Returns the rereads, earliest first, and `order`
+/// with each new gap behind the one that it was part of.
+pub(super) fn split(
+    course: &mut PassRecord,
+    drops: &[Dropped],
+    rebuilds: &[Option<Rebuild>],
+    order: &[usize],
+) -> (Vec<Reread>, Vec<usize>) {
+    let mut reads = BTreeMap::<usize, Vec<usize>>::new();
+    for dropped in drops {
+        for &input in rebuilds[dropped.slot].iter().flat_map(|it| &it.inputs) {
+            reads.entry(input).or_default().push(dropped.needed);
+        }
+    }
+    let (mut rereads, mut longer) = (Vec::new(), Vec::with_capacity(order.len()));
+    for &index in order {
+        longer.push(index);
+        let gap @ Gap { slot, .. } = course.gaps[index];
+        let Some(((start, accesses), reads)) = gap.wraps_from.zip(reads.get(&slot)) else {
+            continue;
+        };
+        let late = &reads[reads.partition_point(|&it| it <= start)..];
+        let (Some(&first), Some(&last)) = (late.first(), late.last()) else { continue };
+        course.gaps[index].wraps_from = Some((last + 1, accesses + 1));
+        longer.push(course.gaps.len());
+        let (end, after_accesses) = (first, accesses);
+        course.gaps.push(Gap {
+            start,
+            end,
+            after_accesses,
+            fetched: true,
+            wraps_from: None,
+            ..gap
+        });
+        rereads.push(Reread { last, slot });
+    }
+    rereads.sort();
+    (rereads, longer)
+}
