@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+from collections.abc import Callable
 
 import run  # Prepares the environment, before PyTorch is imported.
 from measure import GIB, Row, card_name, measure
@@ -10,24 +11,33 @@ from workloads import SEQUENCE, WORKLOADS, Workload, in_full
 
 LAYER = 4 * 4096**2 + 3 * 4096 * 11008
 EMBEDDINGS = 2 * 32000 * 4096
-# A weight, its gradient and AdamW's two moments, in bf16.
-BYTES_PER_WEIGHT = 8
-CUDAS_OWN = GIB
+# Two small models, from whose memory that of larger ones is estimated.
+SAMPLES = 4, 8
 
 
-def attempt(method: str, layers: int, budget: float | None) -> Row:
-    name, steps = f"{layers} layers", [SEQUENCE] * 3
-    WORKLOADS[name] = Workload(functools.partial(in_full, layers), [], [], steps, steps[:2])
-    return measure(Row(name, method, budget if method == "halo" else None), None, patience=120)
+def attempt(method: str, layers: int, budget: float | None = None) -> Row:
+    name, steps = f"{layers} layers", [SEQUENCE] * 2
+    workload = Workload(functools.partial(in_full, layers), [], [], steps, steps, settling=2)
+    WORKLOADS[name] = workload
+    return measure(Row(name, method, budget), None, patience=120)
+
+
+def most_layers(method: str, need: Callable[[Row], int], room: float) -> int:
+    """An estimate of how many layers have a `need` of at most `room` GiB."""
+    small, large = (need(attempt(method, layers)) for layers in SAMPLES)
+    return int(SAMPLES[1] + (room * GIB - large) / (large - small) * (SAMPLES[1] - SAMPLES[0]))
 
 
 def largest(method: str, card: float, host: float) -> tuple[int, Row] | None:
-    """It counts down from the most layers whose tensors the method's memory could hold."""
-    room = {"stock": card, "fsdp2": host, "halo": card + host}[method] * GIB
-    for layers in range(int(room / BYTES_PER_WEIGHT - EMBEDDINGS) // LAYER, 0, -1):
-        row = attempt(method, layers, card)
-        # halomem keeps its own limits.
-        is_within = row.card_peak <= card * GIB + CUDAS_OWN and row.host_peak <= host * GIB
+    """It counts down from an estimate. halomem keeps its own limits, and the others are checked."""
+    if method == "fsdp2":
+        estimate = most_layers(method, lambda row: row.host_peak, host)
+    else:
+        room = card + host if method == "halo" else card
+        estimate = most_layers("stock", lambda row: row.allocated_peak, room)
+    for layers in range(estimate, 0, -1):
+        row = attempt(method, layers, card if method == "halo" else None)
+        is_within = row.allocated_peak <= card * GIB and row.host_peak <= host * GIB
         if row.seconds and (is_within or method == "halo"):
             return layers, row
     return None
@@ -47,7 +57,7 @@ def main() -> None:
             print(f"{method}: not even one layer")
             continue
         layers, row = found
-        stock = attempt("stock", layers, None).seconds
+        stock = attempt("stock", layers).seconds
         speed = f"{stock / row.seconds:.2f}" if stock and row.seconds else "unknown"
         billions = (layers * LAYER + EMBEDDINGS) / 1e9
         print(f"{method}: {billions:.1f} billion weights in {layers} layers, at speed {speed}")

@@ -133,6 +133,9 @@ def _train(row: Row, config: str | None, patience: float, ready: Callable[[], No
         return seconds
 
     warm_up, lengths = workload.warm_up, workload.timed
+    # Losses can be compared only after as many steps.
+    if is_ours or torch.are_deterministic_algorithms_enabled():
+        warm_up = warm_up + warm_up[-1:] * workload.settling
     if row.method == PLAN:
         *warm_up, last = (warm_up + lengths)[: _plan.DEFAULT_STEPS]
         lengths = [last]
@@ -144,7 +147,7 @@ def _train(row: Row, config: str | None, patience: float, ready: Callable[[], No
     if row.method == PLAN:
         points = json.loads(_native.curve(0))["points"]
         row.curve = sorted((it["budget_bytes"] / GIB, it["speed"]) for it in points)
-    elif len(row.step_seconds) < len(workload.warm_up + workload.timed):
+    elif len(row.step_seconds) < len(warm_up + lengths):
         row.note += f"cut short after {len(row.step_seconds)} steps"
     if is_ours:
         row.stats = halomem.stats()

@@ -55,6 +55,8 @@ class Workload:
     timed: list[int] = field(default_factory=lambda: [SEQUENCE] * 5)
     # Whether its lengths vary. cuDNN compiles kernels for some, which later processes find on disk.
     needs_rehearsal: bool = False
+    # The further steps of warm-up that halomem gets.
+    settling: int = 0
 
 
 def _llama(
@@ -319,4 +321,4 @@ WORKLOADS = {
 # layout never repeats, the runtime turns to clearing after eight steps.
 for _name, _workload in WORKLOADS.items():
     if _name.startswith(("state", "big", "frozen", "qlora", "flux")):
-        _workload.warm_up = [SEQUENCE] * (9 if _name.startswith(("state", "qlora")) else 6)
+        _workload.settling = 6 if _name.startswith(("state", "qlora")) else 3

@@ -14,6 +14,7 @@ namespace halomem {
 
 // Those of the classes whose tensors have a storage that can move.
 extern void* tensor_table[] asm("_ZTVN3c1010TensorImplE");
+extern void* quantized_tensor_table[] asm("_ZTVN2at11QTensorImplE");
 extern void* nested_tensor_table[] asm("_ZTVN2at6native16NestedTensorImplE");
 
 // The shim's own calls may hold `barrier_mutex`, so that is taken only for an extension's.
@@ -48,6 +49,7 @@ struct Accessors {
 
 inline void watch_accessors() {
     Accessors<tensor_table>::watch();
+    Accessors<quantized_tensor_table>::watch();
     Accessors<nested_tensor_table>::watch();
 }
 

@@ -13,11 +13,6 @@ namespace halomem {
 // Whether no storage is watched, so that PyTorch's own operators can skip their watchers.
 inline std::atomic<bool> is_bypassed = false;
 
-struct Definition {
-    friend auto member_of(Definition);
-};
-template struct Reach<Definition, &c10::OperatorHandle::operatorDef_>;
-
 // The operators whose watchers only watch. Removing a kernel while another thread dispatches is not
 // safe. Marking it as one to skip is, since the dispatch table stays as it is.
 struct Skippable {

@@ -45,15 +45,19 @@ public:
                    backend_asked_for(arguments);
         }
         keys = keys & BENEATH_WATCHERS;
-        if (is_unwatched) return op.redispatchBoxed(keys, stack);
+        const bool is_replaced = schema_.is_built_in && replacement_.is_active(op, keys);
+        if (is_unwatched && !is_replaced) return op.redispatchBoxed(keys, stack);
         if (has_new_operators && !is_forked) watch_new_operators();
         // The version check catches this, unless the script resets the counter.
         if (schema_.reshapes && is_watching)
             Saved::follow(torch::jit::peek(*stack, 0, schema_.accesses.size()).toTensor());
+        if (is_replaced) return run(op, keys, stack, false);
         if (form_ != Form::None && run_row_wise(op, keys, *stack)) return;
         // It looks at no content, and makes its result through other operators.
         if (form_ == Form::Zeros) return op.redispatchBoxed(keys, stack);
-        const auto whole = [&](torch::jit::Stack* call) { run(op, keys, call); };
+        const auto whole = [&](torch::jit::Stack* call) {
+            run(op, keys, call, schema_.is_built_in);
+        };
         const bool may_split = schema_.may_run_in_pieces && is_watching;
         if (!may_split || !run_in_pieces(op, schema_, keys, *stack, whole)) whole(stack);
     }
@@ -70,29 +74,35 @@ private:
         return true;
     }
 
-    void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    // It `is_known` if the kernel is PyTorch's own, for one of its own operators.
+    void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
+             bool is_known) {
         const size_t first = stack->size() - schema_.accesses.size();
         const c10::IValue* arguments = stack->data() + first;
         c10::SmallVector<Operand, 8> operands;
         if (!find_operands(arguments, operands) && !is_watching)
             return op.redispatchBoxed(keys, stack);
+        for (Operand& operand : operands) {
+            if (!is_known && operand.access == Access::Read) operand.access = Access::Unknown;
+        }
         // A parallel loop's results belong to its own operator, and the barrier is forbidden there.
         const bool is_in_loop = c10::ParallelGuard::is_enabled();
-        bool wants_recording = schema_.is_repeatable && !is_in_loop;
+        bool wants_recording = is_known && schema_.is_repeatable && !is_in_loop;
+        const uint64_t replaced_before = Replacement::calls;
         check(runtime->begin_operator(schema_.id, operands.data(), operands.size(),
                                       &wants_recording));
         std::unique_ptr<Call> call;
         try {
-            const Unwatched unwatched(schema_.is_built_in);
+            const Unwatched unwatched(is_known);
             std::unique_lock generator(generator_mutex, std::defer_lock);
-            if (schema_.is_seeded && schema_.is_built_in) generator.lock();
+            if (schema_.is_seeded && is_known) generator.lock();
             if (wants_recording) call = Call::record(op, schema_, keys, arguments);
             const bool is_async = schema_.is_async(arguments);
             const c10::ArrayRef<c10::IValue> all(arguments, schema_.accesses.size());
             const Hiding hiding(!schema_.is_collective &&
                                 std::any_of(all.begin(), all.end(), is_opaque));
             std::optional<References> references;
-            if (!schema_.is_built_in && !schema_.is_collective) references.emplace(all);
+            if (!is_known && !schema_.is_collective) references.emplace(all);
             op.redispatchBoxed(keys, stack);
             if (references) fix_kept(*references, c10::ArrayRef<c10::IValue>(*stack).slice(first));
             if (schema_.is_collective) {
@@ -110,7 +120,8 @@ private:
             for_each_tensor(result,
                             [&](const at::Tensor& it) { storages.push_back(our_storage(it)); });
         }
-        if (call == nullptr || !call->pin_dtype(schema_, results))
+        if (call == nullptr || Replacement::calls != replaced_before ||
+            !call->pin_dtype(schema_, results))
             return runtime->end_operator(storages.data(), storages.size(), nullptr);
         const Recording recording = call.release()->finish(results);
         runtime->end_operator(storages.data(), storages.size(), &recording);
@@ -165,6 +176,7 @@ private:
     const Schema schema_;
     const Form form_;
     const bool selects_backend_;
+    Replacement replacement_;
 };
 
 }  // namespace halomem

@@ -30,10 +30,6 @@ inline void add_kernel(const c10::OperatorHandle& op, c10::DispatchKey key,
         op.operator_name(), key, std::move(kernel), std::nullopt, nullptr, "halomem"));
 }
 
-inline const c10::KernelFunction& kernel_of(const c10::OperatorHandle& op, c10::DispatchKey key) {
-    return (op.*member_of(Definition{}))->op.kernelForDispatchKey(key);
-}
-
 // For a kernel above the watchers that may read its arguments itself. It gets them with their
 // content, and nothing that the script can reach moves beneath it.
 inline void hold_still_for(const c10::OperatorHandle& op, c10::DispatchKey key) {

@@ -11,6 +11,7 @@
 
 #include <memory>
 
+#include "kernels.h"
 #include "schemas.h"
 #include "storages.h"
 
@@ -98,9 +99,7 @@ public:
     // Null if these arguments rule a replay out.
     static std::unique_ptr<Call> record(const c10::OperatorHandle& op, const Schema& schema,
                                         c10::DispatchKeySet keys, const c10::IValue* arguments) {
-        constexpr auto ours =
-            OUR_DEVICE == c10::kCUDA ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
-        if (keys.highestPriorityTypeId() != ours) return nullptr;
+        if (keys.highestPriorityTypeId() != OUR_KEY) return nullptr;
         // Under `cudnn.benchmark` each thread times its own algorithms. A transposed convolution
         // may add with atomics.
         constexpr size_t TRANSPOSED = 6;
@@ -202,7 +201,7 @@ public:
         const Precision now(shape_);
         const auto restore = c10::make_scope_exit([&] { now.apply(); });
         precision_.apply();
-        generator_ ? run_seeded(stack) : op_.redispatchBoxed(keys_, &stack);
+        generator_ ? run_seeded(stack) : kernel_.callBoxed(op_, keys_, &stack);
         return stack;
     }
 
@@ -218,6 +217,7 @@ private:
     Call(const c10::OperatorHandle& op, const Schema& schema, c10::DispatchKeySet keys)
         : op_(op),
           keys_(keys),
+          kernel_(kernel_for(op, keys)),
           shape_(schema.shape),
           fills_last_(schema.fills_last),
           precision_(schema.shape) {
@@ -300,6 +300,7 @@ private:
             c10::Dispatcher::singleton().findSchemaOrThrow("aten::batch_norm_elemt", "");
         const c10::IValue epsilon = arguments_[EPSILON];
         op_ = applying;
+        kernel_ = kernel_for(op_, keys_);
         arguments_.resize(MEAN);
         add(results[1]), add(results[2]), add(epsilon);
         return true;
@@ -315,7 +316,7 @@ private:
         const at::Tensor state = generator.get_state();
         const auto restore = c10::make_scope_exit([&] { generator.set_state(state); });
         generator.set_state(generator_->get_state());
-        op_.redispatchBoxed(keys_, &stack);
+        kernel_.callBoxed(op_, keys_, &stack);
     }
 
     uint64_t products_per_element() const {
@@ -361,6 +362,8 @@ private:
 
     c10::OperatorHandle op_;
     c10::DispatchKeySet keys_;
+    // The script may put another in its place before a replay.
+    c10::KernelFunction kernel_;
     c10::impl::LocalDispatchKeySet local_keys_ = c10::impl::tls_local_dispatch_key_set();
     Shape shape_;
     bool fills_last_;

@@ -79,10 +79,7 @@ public:
         requires_grad_ = tensor.requires_grad();
         kept_ = alias_of(tensor);
         // Of a node's own result, autograd too keeps only the content.
-        if (!is_result(tensor)) {
-            const std::lock_guard held(barrier_mutex);
-            input_ = inputs.insert(inputs.end(), {Weak(tensor.getIntrusivePtr()), {}});
-        }
+        if (!is_result(tensor)) note_inputs(tensor, context);
         check(runtime->hold(context_ = context));
     }
 
@@ -99,7 +96,7 @@ public:
                     "; expected version ", version_,
                     " instead. To find the operation, run under "
                     "torch.autograd.set_detect_anomaly(True).");
-        if (input_) check_unchanged((*input_)->tensor.lock());
+        if (!inputs_.empty()) check_unchanged(inputs_[0]->tensor.lock());
         if (followed.defined()) return kept;
         // While only holds reach the storage, it may be parked again.
         at::Tensor tensor = alias_of(kept);
@@ -124,23 +121,18 @@ public:
         c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
         runtime->before_new_data(python_object_of(*impl.pyobj_slot()).address);
         const std::lock_guard held(barrier_mutex);
-        for (Input& input : inputs) {
+        for_each_living([&](Input& input) {
             if (input.tensor._unsafe_get_target() == &impl) input.followed = tensor;
-        }
+        });
     }
 
     static void visit_inputs(void (*visit)(void*, void*), void* visitor) noexcept {
         const std::lock_guard held(barrier_mutex);
-        for (auto next = inputs.begin(); next != inputs.end();) {
-            const auto input = next++;
-            if (input->tensor.expired() || input->followed.defined()) {
-                input->is_settled = true;
-                settled.splice(settled.end(), inputs, input);
-                continue;
-            }
-            c10::TensorImpl& impl = *input->tensor._unsafe_get_target();
-            if (void* object = python_object_of(*impl.pyobj_slot()).address) visit(visitor, object);
-        }
+        for_each_living([&](const Input& input) {
+            c10::TensorImpl& impl = *input.tensor._unsafe_get_target();
+            void* const object = python_object_of(*impl.pyobj_slot()).address;
+            if (object != nullptr && !input.followed.defined()) visit(visitor, object);
+        });
     }
 
 private:
@@ -149,11 +141,43 @@ private:
     struct Input {
         Weak tensor;
         at::Tensor followed;
-        // Whether it is known to be dead or followed, and so in the second list.
-        bool is_settled = false;
+        // That of its storage.
+        uint64_t context = 0;
+        // Whether it was taken over from another saved tensor.
+        bool is_inherited = false;
+        // Whether it is known to be dead, and so in the second list.
+        bool is_dead = false;
     };
     static inline auto& inputs = *new std::list<Input>;
-    static inline auto& settled = *new std::list<Input>;
+    static inline auto& dead = *new std::list<Input>;
+
+    // It needs `barrier_mutex`.
+    template <class Visit>
+    static void for_each_living(Visit visit) {
+        for (auto next = inputs.begin(); next != inputs.end();) {
+            const auto input = next++;
+            input->is_dead = input->tensor.expired();
+            input->is_dead ? dead.splice(dead.end(), inputs, input) : visit(*input);
+        }
+    }
+
+    void note_inputs(const at::Tensor& tensor, uint64_t context) {
+        c10::SmallVector<Weak, 2> all = {Weak(tensor.getIntrusivePtr())};
+        if (tensor.is_view()) all.emplace_back(tensor._base().getIntrusivePtr());
+        const std::lock_guard held(barrier_mutex);
+        // With `create_graph`, backward saves what it has unpacked. In stock that is the input
+        // itself.
+        if (is_in_backward()) {
+            for_each_living([&](const Input& it) {
+                if (it.context == context && !it.is_inherited) all.push_back(it.tensor);
+            });
+        }
+        for (Weak& it : all) {
+            const bool is_inherited = inputs_.size() > size_t(tensor.is_view());
+            inputs_.push_back(
+                inputs.insert(inputs.end(), {std::move(it), {}, context, is_inherited}));
+        }
+    }
 
     static at::Tensor alias_of(const at::Tensor& tensor) {
         const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::DispatchKey::Python);
@@ -176,9 +200,9 @@ private:
     }
 
     at::Tensor followed_input() const {
-        if (!input_) return {};
+        if (inputs_.empty()) return {};
         const std::lock_guard held(barrier_mutex);
-        return (*input_)->followed;
+        return inputs_[0]->followed;
     }
 
     void give_to_python(const at::Tensor& tensor) {
@@ -198,10 +222,10 @@ private:
     void let_go() {
         // Its tensors die outside the lock.
         std::list<Input> dying;
-        if (input_) {
+        if (!inputs_.empty()) {
             const std::lock_guard held(barrier_mutex);
-            const auto input = *std::exchange(input_, std::nullopt);
-            dying.splice(dying.end(), input->is_settled ? settled : inputs, input);
+            for (const auto input : std::exchange(inputs_, {}))
+                dying.splice(dying.end(), input->is_dead ? dead : inputs, input);
         }
         if (context_ != 0) runtime->release(std::exchange(context_, 0));
         kept_.reset();
@@ -214,7 +238,8 @@ private:
     // As the tensor was saved.
     uint32_t version_ = 0;
     bool has_node_ = false, requires_grad_ = false;
-    std::optional<std::list<Input>::iterator> input_;
+    // The tensor, unless it is a result, and then the others that stock autograd would keep alive.
+    c10::SmallVector<std::list<Input>::iterator, 2> inputs_;
     std::unique_ptr<SavedVariableHooks> python_;
 };
 

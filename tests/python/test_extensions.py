@@ -194,3 +194,21 @@ def test_an_extension_takes_an_address_during_another_threads_operator(heavy, ki
 
     extension.library() if kind == "plain" else extension.module_library(kind)
     heavy.like_stock(job)
+
+
+@pytest.mark.parametrize("how", ["quantized", "replaced"])
+def test_a_quantized_tensor_and_a_replaced_kernel(heavy, how):
+    def job():
+        theirs, (weights, train) = extension.registered("keeping"), trained(heavy)
+        tensor = weights[0].detach()
+        if how == "quantized":
+            tensor = torch.quantize_per_tensor(tensor, 0.01, 0, torch.quint8)
+            theirs.keep_address(tensor)
+        else:
+            tensor.trace()
+        state = train()
+        assert theirs.kept() == tensor.data_ptr()
+        return state
+
+    extension.library("keeping")
+    heavy.like_stock(job)

@@ -703,3 +703,33 @@ def test_one_tensor_of_another_size_says_little_about_the_rest_of_its_pass(machi
 
     stats = Rebuilding(machine).like_stock(job, budget=machine.budget + 6 * machine.activation)
     assert stats["bytes_written_back"] <= 4 * machine.activation
+
+
+@pytest.mark.quick
+@pytest.mark.filterwarnings("ignore:Warning only once")
+@pytest.mark.parametrize("when", ["always", "forward", "backward"])
+def test_a_kernel_that_the_script_puts_in_pytorchs_place_never_runs_twice(rebuilding, when):
+    machine, calls = rebuilding.machine, []
+
+    def tanh(x):
+        calls.append(len(calls))
+        return x.clamp(-1, 1)
+
+    @contextmanager
+    def replaced(*times):
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            if when in times:
+                library.impl("tanh", tanh, machine.device.upper())
+            yield
+
+    def job():
+        model = machine.mlp(extra=nn.Tanh)
+        with replaced("always"):
+            for _ in range(4):
+                with replaced("forward"):
+                    loss = model(machine.batch()).square().mean()
+                with replaced("backward"):
+                    loss.backward()
+        return calls, [it.grad for it in model.parameters()]
+
+    rebuilding.like_stock(job)

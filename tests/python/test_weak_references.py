@@ -3,8 +3,10 @@
 import gc
 import weakref
 
+import halomem
 import pytest
-from jobs import REBUILDING, digest
+from halomem import _native
+from jobs import REBUILDING, digest, finished
 
 import torch
 
@@ -83,3 +85,53 @@ def test_tensors_with_no_weak_reference_are_dropped_though_garbage_is_collected(
         return start.grad
 
     assert machine.like_stock(job, config=REBUILDING)["bytes_recomputed"] > 0
+
+
+def through_a_view(saver, x):
+    return saver(x[1:]), x
+
+
+def through_an_attribute(saver, x):
+    result, x.mask = saver(x), torch.ones(3)
+    return result, x.mask
+
+
+def through_a_second_graph(saver, x):
+    return torch.autograd.grad(saver(x).sum(), x, create_graph=True)[0], x
+
+
+def after_disabling(saver, x):
+    result = saver(x)
+    if _native.open_devices():
+        halomem.disable()
+    return result, x
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "keep", [through_a_view, through_an_attribute, through_a_second_graph, after_disabling]
+)
+@pytest.mark.parametrize("saver", [torch.sin, Sine.apply], ids=["operator", "function"])
+def test_what_a_graph_keeps_alive_dies_with_it(machine, saver, keep):
+    def job():
+        graph, kept = keep(saver, machine.batch().requires_grad_() * 2)
+        reference = weakref.ref(kept)
+        del kept
+        assert reference() is not None
+        seen = digest(reference())
+        del graph
+        assert reference() is None
+        return seen
+
+    assert machine.run(job)[0] == machine.stock(job)
+
+
+@pytest.mark.quick
+def test_a_script_ends_with_a_weak_reference_into_a_graph(machine, tmp_path):
+    source = f"""
+        import weakref, torch
+        x = torch.randn({machine.rows}, 128, device="{machine.device}")
+        reference, loss = weakref.ref(x), torch.nn.Linear(128, 128).to(x)(x).sum()
+    """
+    ended = finished(machine.command(tmp_path, source, "--budget", machine.budget))
+    assert ended.returncode == 0, ended.stderr

@@ -22,6 +22,7 @@ _are_off = False
 def install() -> None:
     _push()
     _native.adopt_hooks()
+    _native.watch_deaths()
     _native.on_waking(follow_rest)
 
 

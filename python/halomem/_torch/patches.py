@@ -2,7 +2,6 @@
 
 import fnmatch
 import functools
-import gc
 import inspect
 import sys
 from collections.abc import Callable
@@ -111,7 +110,6 @@ _undoing: list[Callable[[], None]] | None = None
 def install(backend: str) -> None:
     global _undoing
     _undoing = [_native.unwrap_builtins]
-    _watch_weak_references(_undoing)
     for owner, builtins in _BUILTINS.items():
         for name in builtins.split():
             _native.wrap_builtin(owner, name, False)
@@ -131,18 +129,6 @@ def undo() -> None:
     while _undoing:
         _undoing.pop()()
     _undoing = None
-
-
-def _watch_weak_references(undoing: list[Callable[[], None]]) -> None:
-    """A saved tensor that has any must live as long as it would in stock PyTorch."""
-
-    def stop() -> None:
-        _native.watch_deaths(False)
-        gc.callbacks[:] = [it for it in gc.callbacks if it is not _native.before_collection]
-
-    _native.watch_deaths(True)
-    gc.callbacks.append(_native.before_collection)
-    undoing.append(stop)
 
 
 def _patch(module: Any, names: list[str], wrap: _Wrap, undoing: object) -> None:

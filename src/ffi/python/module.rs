@@ -80,7 +80,7 @@ mod _native {
         sites::name_sites_with,
         terminating::summarise_on_sigterm,
         traces::{replay, train},
-        weak_references::{before_collection, watch_deaths},
+        weak_references::watch_deaths,
     };
 
     #[pymodule_export]

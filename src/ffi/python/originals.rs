@@ -59,6 +59,16 @@ impl Original {
             .push(Arc::downgrade(&original));
         Ok(original)
     }
+
+    /// Keeps the tensor itself from now on, if it is alive and stock autograd would.
+    pub fn follow(&self, py: Python<'_>) -> PyResult<()> {
+        if let Some(tensor) = self.tensor.bind(py).upgrade()
+            && !api().directly(py, || is_result(&tensor, self.next_node))?
+        {
+            self.followed.get_or_init(|| tensor.unbind());
+        }
+        Ok(())
+    }
 }
 
 impl Drop for Original {
@@ -110,16 +120,8 @@ pub(super) fn follow(address: usize) -> PyResult<()> {
     let saved = ORIGINALS.lock().as_ref().and_then(|all| all.get(&address).cloned());
     let Some(saved) = saved else { return Ok(()) };
     // An operator that changes a shape has released the GIL.
-    let followed = with_gil(|py| {
-        for original in saved.iter().filter_map(Weak::upgrade) {
-            if let Some(tensor) = original.tensor.bind(py).upgrade()
-                && !api().directly(py, || is_result(&tensor, original.next_node))?
-            {
-                original.followed.get_or_init(|| tensor.unbind());
-            }
-        }
-        Ok(())
-    });
+    let followed =
+        with_gil(|py| saved.iter().filter_map(Weak::upgrade).try_for_each(|it| it.follow(py)));
     followed.unwrap_or(Ok(()))
 }
 

@@ -13,6 +13,7 @@ use super::originals::{self, Original};
 use super::sites;
 use super::torch_api::{api, detach, version};
 use crate::torch::process::{self, Device};
+use crate::torch::table::Saver;
 use crate::torch::{claims, compiled, shim};
 use crate::{ObjectId, Result, SiteId, Tier};
 
@@ -32,6 +33,8 @@ pub(super) struct Packed {
     kept: Py<PyAny>,
     /// The script's tensor, or `None` if `kept` is that tensor itself.
     original: Option<Arc<Original>>,
+    /// The tensor that the original is a view of, which that would keep alive.
+    _base: Option<Arc<Original>>,
     version: u64,
     hold: Option<(&'static Device, ObjectId)>,
     /// Whether a compiled graph has saved it, whose backward can do with a loan.
@@ -69,6 +72,7 @@ fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
         return Ok(Packed {
             kept,
             original: None,
+            _base: None,
             version,
             hold: None,
             is_of_a_graph: false,
@@ -76,6 +80,8 @@ fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
         });
     }
     let (alias, original) = (detach(tensor)?, Some(Original::of(tensor)?));
+    let base = tensor.getattr(intern!(tensor.py(), "_base"))?;
+    let _base = (!base.is_none()).then(|| Original::of(&base)).transpose()?;
     // SAFETY: the object is alive. A dispatch mode may have kept it.
     let is_private = unsafe { pyo3::ffi::Py_REFCNT(alias.as_ptr()) } == 1;
     let is_plain = is_tensor && is_private;
@@ -85,7 +91,15 @@ fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
         // SAFETY: the object is alive. It refers to no other, and `gc.get_objects` must not find it.
         unsafe { pyo3::ffi::PyObject_GC_UnTrack(alias.as_ptr().cast()) };
     }
-    Ok(Packed { kept: alias.unbind(), original, version, hold, is_of_a_graph: false, repacked })
+    Ok(Packed {
+        kept: alias.unbind(),
+        original,
+        _base,
+        version,
+        hold,
+        is_of_a_graph: false,
+        repacked,
+    })
 }
 
 /// Whether to keep the tensor itself: a parameter, a constant that can't move, or an input with attributes
@@ -159,6 +173,12 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
         (packed.py(), api(), packed.get());
     if let Some((repacked, undo)) = repacked.get() {
         return undo.bind(py).call1((repacked,));
+    }
+    // With `create_graph`, backward may save it again.
+    if let Some(original) = original.as_ref().filter(|_| originals::is_for_a_backward())
+        && shim::current_saver() != Saver::Nobody
+    {
+        original.follow(py)?;
     }
     let own = original.as_ref().map_or(Some(kept), |original| original.followed.get());
     let (kept, hold) = (own.unwrap_or(kept).bind(py), hold.filter(|_| own.is_none()));

@@ -1,9 +1,9 @@
-//! Keeping a saved input alive if the script has a weak reference to it.
+//! Keeping a saved input alive if the script could tell that it has died.
 //!
 //! Stock autograd keeps an operator's input itself, and so its Python object. We keep an alias, so that
-//! the object would die when the script lets go of it. Only a weak reference can tell, and one may be
-//! made at any time. So each object is looked at just before it would die: at its last reference, and
-//! before a garbage collection, which clears weak references before it calls anything else.
+//! the object would die when the script lets go of it. Only a weak reference can tell, to it or to one of its
+//! attributes, and one may be made at any time. So each object is looked at just before it would die: at its
+//! last reference, and before a garbage collection, which clears weak references before it calls anything.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
@@ -33,6 +33,12 @@ struct Watch {
 
 static WATCH: OnceLock<Watch> = OnceLock::new();
 
+/// While Python shuts down, PyTorch takes no new references to its objects.
+fn can_spare() -> bool {
+    // SAFETY: it only reads a flag.
+    !process::is_forked() && unsafe { ffi::Py_IsInitialized() } != 0
+}
+
 impl Watch {
     fn new(py: Python<'_>) -> PyResult<Self> {
         let tensor = api().tensor_type.bind(py);
@@ -59,20 +65,33 @@ impl Watch {
 
     /// # Safety
     /// The GIL is held, and the object has not been freed.
-    unsafe fn has_references(&self, object: *mut PyObject) -> bool {
-        // SAFETY: the offset is that of its type.
+    unsafe fn may_be_missed(&self, object: *mut PyObject) -> bool {
+        // SAFETY: the offset is that of its type. The dictionary is a new reference, or null on failure.
         unsafe {
+            let has_attributes = || {
+                // This may make the dictionary, and a collection must not meet an object that is dying.
+                let collects = ffi::PyGC_Disable() != 0;
+                let attributes = ffi::PyObject_GenericGetDict(object, std::ptr::null_mut());
+                let has_any = !attributes.is_null() && ffi::PyDict_Size(attributes) > 0;
+                ffi::Py_XDECREF(attributes);
+                if collects {
+                    ffi::PyGC_Enable();
+                }
+                has_any
+            };
             ffi::Py_TYPE(object).cast() == api().tensor_type.as_ptr()
-                && *object.byte_offset(self.weak_list).cast::<usize>() != 0
-                && !process::is_forked()
+                && can_spare()
+                && (*object.byte_offset(self.weak_list).cast::<usize>() != 0
+                    || (process::is_watching() && has_attributes()))
         }
     }
 
-    /// Has autograd keep the tensor wherever it is saved, unless all its weak references are ours.
+    /// Has autograd keep the tensor wherever it is saved, unless all that it has is weak references of ours.
     fn spare(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
         let py = tensor.py();
         let references: usize = self.count_references.call1(py, (tensor,))?.extract(py)?;
-        if references > originals::weak_references_to(tensor) {
+        let has_attributes = || tensor.getattr(intern!(py, "__dict__"))?.is_truthy();
+        if references > originals::weak_references_to(tensor) || has_attributes()? {
             let address = || tensor.getattr(intern!(py, "_cdata"))?.extract::<usize>();
             // SAFETY: PyTorch itself says that this is the tensor, and we hold the GIL.
             unsafe { (shim::calls().follow_saved)(api().directly_on(tensor, address)? as _) };
@@ -81,7 +100,7 @@ impl Watch {
     }
 
     /// # Safety
-    /// As for `has_references`, and the object counts a reference meanwhile.
+    /// As for `may_be_missed`, and the object counts a reference meanwhile.
     unsafe fn before_death(&self, object: *mut PyObject) {
         Python::try_attach(|py| {
             // SAFETY: as above.
@@ -97,7 +116,7 @@ unsafe extern "C" fn finalize(object: *mut PyObject) {
     let Some(watch) = WATCH.get() else { return };
     // SAFETY: Python has made this call, and spares an object that gains a reference in it.
     unsafe {
-        if watch.has_references(object) {
+        if watch.may_be_missed(object) {
             watch.before_death(object);
         }
         watch.original.inspect(|original| original(object));
@@ -108,7 +127,7 @@ unsafe extern "C" fn deallocate(object: *mut PyObject) {
     let Some(watch) = WATCH.get() else { return };
     // SAFETY: Python has made this call. An object begins with its count, which is zero now.
     unsafe {
-        if watch.has_references(object) {
+        if watch.may_be_missed(object) {
             let count = object.cast::<u32>();
             count.write_volatile(1);
             watch.before_death(object);
@@ -121,31 +140,31 @@ unsafe extern "C" fn deallocate(object: *mut PyObject) {
     }
 }
 
-/// Starts or stops looking at each tensor's object as it loses its last reference.
+/// Starts to look at each tensor's object before it dies. That lasts, as the tensors that are saved may.
 #[pyfunction]
-pub(super) fn watch_deaths(py: Python<'_>, is_on: bool) -> PyResult<()> {
+pub(super) fn watch_deaths(py: Python<'_>) -> PyResult<()> {
     let new = Watch::new(py)?;
     let watch = WATCH.get_or_init(|| new);
-    let function = if is_on { Some(watch.ours) } else { watch.original };
     // SAFETY: Python reads the slot only under the GIL, which we hold.
-    unsafe { *(watch.slot as *mut Option<destructor>) = function };
-    Ok(())
+    unsafe { *(watch.slot as *mut destructor) = watch.ours };
+    let callbacks = py.import("gc")?.getattr("callbacks")?;
+    callbacks.call_method1("append", (wrap_pyfunction!(before_collection, py)?,)).map(drop)
 }
 
 /// For `gc.callbacks`.
 #[pyfunction]
-pub(super) fn before_collection(phase: &str, details: &Bound<'_, PyAny>) -> PyResult<()> {
+fn before_collection(phase: &str, details: &Bound<'_, PyAny>) -> PyResult<()> {
     extern "C" fn note(objects: *mut c_void, object: *mut c_void) {
         // SAFETY: it is the list below.
         unsafe { &mut *objects.cast::<Vec<*mut PyObject>>() }.push(object.cast());
     }
-    let is_due = phase == "start" && !process::is_forked();
+    let is_due = phase == "start" && can_spare();
     let Some(watch) = WATCH.get().filter(|_| is_due) else { return Ok(()) };
     let (py, mut objects) = (details.py(), Vec::<*mut PyObject>::new());
     // SAFETY: we hold the GIL, and call no Python until each object that is not dying has been counted.
     let mut tensors: Vec<_> = unsafe {
         (shim::calls().visit_saved)(note, (&raw mut objects).cast());
-        objects.retain(|&it| ffi::Py_REFCNT(it) > 0 && watch.has_references(it));
+        objects.retain(|&it| ffi::Py_REFCNT(it) > 0 && watch.may_be_missed(it));
         objects.into_iter().map(|it| Bound::from_borrowed_ptr(py, it)).collect()
     };
     tensors.extend(originals::unfollowed(py));

@@ -38,5 +38,14 @@ TORCH_LIBRARY(keeping, library) {
     library.def("keep(Tensor tensor, str how) -> Tensor");
     library.impl("keep", c10::DispatchKey::CompositeExplicitAutograd, keep);
     library.def("keep_in_backward", [](const Tensor& it) { return KeepInBackward::apply(it); });
+    library.def("keep_address", [](const Tensor& it) { kept = it.const_data_ptr(); });
     library.def("kept", [] { return reinterpret_cast<int64_t>(kept); });
 }
+
+static Tensor trace(const Tensor& tensor) {
+    kept = tensor.const_data_ptr<float>();
+    return tensor.diagonal().sum();
+}
+
+TORCH_LIBRARY_IMPL(aten, CPU, library) { library.impl("trace", trace); }
+TORCH_LIBRARY_IMPL(aten, CUDA, library) { library.impl("trace", trace); }
