@@ -26,6 +26,7 @@ struct Watch {
     slot: usize,
     original: Option<destructor>,
     ours: destructor,
+    has_own_deallocator: bool,
     /// Where a tensor's object has its list of weak references.
     weak_list: isize,
     count_references: Py<PyAny>,
@@ -44,7 +45,7 @@ impl Watch {
         let tensor = api().tensor_type.bind(py);
         let class = py.eval(c"type('Ordinary', (), {'__del__': id})", None, None)?;
         // SAFETY: both are types, which have more words than these places.
-        let (slot, original, ours) = unsafe {
+        let (slot, original, ours, has_own_deallocator) = unsafe {
             let read = |kind: &Bound<'_, PyAny>, id| ffi::PyType_GetSlot(kind.as_ptr().cast(), id);
             let word = |kind: &Bound<'_, PyAny>, at| kind.as_ptr().cast::<*mut c_void>().add(at);
             // Until 2.10 PyTorch has a deallocator of its own, which spares an object whose tensor lives on.
@@ -56,11 +57,16 @@ impl Watch {
                     "halomem does not support this build of Python",
                 ));
             }
-            (word(tensor, at) as usize, *word(tensor, at).cast::<Option<destructor>>(), ours)
+            (
+                word(tensor, at) as usize,
+                *word(tensor, at).cast::<Option<destructor>>(),
+                ours,
+                has_own,
+            )
         };
         let weak_list = tensor.getattr("__weakrefoffset__")?.extract()?;
         let count_references = py.import("weakref")?.getattr("getweakrefcount")?.unbind();
-        Ok(Self { slot, original, ours, weak_list, count_references })
+        Ok(Self { slot, original, ours, has_own_deallocator, weak_list, count_references })
     }
 
     /// # Safety
@@ -147,6 +153,10 @@ pub(super) fn watch_deaths(py: Python<'_>) -> PyResult<()> {
     let watch = WATCH.get_or_init(|| new);
     // SAFETY: Python reads the slot only under the GIL, which we hold.
     unsafe { *(watch.slot as *mut destructor) = watch.ours };
+    // Until 2.10, a collection clears the weak references in stock PyTorch too.
+    if watch.has_own_deallocator {
+        return Ok(());
+    }
     let callbacks = py.import("gc")?.getattr("callbacks")?;
     callbacks.call_method1("append", (wrap_pyfunction!(before_collection, py)?,)).map(drop)
 }

@@ -11,7 +11,7 @@ using torch::autograd::variable_list;
 
 static const void* kept;
 
-static Tensor keep(const Tensor& tensor, c10::string_view how) {
+static Tensor keep(const Tensor& tensor, const std::string& how) {
     Tensor result = at::ones_like(tensor);
     if (how == "mutable") kept = tensor.data_ptr();
     if (how == "constant") kept = tensor.const_data_ptr();
