@@ -59,7 +59,9 @@ inline Keeping how_to_keep(const at::TensorBase& tensor, uint64_t& context) {
 // Whether a tensor that is being saved is a result of the node that saves it.
 inline bool is_result(const at::Tensor& tensor) {
     const auto is_latest = [](const auto& node, uint64_t back) {
-        return node && node->sequence_nr() + back == at::sequence_number::peek();
+        // Each thread numbers its own nodes.
+        return node && node->thread_id() == at::RecordFunction::currentThreadId() &&
+               node->sequence_nr() + back == at::sequence_number::peek();
     };
     // An input that is a view may have got a new node just now. A write to one makes its base's
     // too.

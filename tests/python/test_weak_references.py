@@ -6,7 +6,7 @@ import weakref
 import halomem
 import pytest
 from halomem import _native
-from jobs import REBUILDING, digest, finished
+from jobs import REBUILDING, digest, finished, in_thread
 
 import torch
 
@@ -135,3 +135,14 @@ def test_a_script_ends_with_a_weak_reference_into_a_graph(machine, tmp_path):
     """
     ended = finished(machine.command(tmp_path, source, "--budget", machine.budget))
     assert ended.returncode == 0, ended.stderr
+
+
+def test_an_input_is_not_taken_for_a_result_on_another_thread(machine):
+    def job():
+        # Each is the first node of its thread, so both have the same number.
+        holder = [in_thread(lambda: machine.batch().requires_grad_() * 2)]
+        result = in_thread(holder[0].sin)
+        reference = weakref.ref(holder.pop())
+        return digest(reference()), result
+
+    machine.like_stock(job, moves=False)
