@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::levels::Levels;
-use super::rereads::Reread;
 use crate::Bytes;
 use crate::policy::halo::record::{Habit, PassRecord};
 use crate::timing::Cost;
@@ -95,6 +94,14 @@ pub(crate) struct Prefetch {
     /// The access that needs it, and the one after which it starts.
     pub needed: usize,
     pub at: usize,
+    pub slot: usize,
+}
+
+/// A rebuild's read of a lasting object after its last access. The gap after it counts it as one more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Reread {
+    /// The last access that has a rebuild read the object.
+    pub last: usize,
     pub slot: usize,
 }
 

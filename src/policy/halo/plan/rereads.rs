@@ -5,16 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use super::moves::Dropped;
+use super::moves::{Dropped, Reread};
 use crate::policy::halo::record::{Gap, PassRecord, Rebuild};
-
-/// The gap after a reread counts that as one more access.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Reread {
-    /// The last access that has a rebuild read the object.
-    pub last: usize,
-    pub slot: usize,
-}
 
 /// Splits the gaps of `course` that `drops` interrupt. Returns the rereads, earliest first, and `order`
 /// with each new gap behind the one that it was part of.
