@@ -18,7 +18,7 @@ def points() -> dict[str, list[tuple[float, float]]]:
         (DOCS / "benchmarks.md").read_text().partition("| `activations`")[2].partition("\n| `")[0]
     )
     found: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for row in re.sub("[†‡]", "", table).splitlines():
+    for row in table.splitlines():
         job, budget, speed, _, _, peers = (cell.strip() for cell in row.split("|")[-7:-1])
         card = float(job.split()[-1]) if budget == "fits" else float(budget) + CUDAS_OWN
         found["halo"].append((card, float(speed)))
