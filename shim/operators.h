@@ -74,7 +74,7 @@ private:
         return true;
     }
 
-    // It `is_known` if the kernel is PyTorch's own, for one of its own operators.
+    // `is_known` says that both the operator and its kernel are PyTorch's own.
     void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
              bool is_known) {
         const size_t first = stack->size() - schema_.accesses.size();

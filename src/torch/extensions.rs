@@ -91,9 +91,8 @@ pub(super) fn is_on_the_stack() -> bool {
     with_extensions(|it| !it.code.is_empty() && find_in_stack(|at| it.extension_at(at)).is_some())
 }
 
-/// Who runs the code at `caller`, an address on this thread's stack. If that is PyTorch's and it
-/// takes no storage
-/// but an address, who has called PyTorch.
+/// On whose behalf the code at `caller`, a return address on this thread's stack, takes a tensor's address.
+/// If it only `takes_storage`, as PyTorch does for every view, the stack is not unwound.
 pub(crate) fn find_taker(caller: usize, takes_storage: bool) -> Taker {
     let find = |it: &Extensions| {
         if it.code.is_empty() {

@@ -62,7 +62,7 @@ impl Device {
         let is_wanted = OVERRIDE.lock().unwrap_or(self.runtime.backend().peering().is_some())
             && shim::current_phase() != Phase::Backward
             && !operators::is_any_running()
-            // Nothing would report that such an extension reads a stale weight.
+            // An extension that goes past a tensor's accessors would read a stale weight unheard.
             && !extensions::are_loaded();
         // About half of a piece is state, and only as much of that is away as does not fit.
         // A survey records the step as it would run under smaller budgets.
