@@ -56,17 +56,26 @@ inline Keeping how_to_keep(const at::TensorBase& tensor, uint64_t& context) {
     return runtime->how_to_keep(object, storage_of(&impl), &context);
 }
 
-// Whether a tensor that is being saved is a result of the node that saves it.
+// A tensor's node, unless another thread has made that, and how many references it has.
+using NodeUse = std::pair<const void*, size_t>;
+
+inline NodeUse node_use(const at::TensorBase& tensor) {
+    // `grad_fn()` might give a view a new node.
+    const auto* const meta = torch::autograd::impl::get_autograd_meta(tensor);
+    if (meta == nullptr || !meta->grad_fn_) return {};
+    if (meta->grad_fn_->thread_id() != at::RecordFunction::currentThreadId()) return {};
+    return {meta->grad_fn_.get(), meta->grad_fn_.use_count()};
+}
+
+// That of the tensor which is being saved, as it was when autograd began on it.
+inline thread_local NodeUse node_before_saving;
+// Whether the tensor that our hook in Python is given is a result of the node that saves it.
+inline thread_local bool is_packing_result = false;
+
+// Whether a tensor that is being saved is a result of the node that saves it. Autograd does not
+// say, but by now it has taken a reference to the node of any other tensor.
 inline bool is_result(const at::Tensor& tensor) {
-    const auto is_latest = [](const auto& node, uint64_t back) {
-        // Each thread numbers its own nodes.
-        return node && node->thread_id() == at::RecordFunction::currentThreadId() &&
-               node->sequence_nr() + back == at::sequence_number::peek();
-    };
-    // An input that is a view may have got a new node just now. A write to one makes its base's
-    // too.
-    return is_latest(tensor.grad_fn(), 1) &&
-           (!tensor.is_view() || is_latest(tensor._base().grad_fn(), 2));
+    return node_before_saving != NodeUse() && node_use(tensor) == node_before_saving;
 }
 
 class Saved final : public SavedVariableHooks {
@@ -74,14 +83,18 @@ public:
     ~Saved() override { let_go(); }
 
     void call_pack_hook(const at::Tensor& tensor) override {
+        const bool is_own_result = is_result(tensor);
         uint64_t context = 0;
-        if (how_to_keep(tensor, context) != Keeping::Alias) return give_to_python(tensor);
+        if (how_to_keep(tensor, context) != Keeping::Alias) {
+            is_packing_result = is_own_result;
+            return give_to_python(tensor);
+        }
         version_ = tensor.unsafeGetTensorImpl()->version_counter().current_version();
         has_node_ = tensor.grad_fn() != nullptr;
         requires_grad_ = tensor.requires_grad();
         kept_ = alias_of(tensor);
         // Of a node's own result, autograd too keeps only the content.
-        if (!is_result(tensor)) note_inputs(tensor, context);
+        if (!is_own_result) note_inputs(tensor, context);
         check(runtime->hold(context_ = context));
     }
 
@@ -253,19 +266,21 @@ inline void follow_saved(void* tensor) noexcept {
     Saved::follow(at::Tensor(Strong::reclaim_copy(impl)));
 }
 
+inline bool packs_result() noexcept { return std::exchange(is_packing_result, false); }
+
 inline void visit_saved(void (*visit)(void*, void*), void* visitor) noexcept {
     Saved::visit_inputs(visit, visitor);
 }
 
 // Autograd does not say which tensor it wants hooks for, but has just asked whether that is a leaf.
-// Were this about another tensor, the cost would be only time.
 inline thread_local bool needs_no_hooks = false;
 inline bool (*stock_is_leaf)(const at::impl::VariableHooksInterface*, const at::TensorBase&);
 
 inline bool is_leaf(const at::impl::VariableHooksInterface* self, const at::TensorBase& tensor) {
     uint64_t context = 0;
-    needs_no_hooks = tensor.defined() && are_ours_innermost() &&
-                     how_to_keep(tensor, context) == Keeping::AsStock;
+    const bool may_be_saved = tensor.defined() && are_ours_innermost();
+    needs_no_hooks = may_be_saved && how_to_keep(tensor, context) == Keeping::AsStock;
+    node_before_saving = may_be_saved ? node_use(tensor) : NodeUse();
     return stock_is_leaf(self, tensor);
 }
 

@@ -137,12 +137,41 @@ def test_a_script_ends_with_a_weak_reference_into_a_graph(machine, tmp_path):
     assert ended.returncode == 0, ended.stderr
 
 
-def test_an_input_is_not_taken_for_a_result_on_another_thread(machine):
+@pytest.mark.parametrize("saver", [torch.sin, Sine.apply], ids=["operator", "function"])
+def test_an_input_is_not_taken_for_a_result_on_another_thread(machine, saver):
     def job():
         # Each is the first node of its thread, so both have the same number.
         holder = [in_thread(lambda: machine.batch().requires_grad_() * 2)]
-        result = in_thread(holder[0].sin)
+        result = in_thread(lambda: saver(holder[0]))
         reference = weakref.ref(holder.pop())
         return digest(reference()), result
+
+    machine.like_stock(job, moves=False)
+
+
+@pytest.mark.quick
+def test_a_result_is_not_taken_for_an_input_where_a_forward_makes_nodes(machine):
+    class Exponential(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            with torch.enable_grad():
+                result = x.exp().detach()
+            ctx.save_for_backward(result)
+            return result
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0]
+
+    def job():
+        x = machine.batch().requires_grad_()
+        result = Exponential.apply(x)
+        loss = result.sum()
+        result.data = machine.batch()
+        reference = weakref.ref(result)
+        del result
+        is_dead = reference() is None
+        loss.backward()
+        return is_dead, x.grad
 
     machine.like_stock(job, moves=False)

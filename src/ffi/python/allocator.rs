@@ -182,8 +182,10 @@ extern "C" fn give_address(context: u64, taker: Taker) -> Status {
 
 extern "C" fn before_new_data(python_object: *mut c_void) {
     if !process::is_forked() {
-        let follow = || originals::follow(python_object as usize);
-        report_once(|| follow().map_err(|error| Error::backend("following a saved tensor", error)));
+        report_once(|| {
+            originals::follow(python_object as usize);
+            Ok(())
+        });
     }
 }
 

@@ -8,7 +8,6 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyTuple, PyWeakrefReference};
 use rustc_hash::FxHashMap;
@@ -24,8 +23,8 @@ use crate::torch::table::Phase;
 pub(super) struct Original {
     address: usize,
     tensor: Py<PyWeakrefReference>,
-    /// The sequence number that this thread's next node had when it was saved.
-    next_node: u64,
+    /// Whether it is a result of the node that saved it. Autograd keeps only the content of those.
+    is_result: bool,
     /// The tensor, once its `.data` may have been replaced.
     pub followed: OnceLock<Py<PyAny>>,
 }
@@ -43,13 +42,13 @@ thread_local! {
 }
 
 impl Original {
-    pub fn of(tensor: &Bound<'_, PyAny>) -> PyResult<Arc<Self>> {
+    pub fn of(tensor: &Bound<'_, PyAny>, is_result: bool) -> PyResult<Arc<Self>> {
         let py = tensor.py();
         let original = Arc::new(Self {
             address: tensor.as_ptr() as usize,
             // Without a callback, Python would hand the script this very reference.
             tensor: PyWeakrefReference::new_with(tensor, py.get_type::<PyBool>())?.unbind(),
-            next_node: shim::next_node(),
+            is_result,
             followed: OnceLock::new(),
         });
         let all = &mut *ORIGINALS.lock();
@@ -61,13 +60,10 @@ impl Original {
     }
 
     /// Keeps the tensor itself from now on, if it is alive and stock autograd would.
-    pub fn follow(&self, py: Python<'_>) -> PyResult<()> {
-        if let Some(tensor) = self.tensor.bind(py).upgrade()
-            && !api().directly(py, || is_result(&tensor, self.next_node))?
-        {
+    pub fn follow(&self, py: Python<'_>) {
+        if let Some(tensor) = self.tensor.bind(py).upgrade().filter(|_| !self.is_result) {
             self.followed.get_or_init(|| tensor.unbind());
         }
-        Ok(())
     }
 }
 
@@ -102,27 +98,12 @@ pub(super) fn unfollowed(py: Python<'_>) -> Vec<Bound<'_, PyAny>> {
     unfollowed.filter_map(|it| it.tensor.bind(py).upgrade()).collect()
 }
 
-/// Whether the tensor is a result of the node that saved it, of which autograd keeps only the content.
-pub(super) fn is_result(tensor: &Bound<'_, PyAny>, next_node: u64) -> PyResult<bool> {
-    let py = tensor.py();
-    let node = tensor.getattr(intern!(py, "grad_fn"))?;
-    if node.is_none() {
-        return Ok(false);
-    }
-    // A custom `Function` has this only until its tensors are saved.
-    let is_saving = node.getattr_opt(intern!(py, "to_save"))?.is_some_and(|it| !it.is_none());
-    Ok(is_saving
-        || node.call_method0(intern!(py, "_sequence_nr"))?.extract::<u64>()? + 1 == next_node)
-}
-
 /// Called before the tensor at `address` gets other `.data` or another shape, so that backward sees that.
-pub(super) fn follow(address: usize) -> PyResult<()> {
+pub(super) fn follow(address: usize) {
     let saved = ORIGINALS.lock().as_ref().and_then(|all| all.get(&address).cloned());
-    let Some(saved) = saved else { return Ok(()) };
+    let Some(saved) = saved else { return };
     // An operator that changes a shape has released the GIL.
-    let followed =
-        with_gil(|py| saved.iter().filter_map(Weak::upgrade).try_for_each(|it| it.follow(py)));
-    followed.unwrap_or(Ok(()))
+    with_gil(|py| saved.iter().filter_map(Weak::upgrade).for_each(|it| it.follow(py)));
 }
 
 /// Whether a custom `Function` is asking for its saved tensors, in its backward.

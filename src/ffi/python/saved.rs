@@ -64,10 +64,10 @@ impl Drop for Packed {
 }
 
 /// Keeps a tensor as autograd would, without the policy hearing of it.
-fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
+fn hold(tensor: &Bound<'_, PyAny>, is_result: bool) -> PyResult<Packed> {
     let (api, version, repacked) = (api(), version(tensor)?, OnceLock::new());
     let is_tensor = tensor.get_type().is(&api.tensor_type);
-    if needs_no_alias(tensor, is_tensor)? {
+    if !is_result && needs_no_alias(tensor, is_tensor)? {
         let kept = tensor.clone().unbind();
         return Ok(Packed {
             kept,
@@ -79,9 +79,9 @@ fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
             repacked,
         });
     }
-    let (alias, original) = (detach(tensor)?, Some(Original::of(tensor)?));
+    let (alias, original) = (detach(tensor)?, Some(Original::of(tensor, is_result)?));
     let base = tensor.getattr(intern!(tensor.py(), "_base"))?;
-    let _base = (!base.is_none()).then(|| Original::of(&base)).transpose()?;
+    let _base = (!base.is_none()).then(|| Original::of(&base, is_result)).transpose()?;
     // SAFETY: the object is alive. A dispatch mode may have kept it.
     let is_private = unsafe { pyo3::ffi::Py_REFCNT(alias.as_ptr()) } == 1;
     let is_plain = is_tensor && is_private;
@@ -102,8 +102,8 @@ fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
     })
 }
 
-/// Whether to keep the tensor itself: a parameter, a constant that can't move, or an input with attributes
-/// of the script's. Never a result of the node that saves it, which would keep that node alive.
+/// Whether to keep an input itself: a parameter, a constant that can't move, or one with attributes of the
+/// script's. A result would keep its own node alive.
 fn needs_no_alias(tensor: &Bound<'_, PyAny>, is_tensor: bool) -> PyResult<bool> {
     let (py, api) = (tensor.py(), api());
     // `isinstance` would run Python code, for subclasses that pose as parameters.
@@ -111,7 +111,7 @@ fn needs_no_alias(tensor: &Bound<'_, PyAny>, is_tensor: bool) -> PyResult<bool> 
         return Ok(true);
     }
     if tensor.getattr(intern!(py, "__dict__"))?.is_truthy()? {
-        return Ok(!originals::is_result(tensor, shim::next_node())?);
+        return Ok(true);
     }
     let stays = api.storage(tensor).is_some_and(|storage| claims::movable(storage).is_none());
     Ok(stays && !tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?)
@@ -143,9 +143,10 @@ pub(super) fn adopt_hooks() {
 
 #[pyfunction]
 pub(super) fn pack(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
-    let py = tensor.py();
+    // SAFETY: it only reads this thread's state.
+    let (py, is_result) = (tensor.py(), unsafe { (shim::calls().packs_result)() });
     api().directly_on(tensor, || {
-        let mut packed = hold(tensor)?;
+        let mut packed = hold(tensor, is_result)?;
         let Some((device, id)) = packed.hold else { return Ok(packed) };
         let answers = ask_about(py, device)?;
         let next_node = shim::next_node();
@@ -178,7 +179,7 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
     if let Some(original) = original.as_ref().filter(|_| originals::is_for_a_backward())
         && shim::current_saver() != Saver::Nobody
     {
-        original.follow(py)?;
+        original.follow(py);
     }
     let own = original.as_ref().map_or(Some(kept), |original| original.followed.get());
     let (kept, hold) = (own.unwrap_or(kept).bind(py), hold.filter(|_| own.is_none()));
