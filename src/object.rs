@@ -73,6 +73,8 @@ pub(crate) struct Binding {
     pub changed: bool,
     /// Whether its latest announced use writes it.
     pub is_written: bool,
+    /// Whether the policy has asked for its write-back since its latest use.
+    pub is_leaving: bool,
     /// The fast block's checksum when it last matched the slow one.
     /// It is kept only if writes may be hidden.
     pub fingerprint: Option<Box<dyn Fingerprint>>,

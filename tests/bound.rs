@@ -4,33 +4,12 @@ mod common;
 
 use std::time::Duration;
 
+use common::Job;
+use common::model::{Model, Shape, UNIT};
 use common::tensors::Tensors;
-use common::{Job, LINK};
-use halomem::{Bytes, Config, Error, Kind, ObjectId, Stream, Tier};
+use halomem::{Bytes, Config, Error, Kind, Stream, Tier};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-
-/// A checkpointed model. Sizes are in units of 4 KiB, and times in the link's time for one unit.
-struct Model {
-    weights: Vec<ObjectId>,
-    gradients: Vec<Option<ObjectId>>,
-    state: Vec<[ObjectId; 2]>,
-    tensors: Tensors,
-    shape: Shape,
-}
-
-#[derive(Clone, Copy)]
-struct Shape {
-    layers: usize,
-    trains: bool,
-    passes: usize,
-    /// The time of a forward through one unit of weights.
-    forward: f64,
-    /// Held at the end of a forward.
-    logits: u64,
-    /// If something writes the gradients before the update, whether their owner says so.
-    clips: Option<bool>,
-}
 
 /// The time of five steps after three, and the bytes in each.
 struct Measured {
@@ -40,119 +19,62 @@ struct Measured {
     spilled: Bytes,
 }
 
-const UNIT: Bytes = Bytes::kib(4);
-const WEIGHTS: [u64; 5] = [3, 2, 8, 8, 8];
-
-impl Model {
-    fn new(job: &Job, shape: Shape) -> Self {
-        let mut tensors = Tensors::default();
-        let sizes = WEIGHTS.iter().cycle().take(shape.layers * WEIGHTS.len());
-        let weights: Vec<_> =
-            sizes.map(|&units| tensors.add(job, UNIT * units, Kind::Parameter).unwrap()).collect();
-        Self { gradients: vec![None; weights.len()], weights, state: vec![], tensors, shape }
-    }
-
-    fn size(&self, index: usize) -> Bytes {
-        self.tensors.known[&self.weights[index]].1
-    }
-
-    fn compute(&mut self, job: &Job, index: usize, forwards: f64) {
-        self.tensors.switch(job, &[(self.weights[index], false)]);
-        let temporary = job.runtime.allocate(UNIT * 5, job.stream).unwrap().id;
-        let seconds = forwards * self.shape.forward * self.size(index).0 as f64 / LINK.0 as f64;
-        self.tensors.read(job, self.weights[index], Duration::from_secs_f64(seconds));
-        job.runtime.free(temporary).unwrap();
-    }
-
-    fn pass(&mut self, job: &Job) {
-        (0..self.weights.len()).for_each(|index| self.compute(job, index, 1.0));
-        let logits = job.runtime.allocate(UNIT * self.shape.logits, job.stream).unwrap().id;
-        self.tensors.settle(job);
-        job.runtime.free(logits).unwrap();
-        for index in (0..self.weights.len()).rev() {
-            self.compute(job, index, if self.shape.trains { 3.0 } else { 2.0 });
-            if let Some(gradient) = self.gradients[index] {
-                self.tensors.switch(job, &[(gradient, true)]);
-                self.tensors.write(job, gradient);
-            } else if self.shape.trains {
-                self.gradients[index] =
-                    self.tensors.add(job, self.size(index), Kind::Gradient).ok();
-            }
+fn measure(shape: Shape, policy: &str, units: u64) -> Measured {
+    let job = Job::new(policy, UNIT * units);
+    let mut model = Model::new(&job, shape);
+    let mut written_in_update = Bytes::ZERO;
+    let [before, after] = [3, 5].map(|steps| {
+        for _ in 0..steps {
+            (0..shape.passes).for_each(|_| model.pass(&job));
+            let written = job.runtime.stats().bytes_written_back;
+            model.update(&job);
+            written_in_update = job.runtime.stats().bytes_written_back - written;
         }
-        self.tensors.settle(job);
-    }
-
-    fn update(&mut self, job: &Job) {
-        for &gradient in self.gradients.iter().flatten().filter(|_| self.shape.clips.is_some()) {
-            if self.shape.clips == Some(true) {
-                self.tensors.switch(job, &[(gradient, true)]);
-            }
-            self.tensors.write(job, gradient);
-        }
-        for index in 0..self.weights.len() {
-            let Some(gradient) = self.gradients[index] else { continue };
-            let mut written = vec![self.weights[index]];
-            written.extend(self.state.get(index).into_iter().flatten());
-            let uses = written.iter().map(|&id| (id, true)).chain([(gradient, false)]);
-            self.tensors.switch(job, &uses.collect::<Vec<_>>());
-            self.tensors.read(job, gradient, Duration::ZERO);
-            written.into_iter().for_each(|id| self.tensors.write(job, id));
-            if self.state.len() == index {
-                let size = self.size(index);
-                self.state
-                    .push([(); 2].map(|()| self.tensors.add(job, size, Kind::State).unwrap()));
-            }
-        }
-        self.tensors.settle(job);
-        job.runtime.step().unwrap();
-        for gradient in self.gradients.iter_mut().filter_map(Option::take) {
-            self.tensors.read(job, gradient, Duration::ZERO);
-            job.runtime.free(gradient).unwrap();
-        }
-    }
-
-    fn measure(shape: Shape, policy: &str, units: u64) -> Measured {
-        let job = Job::new(policy, UNIT * units);
-        let mut model = Self::new(&job, shape);
-        let mut written_in_update = Bytes::ZERO;
-        let [before, after] = [3, 5].map(|steps| {
-            for _ in 0..steps {
-                (0..shape.passes).for_each(|_| model.pass(&job));
-                let written = job.runtime.stats().bytes_written_back;
-                model.update(&job);
-                written_in_update = job.runtime.stats().bytes_written_back - written;
-            }
-            job.runtime.read(model.weights[0], job.stream).unwrap();
-            (job.sim.host_time().as_secs_f64(), job.runtime.stats())
-        });
-        assert_eq!(job.sim.faults(), [""; 0]);
-        assert!(after.1.slow.reserved.high_water < after.1.slow.used.high_water * 115 / 100 + 1);
-        Measured {
-            seconds: after.0 - before.0,
-            written: (after.1.bytes_written_back - before.1.bytes_written_back) / 5,
-            written_in_update,
-            spilled: (after.1.bytes_spilled - before.1.bytes_spilled) / 5,
-        }
-    }
-
-    fn speed(shape: Shape, policy: &str, units: u64) -> f64 {
-        Self::measure(shape, "halo", 4000).seconds / Self::measure(shape, policy, units).seconds
+        job.runtime.read(model.weights[0], job.stream).unwrap();
+        (job.sim.host_time().as_secs_f64(), job.runtime.stats())
+    });
+    assert_eq!(job.sim.faults(), [""; 0]);
+    assert!(after.1.slow.reserved.high_water < after.1.slow.used.high_water * 115 / 100 + 1);
+    Measured {
+        seconds: after.0 - before.0,
+        written: (after.1.bytes_written_back - before.1.bytes_written_back) / 5,
+        written_in_update,
+        spilled: (after.1.bytes_spilled - before.1.bytes_spilled) / 5,
     }
 }
 
+fn speed(shape: Shape, policy: &str, units: u64) -> f64 {
+    measure(shape, "halo", 4000).seconds / measure(shape, policy, units).seconds
+}
+
+const WEIGHTS: &[u64] = &[3, 2, 8, 8, 8];
 /// 812 units of weights, and three times that in gradients and state.
-const TRAINED: Shape =
-    Shape { layers: 28, trains: true, passes: 4, forward: 0.56, logits: 400, clips: None };
+const TRAINED: Shape = Shape {
+    weights: WEIGHTS,
+    layers: 28,
+    trains: true,
+    passes: 4,
+    forward: 0.56,
+    logits: 400,
+    clips: None,
+};
 /// 928 units of weights.
-const FROZEN: Shape =
-    Shape { layers: 32, trains: false, passes: 1, forward: 1.0, logits: 350, clips: None };
+const FROZEN: Shape = Shape {
+    weights: WEIGHTS,
+    layers: 32,
+    trains: false,
+    passes: 1,
+    forward: 1.0,
+    logits: 350,
+    clips: None,
+};
 
 #[test]
 fn frozen_weights_stream_behind_compute_and_are_never_written_back() {
-    let Measured { written, spilled, .. } = Model::measure(FROZEN, "halo", 515);
+    let Measured { written, spilled, .. } = measure(FROZEN, "halo", 515);
     assert_eq!((written, spilled), (Bytes::ZERO, Bytes::ZERO));
-    assert!(Model::speed(FROZEN, "halo", 515) > 0.97);
-    assert!(Model::speed(FROZEN, "lru", 515) < 0.75);
+    assert!(speed(FROZEN, "halo", 515) > 0.97);
+    assert!(speed(FROZEN, "lru", 515) < 0.75);
 }
 
 #[test]
@@ -174,39 +96,38 @@ fn a_weight_that_only_the_first_operator_reads_returns_before_the_step_ends() {
 #[test]
 fn only_the_excess_of_the_state_leaves_where_gradients_are_clipped() {
     let clipped = Shape { clips: Some(true), ..TRAINED };
-    let Measured { written, spilled, .. } = Model::measure(clipped, "halo", 2440);
+    let Measured { written, spilled, .. } = measure(clipped, "halo", 2440);
     assert!(written < UNIT * 1400 && spilled == Bytes::ZERO, "{written}");
-    assert!(Model::speed(clipped, "halo", 2440) > 0.88);
+    assert!(speed(clipped, "halo", 2440) > 0.88);
 }
 
 #[test]
 fn gradients_that_were_copied_in_backward_make_room_for_the_update() {
-    let clipped = Model::measure(Shape { clips: Some(true), ..TRAINED }, "halo", 2440);
-    let Measured { written, written_in_update, spilled, .. } =
-        Model::measure(TRAINED, "halo", 2440);
+    let clipped = measure(Shape { clips: Some(true), ..TRAINED }, "halo", 2440);
+    let Measured { written, written_in_update, spilled, .. } = measure(TRAINED, "halo", 2440);
     // The excess of the state, and each gradient at most once.
     assert!(written < UNIT * (1400 + 812), "{written}");
     assert!(written_in_update < clipped.written_in_update * 2 / 5 && spilled == Bytes::ZERO);
-    assert!(Model::speed(TRAINED, "halo", 2440) > 0.88);
+    assert!(speed(TRAINED, "halo", 2440) > 0.88);
 }
 
 #[test]
 fn an_unnoticed_write_after_a_gradients_early_copy_is_kept() {
     // Each gradient is checked after the update.
-    let measured = Model::measure(Shape { clips: Some(false), ..TRAINED }, "halo", 2440);
+    let measured = measure(Shape { clips: Some(false), ..TRAINED }, "halo", 2440);
     assert!(measured.written > UNIT * 1400);
 }
 
 #[test]
 fn weights_and_gradients_leave_too_when_the_state_is_not_enough() {
-    assert_eq!(Model::measure(TRAINED, "halo", 1500).spilled, Bytes::ZERO);
-    assert!(Model::speed(TRAINED, "halo", 1500) > 0.75);
+    assert_eq!(measure(TRAINED, "halo", 1500).spilled, Bytes::ZERO);
+    assert!(speed(TRAINED, "halo", 1500) > 0.75);
 }
 
 #[test]
 fn each_signal_alone_is_no_better_than_both() {
     for policy in ["hotness-only", "lifetime-only"] {
-        assert!(Model::speed(TRAINED, policy, 1500) < Model::speed(TRAINED, "halo", 1500) + 0.01);
+        assert!(speed(TRAINED, policy, 1500) < speed(TRAINED, "halo", 1500) + 0.01);
     }
 }
 

@@ -2,6 +2,8 @@
 //!
 //! A parked object's copy may be scattered over any holes, so the heap grows only by what is
 //! missing. A block that kernels use lies within one segment, which CUDA's copies require.
+//! Blocks of mixed sizes leave gaps of up to a seventh in such segments. So a heap that is past half of
+//! its budget keeps each size in holes that it divides, for which it may hold a little more.
 
 use std::sync::Arc;
 
@@ -15,6 +17,9 @@ use crate::{Bytes, Result, Stream};
 
 /// The most that a segment is rounded up to.
 const LARGEST_STEP: Bytes = Bytes::mib(256);
+/// To keep sizes apart, the heap grows while less than this part of it is free. A size counts as
+/// dividing a hole if it leaves less than this part of it.
+const SLACK: u64 = 16;
 
 pub(crate) struct PinnedHeap {
     backend: Arc<dyn Backend>,
@@ -74,6 +79,13 @@ impl PinnedHeap {
         stream: Stream,
         order: &mut Order,
     ) -> Result<Option<Block>> {
+        if self.pinned() > self.budget / 2
+            && let Some(span) = self.take_without_gap(len, stream, order)?
+        {
+            let block = Block::new(span, Source::Main);
+            self.usage.hand_out(&block);
+            return Ok(Some(block));
+        }
         while self.pools.of(stream).holes_from(len).next().is_none() {
             let has_changed = self.pools.claim_next(stream, order)?
                 || self.grow(len, stream)?
@@ -84,6 +96,30 @@ impl PinnedHeap {
         }
         let block = self.pools.of(stream).take_best(len).map(|span| Block::new(span, Source::Main));
         Ok(block.inspect(|block| self.usage.hand_out(block)))
+    }
+
+    /// Takes `len` from a hole that blocks of its size would fill.
+    fn take_without_gap(
+        &mut self,
+        len: Bytes,
+        stream: Stream,
+        order: &mut Order,
+    ) -> Result<Option<Span>> {
+        let unit = self.backend.spec().granularity;
+        let is_filled =
+            |hole: &Span| hole.len - hole.len.round_down(len) < unit.max(hole.len / SLACK);
+        loop {
+            let pool = self.pools.of(stream);
+            let span = pool.holes_from(len).find(is_filled).map(|hole| hole.prefix(len));
+            if let Some(span) = span {
+                pool.take(span);
+                return Ok(Some(span));
+            }
+            let may_grow = self.pinned().saturating_sub(self.used()) < self.pinned() / SLACK;
+            if !(self.pools.claim_next(stream, order)? || (may_grow && self.grow(len, stream)?)) {
+                return Ok(None);
+            }
+        }
     }
 
     /// A block, in pieces if need be, that the next copy on `stream` may write, if there is room.
@@ -156,6 +192,10 @@ impl PinnedHeap {
     }
 
     fn grow(&mut self, len: Bytes, stream: Stream) -> Result<bool> {
+        // A full heap is asked often, and `limit` reads files.
+        if self.pinned() + len > self.budget {
+            return Ok(false);
+        }
         let unit = self.backend.spec().granularity;
         let room = self.limit().0.saturating_sub(self.pinned()).round_down(unit);
         // Growing by a share of the size keeps the segments few, and the excess small.

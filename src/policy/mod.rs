@@ -154,4 +154,7 @@ pub enum Move {
     /// Free its memory if its owner can rebuild it, and else write it back.
     #[doc(hidden)]
     Drop(ObjectId),
+    /// Write back a bound object that is not leaving yet. A full slow tier may give the copy up again.
+    #[doc(hidden)]
+    CopyEarly(ObjectId),
 }

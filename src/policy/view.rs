@@ -112,6 +112,8 @@ pub struct View<'a> {
     pub(crate) spilled: Bytes,
     pub(crate) timer: &'a Timer,
     pub(crate) need: Need,
+    /// While a victim is chosen, a size for which the slow tier has just had no room.
+    pub(crate) too_large: Option<Bytes>,
     pub(crate) at_switch_point: bool,
     pub(crate) levels: Option<Placed<'a>>,
 }
@@ -155,12 +157,15 @@ impl View<'_> {
 
     /// The objects that could give up fast memory now: parked ones, then bound ones, oldest first.
     pub fn movable(&self) -> impl Iterator<Item = Object> {
-        self.groups().flatten().filter_map(|&id| self.object(id))
+        self.groups()
+            .flatten()
+            .filter(|&&id| self.has_a_place(id))
+            .filter_map(|&id| self.object(id))
     }
 
     /// Whether the object is among [`movable`](Self::movable).
     pub fn may_evict(&self, id: ObjectId) -> bool {
-        self.groups().any(|group| group.contains(&id))
+        self.groups().any(|group| group.contains(&id)) && self.has_a_place(id)
     }
 
     /// All bound objects, oldest first.
@@ -171,6 +176,13 @@ impl View<'_> {
     /// The share of a site's recent bytes that were fetched again before they died; 1 if unknown.
     pub fn reuse(&self, site: Option<SiteId>) -> f64 {
         self.sites.reuse(site)
+    }
+
+    /// Whether the slow tier may be able to take the object.
+    fn has_a_place(&self, id: ObjectId) -> bool {
+        let fits =
+            |limit| self.objects.get(id).is_ok_and(|it| it.size < limit || it.slow.is_some());
+        self.too_large.is_none_or(fits)
     }
 
     fn groups(&self) -> impl Iterator<Item = &std::collections::BTreeSet<ObjectId>> {

@@ -52,6 +52,7 @@ impl State {
             idle: false,
             changed: live == Tier::Fast,
             is_written: false,
+            is_leaving: false,
             fingerprint: None,
         });
         self.objects.reindex(id);

@@ -52,6 +52,7 @@ impl State {
             spilled: self.counts.spilled,
             timer: &self.timer,
             need,
+            too_large: None,
             at_switch_point: at_switch_point || self.levels.is_some(),
             levels: self.levels.as_ref().map(|it| Placed {
                 extents: &it.extents,

@@ -44,6 +44,8 @@ pub(super) struct Crossings {
     fixed: Bytes,
     /// Whether a request found no room only because nothing could be switched just then.
     pub was_interrupted: bool,
+    /// Whether one found none because the slow tier could take no victim.
+    pub was_host_full: bool,
 }
 
 #[derive(Clone, Default)]
@@ -190,6 +192,7 @@ impl State {
             capacity: self.fast.capacity(),
             can_grow: self.can_grow(),
             was_interrupted: rounds.clone().any(|round| round.was_interrupted),
+            was_host_full: rounds.clone().any(|round| round.was_host_full),
             policy: &self.policy_name,
             largest_operator: most(|round| round.largest.bytes()),
             fixed: most(|round| round.fixed).min(self.fast.capacity()),

@@ -71,7 +71,7 @@ impl State {
         }
         self.observers.note(Action::Park, Some(id), None);
         if pin == Some(Tier::Slow) && self.residency.copies() && self.postponed.is_none() {
-            self.afterwards(|state| state.evict(id, home).map(drop));
+            self.afterwards(|state| state.evict(id, &mut At::on(home)).map(drop));
         }
         self.afterwards(|state| state.announce(Event::Parked, id, home));
         Ok(())

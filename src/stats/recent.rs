@@ -76,6 +76,8 @@ pub(crate) struct Circumstances<'a> {
     pub can_grow: bool,
     /// Whether other tensors could have made room, at another moment.
     pub was_interrupted: bool,
+    /// Whether other tensors could have made room, had the slow tier had any for them.
+    pub was_host_full: bool,
     pub policy: &'a str,
     /// The most that one operator has read and made.
     pub largest_operator: Bytes,
@@ -105,6 +107,12 @@ impl Reason {
             Self::Fixed => {
                 (format!("They can't come back: their addresses {fixing}."), keep_addresses)
             }
+            Self::NoRoom if job.was_host_full => (
+                "The host tier is nearly full, so other tensors could not leave.".into(),
+                format!(
+                    "Use a smaller batch, or give the job more host memory (--host-budget){or_raise}."
+                ),
+            ),
             Self::NoRoom if is_crowded => (
                 format!(
                     "{fixed} of the budget of {capacity} can't move: those tensors' addresses {fixing}."
@@ -213,9 +221,16 @@ mod tests {
 
     fn cause(largest_operator: u64, fixed: u64, was_interrupted: bool) -> String {
         let [capacity, largest_operator, fixed] = [9, largest_operator, fixed].map(Bytes::mib);
-        let (can_grow, policy) = (true, "halo");
-        let job =
-            Circumstances { capacity, can_grow, was_interrupted, policy, largest_operator, fixed };
+        let (can_grow, was_host_full, policy) = (true, false, "halo");
+        let job = Circumstances {
+            capacity,
+            can_grow,
+            was_interrupted,
+            was_host_full,
+            policy,
+            largest_operator,
+            fixed,
+        };
         Reason::NoRoom.explain(&job).0
     }
 

@@ -1,6 +1,7 @@
 //! A simulated device, and a training job that checks every byte it gets back.
 #![allow(dead_code)]
 
+pub mod model;
 pub mod program;
 pub mod tensors;
 

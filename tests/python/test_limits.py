@@ -1,10 +1,11 @@
 """Memory that is plentiful, scarce, or gone."""
 
+import itertools
 import os
 
 import halomem
 import pytest
-from jobs import COPIES_ONLY, MIB, in_child
+from jobs import COPIES_ONLY, MIB, Heavy, in_child
 
 import torch
 
@@ -102,3 +103,27 @@ def test_another_process_takes_most_of_the_card(gpu):
     steps, stats = in_child(job)
     assert steps == 3 and stats["bytes_moved"] > 0 and stats["bytes_spilled"] == 0
     assert stats["fast"]["capacity"] < GIB
+
+
+@pytest.mark.parametrize("policy", ["halo", "lru"])
+def test_a_job_that_nearly_fills_both_tiers_runs_without_spilling(machine, policy):
+    heavy = Heavy(machine)
+
+    def job():
+        # Layers of two sizes, and a first one that is larger than any segment.
+        widths = [16 * heavy.width, *[heavy.width, heavy.width, heavy.width * 43 // 16] * 8]
+        layers = [torch.nn.Linear(*pair, bias=False) for pair in itertools.pairwise(widths)]
+        model = torch.nn.Sequential(*layers).to(machine.device)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for _ in range(5):
+            model(torch.randn(8, widths[0], device=machine.device)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    need = 4 * (16 + 8 + 15 * 43 / 16) * heavy.weight
+    budget = 96 * heavy.weight
+    stats = heavy.like_stock(
+        job, budget=budget, host_budget=int(need - 0.75 * budget), policy=policy
+    )
+    assert stats["recent"]["bytes_spilled"] == 0

@@ -146,3 +146,18 @@ def test_a_shell_scripts_jobs_and_ranks_each_keep_their_files(tmp_path):
     names = {re.sub(r"pid\d+", "pid", file.name) for file in tmp_path.glob("job*")}
     tags = ("", ".pid", ".rank0", ".rank1")
     assert names == {name for tag in tags for name in (f"job{tag}.txt", f"job.trace{tag}")}
+
+
+def test_a_spill_is_blamed_on_the_host_tier_if_that_is_full(tmp_path):
+    source = """
+        import halomem, torch
+        weights = [torch.ones(1 << 18) for _ in range(8)]
+        for step in range(8):
+            for weight in weights:
+                weight.add_(1)
+            halomem.step()
+    """
+    flags = "--backend", "cpu", "--budget", "4.5MiB", "--host-budget", "4.5MiB"
+    result = finished(halomem_run(tmp_path, source, *flags))
+    assert result.returncode == 0, result.stderr
+    assert "The host tier is nearly full" in result.stderr and "--host-budget" in result.stderr

@@ -247,7 +247,7 @@ impl RunningPass {
             moves.extend(object.in_slow.then_some(Move::Release(object.id)));
             self.written.push_back(object.id);
         } else if plan.early_copies.contains(&gap) {
-            moves.push(Move::WriteBack(object.id));
+            moves.push(Move::CopyEarly(object.id));
         }
     }
 

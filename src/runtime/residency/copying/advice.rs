@@ -21,7 +21,9 @@ impl State {
         moves.iter().try_for_each(|&wanted| match wanted {
             Move::Prefetch(id) => self.advise_on(id, Advice::Needed, self.engine.inbound.stream),
             Move::Release(_) | Move::Relocate(..) | Move::Drop(_) => Ok(()),
-            Move::WriteBack(id) => self.advise_on(id, Advice::Leave, self.engine.outbound.stream),
+            Move::WriteBack(id) | Move::CopyEarly(id) => {
+                self.advise_on(id, Advice::Leave, self.engine.outbound.stream)
+            }
         })
     }
 

@@ -189,7 +189,9 @@ impl State {
     }
 
     pub fn occupy(&mut self, id: ObjectId) -> Result<()> {
-        if std::mem::take(&mut self.objects.binding(id)?.idle) {
+        let binding = self.objects.binding(id)?;
+        binding.is_leaving = false;
+        if std::mem::take(&mut binding.idle) {
             self.switching.busy.push(id);
             self.objects.reindex(id);
         }
@@ -229,7 +231,10 @@ impl State {
     fn carry_out_deferred(&mut self, mut room: Option<Bytes>, at: &mut At<'_>) -> Result<()> {
         for wanted in std::mem::take(&mut self.switching.deferred) {
             match (wanted, room) {
-                (Move::WriteBack(id), _) if self.objects.switchable.ids.contains(&id) => {
+                (Move::WriteBack(id) | Move::CopyEarly(id), _)
+                    if self.objects.switchable.ids.contains(&id) =>
+                {
+                    self.objects.binding(id)?.is_leaving |= wanted == Move::WriteBack(id);
                     self.snapshot(id, at)?;
                 }
                 (Move::Release(id), _) if self.objects.switchable.ids.contains(&id) => {
@@ -300,7 +305,7 @@ impl State {
             self.timer.pause();
             let size = self.objects.get(id)?.size;
             self.free_copies_for(size, at)?;
-            let block = self.slow.allocate(size, self.engine.outbound.stream, &mut self.order)?;
+            let block = self.allocate_copy(size, at)?;
             if block.is_none() {
                 return Ok(false);
             }
@@ -384,7 +389,8 @@ impl State {
     ) -> Result<()> {
         // Any stream may use it next, and has no reason to wait for a tensor that did not change.
         self.lead_the_job(at.stream)?;
-        self.objects.binding(id)?.live = live;
+        let binding = self.objects.binding(id)?;
+        (binding.live, binding.is_leaving) = (live, false);
         at.rebind(id, addr);
         self.objects.get_mut(id)?.copy = None;
         Ok(())

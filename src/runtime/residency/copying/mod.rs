@@ -3,6 +3,7 @@
 mod advice;
 mod bound;
 mod clearing;
+mod full_host;
 mod packing;
 mod parked;
 mod spare;
@@ -114,7 +115,7 @@ impl State {
                 Move::WriteBack(id) if self.objects.movable.ids.contains(&id) => {
                     _ = self.write_back(id)?
                 }
-                Move::WriteBack(id) | Move::Release(id)
+                Move::WriteBack(id) | Move::CopyEarly(id) | Move::Release(id)
                     if self.objects.switchable.ids.contains(&id) =>
                 {
                     self.switching.deferred.push(wanted);

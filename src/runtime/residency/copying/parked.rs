@@ -4,7 +4,7 @@
 
 use crate::heap::{Block, Change, Release};
 use crate::order::Fence;
-use crate::policy::Need;
+use crate::policy::{Need, View};
 use crate::runtime::State;
 use crate::runtime::owner::At;
 use crate::trace::Action;
@@ -16,14 +16,6 @@ impl State {
         self.expect_crossing();
         self.observers.note(Action::Spill(size), None, None);
         self.note_unmovable(size);
-    }
-
-    pub fn allocate_slow(&mut self, size: Bytes, stream: Stream) -> Result<Option<Block>> {
-        self.timer.pause();
-        match self.slow.allocate(size, stream, &mut self.order)? {
-            None if self.drop_spare_copies()? => self.slow.allocate(size, stream, &mut self.order),
-            block => Ok(block),
-        }
     }
 
     /// Leaves a parked object with one contiguous block that later work on the stream may use.
@@ -113,22 +105,38 @@ impl State {
         Ok(true)
     }
 
-    /// Drops or evicts one object. False if the policy names no victim that can leave.
+    /// Drops or evicts one object. False if the policy names no victim that can leave. If the slow tier has
+    /// no room for one, the policy is asked for a smaller one, or one that has a copy there.
     pub fn evict_one(&mut self, need: Need, at: &mut At<'_>) -> Result<bool> {
-        if need == Need::Use && self.drop_one(at)? {
-            return Ok(true);
+        let mut too_large = None;
+        loop {
+            if need == Need::Use && self.drop_one(at)? {
+                return Ok(true);
+            }
+            let can_switch = !self.objects.switchable.ids.is_empty() && at.can_switch();
+            let victim = self.ask_at(need, can_switch, |policy, view| {
+                let view = &View { too_large, ..*view };
+                view.movable().next()?;
+                policy.victim(view).filter(|&id| view.may_evict(id))
+            });
+            let Some(id) = victim else {
+                self.crossings.was_host_full |= need != Need::Prefetch && too_large.is_some();
+                return Ok(false);
+            };
+            if self.evict_on_demand(id, at)? {
+                return Ok(true);
+            }
+            too_large = Some(self.objects.get(id)?.size);
         }
-        let can_switch = !self.objects.switchable.ids.is_empty() && at.can_switch();
-        let victim = self.ask_at(need, can_switch, |policy, view| {
-            view.movable().next()?;
-            policy.victim(view).filter(|&id| view.may_evict(id))
-        });
-        let Some(id) = victim else { return Ok(false) };
+    }
+
+    /// False if the slow tier has no room for it.
+    fn evict_on_demand(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<bool> {
         let written = self.engine.outbound.bytes;
         let evicted = if self.objects.bound.ids.contains(&id) {
             self.demote(id, at)
         } else {
-            self.evict(id, at.stream)
+            self.evict(id, at)
         };
         if self.engine.outbound.bytes > written {
             self.counts.on_demand += self.engine.outbound.bytes - written;
@@ -137,12 +145,14 @@ impl State {
         evicted
     }
 
-    /// Gives a parked object's fast memory to `stream`. False if the slow tier is full.
-    pub fn evict(&mut self, id: ObjectId, stream: Stream) -> Result<bool> {
-        if !self.write_back(id)? {
-            return Ok(false);
+    /// Gives a parked object's fast memory to the stream. False if the slow tier is full.
+    pub fn evict(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<bool> {
+        while !self.write_back(id)? {
+            if !self.give_up_a_copy(Bytes::ZERO, at)? {
+                return Ok(false);
+            }
         }
-        self.release_fast(id, stream).map(|()| true)
+        self.release_fast(id, at.stream).map(|()| true)
     }
 
     pub fn release_fast(&mut self, id: ObjectId, stream: Stream) -> Result<()> {

@@ -16,12 +16,6 @@ use crate::{Bytes, ObjectId, Result, Tier};
 const EIGHTHS_OF_EXCESS: u64 = 9;
 
 impl State {
-    /// Frees every spare copy. False if there were none.
-    pub fn drop_spare_copies(&mut self) -> Result<bool> {
-        let ids = self.objects.bound.ids.clone();
-        ids.into_iter().try_fold(false, |dropped, id| Ok(self.drop_spare_copy(id)? | dropped))
-    }
-
     pub fn drop_spare_copy(&mut self, id: ObjectId) -> Result<bool> {
         let object = self.objects.get_mut(id)?;
         let Some(binding) = object.binding.as_mut().filter(|it| it.live == Tier::Fast) else {

@@ -53,7 +53,7 @@ impl State {
             let (id, to) = match wanted {
                 Move::WriteBack(id) | Move::Drop(id) => (id, 1),
                 // There are no copies here, so an object can never leave for free.
-                Move::Release(_) => continue,
+                Move::Release(_) | Move::CopyEarly(_) => continue,
                 Move::Prefetch(id) => (id, 0),
                 Move::Relocate(id, level) => (id, level),
             };
