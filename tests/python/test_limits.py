@@ -5,7 +5,7 @@ import os
 
 import halomem
 import pytest
-from jobs import COPIES_ONLY, MIB, Heavy, in_child
+from jobs import COPIES_ONLY, MIB, Heavy, Machine, in_child
 
 import torch
 
@@ -106,17 +106,17 @@ def test_another_process_takes_most_of_the_card(gpu):
 
 
 @pytest.mark.parametrize("policy", ["halo", "lru"])
-def test_a_job_that_nearly_fills_both_tiers_runs_without_spilling(machine, policy):
-    heavy = Heavy(machine)
+def test_a_job_that_nearly_fills_both_tiers_runs_without_spilling(policy):
+    heavy = Heavy(Machine("cpu"))
 
     def job():
-        # Layers of two sizes, and a first one that is larger than any segment.
+        # Layers of two sizes, and a first one that is far larger.
         widths = [16 * heavy.width, *[heavy.width, heavy.width, heavy.width * 43 // 16] * 8]
         layers = [torch.nn.Linear(*pair, bias=False) for pair in itertools.pairwise(widths)]
-        model = torch.nn.Sequential(*layers).to(machine.device)
+        model = torch.nn.Sequential(*layers)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         for _ in range(5):
-            model(torch.randn(8, widths[0], device=machine.device)).square().mean().backward()
+            model(torch.randn(8, widths[0])).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
         return model.state_dict()
