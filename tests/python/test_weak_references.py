@@ -175,3 +175,32 @@ def test_a_result_is_not_taken_for_an_input_where_a_forward_makes_nodes(machine)
         return is_dead, x.grad
 
     machine.like_stock(job, moves=False)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("has_node", [False, True])
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_backward_gets_the_very_tensor_that_the_script_still_has(machine, has_node, is_argument):
+    def job():
+        x, found = machine.batch().requires_grad_(), []
+        factor = x + 2 if has_node else machine.batch()
+
+        class Product(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, _):
+                ctx.save_for_backward(factor)
+                return x * factor
+
+            @staticmethod
+            def backward(ctx, gradient):
+                (saved,) = ctx.saved_tensors
+                found.append(saved is factor)
+                return gradient * saved * getattr(saved, "scale", 1), None
+
+        Product.apply(x, factor if is_argument else None).sum().backward()
+        result = Product.apply(x, None)
+        factor.scale = 3
+        result.sum().backward()
+        return found, x.grad
+
+    machine.like_stock(job, moves=False)

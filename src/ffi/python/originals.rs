@@ -59,9 +59,14 @@ impl Original {
         Ok(original)
     }
 
-    /// Keeps the tensor itself from now on, if it is alive and stock autograd would.
+    /// The tensor, if it is alive and stock autograd would have kept it.
+    pub fn input<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyAny>> {
+        self.tensor.bind(py).upgrade().filter(|_| !self.is_result)
+    }
+
+    /// Keeps such a tensor itself from now on.
     pub fn follow(&self, py: Python<'_>) {
-        if let Some(tensor) = self.tensor.bind(py).upgrade().filter(|_| !self.is_result) {
+        if let Some(tensor) = self.input(py) {
             self.followed.get_or_init(|| tensor.unbind());
         }
     }

@@ -197,7 +197,12 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
                 guarded(|| device.unpack(id, device.current_stream()?))?;
             }
         }
-        originals::note_unpacked(&tensor, own.is_some());
+        // A graph's code cares for no object's identity or attributes.
+        let input = original.as_ref().filter(|_| !packed.get().is_of_a_graph);
+        match input.and_then(|original| original.input(py)) {
+            Some(input) => originals::note_unpacked(&input, true),
+            None => originals::note_unpacked(&tensor, own.is_some()),
+        }
         Ok(tensor)
     })
 }
