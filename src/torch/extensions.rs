@@ -86,6 +86,11 @@ pub(super) fn are_any_plain() -> bool {
     with_extensions(|it| it.has_plain)
 }
 
+/// Whether one that may keep addresses can be handed a storage's Python object.
+pub(super) fn take_storages() -> bool {
+    with_extensions(|it| it.takes_storages)
+}
+
 /// Whether an extension's code is on this thread's stack. Unwinds only if one has been loaded.
 pub(super) fn is_on_the_stack() -> bool {
     with_extensions(|it| !it.code.is_empty() && find_in_stack(|at| it.extension_at(at)).is_some())

@@ -44,7 +44,11 @@ impl StorageOwner<'_> {
 impl Owner for StorageOwner<'_> {
     fn can_rebind(&mut self, id: ObjectId) -> bool {
         let claim = self.storages.claims.get(&id).filter(|_| self.only.is_none_or(|it| it == id));
-        claim.is_some_and(|claim| claim.may_move && claim.users == claim.entering)
+        claim.is_some_and(|claim| {
+            claim.may_move
+                && claim.users == claim.entering
+                && !claim.storage.user_counter().may_have_been_read()
+        })
     }
 
     fn was_written(&mut self, id: ObjectId) -> bool {

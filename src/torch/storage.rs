@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicIsize, Ordering};
 
+use super::extensions;
 use super::shim::calls;
 use super::table::{Content, Status, StorageUsers, StorageView};
 use crate::{Addr, Bytes, Error, Result};
@@ -189,7 +190,15 @@ impl UserCounter {
         // Ask again: Python code could have made a tensor from the object before dropping it.
         is_alone(&users)
             && (users.python_object.is_null()
-                || (is_unused(users.python_object) && is_alone(&self.ask(tensors))))
+                || (is_unused(users.python_object)
+                    && !extensions::take_storages()
+                    && is_alone(&self.ask(tensors))))
+    }
+
+    /// Whether an extension may have read its address from its Python object, which nothing reports. The
+    /// object may be older than the extension.
+    pub fn may_have_been_read(self) -> bool {
+        !self.ask(u32::MAX).python_object.is_null() && extensions::take_storages()
     }
 
     fn ask(self, most: u32) -> StorageUsers {

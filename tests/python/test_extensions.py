@@ -93,6 +93,23 @@ def test_a_function_keeps_a_constant_address(heavy, kind, where):
     heavy.like_stock(job)
 
 
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_storage_that_is_older_than_the_extension_keeps_its_address(heavy, is_saved):
+    def job():
+        weights, train = trained(heavy)
+        tensor = weights[0].exp() if is_saved else weights[0].detach()
+        result, storage = (tensor + 1).sum(), tensor.untyped_storage()
+        node = tensor.grad_fn
+        kept = extension.module("storages").address_of(storage)
+        del tensor, storage
+        state = train()
+        assert kept == (node._saved_result if is_saved else weights[0]).data_ptr()
+        return state, result
+
+    extension.module_library("storages")
+    heavy.like_stock(job)
+
+
 @pytest.mark.parametrize("name", ["flash_attn_2_cuda.abi3.so", "mine/_C.so", "mine.so"])
 def test_a_listed_extension_borrows_addresses_inside_its_operators(heavy, tmp_path, name):
     def job():
