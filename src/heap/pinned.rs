@@ -79,13 +79,17 @@ impl PinnedHeap {
         stream: Stream,
         order: &mut Order,
     ) -> Result<Option<Block>> {
-        if self.pinned() > self.budget / 2
-            && let Some(span) = self.take_without_gap(len, stream, order)?
-        {
-            let block = Block::new(span, Source::Main);
-            self.usage.hand_out(&block);
-            return Ok(Some(block));
+        let is_tight = self.pinned() > self.budget / 2;
+        let mut span = if is_tight { self.take_without_gap(len, stream, order)? } else { None };
+        if span.is_none() {
+            span = self.take_best(len, stream, order)?;
         }
+        let block = span.map(|span| Block::new(span, Source::Main));
+        Ok(block.inspect(|block| self.usage.hand_out(block)))
+    }
+
+    /// Takes `len` from the smallest hole that has it.
+    fn take_best(&mut self, len: Bytes, stream: Stream, order: &mut Order) -> Result<Option<Span>> {
         while self.pools.of(stream).holes_from(len).next().is_none() {
             let has_changed = self.pools.claim_next(stream, order)?
                 || self.grow(len, stream)?
@@ -94,8 +98,7 @@ impl PinnedHeap {
                 return Ok(None);
             }
         }
-        let block = self.pools.of(stream).take_best(len).map(|span| Block::new(span, Source::Main));
-        Ok(block.inspect(|block| self.usage.hand_out(block)))
+        Ok(self.pools.of(stream).take_best(len))
     }
 
     /// Takes `len` from a hole that blocks of its size would fill.

@@ -228,12 +228,6 @@ impl SlowTiers {
         self.host.trim(stream, order)
     }
 
-    /// How many blocks are in use, in all of them.
-    pub fn blocks(&self) -> u64 {
-        let others = self.others.iter().map(|tier| tier.usage.blocks.current);
-        self.host.usage.blocks.current + others.sum::<u64>()
-    }
-
     pub fn has_managed(&self) -> bool {
         self.others.first().is_some_and(|tier| tier.is_managed)
     }

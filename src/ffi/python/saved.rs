@@ -107,10 +107,8 @@ fn hold(tensor: &Bound<'_, PyAny>, is_result: bool) -> PyResult<Packed> {
 fn needs_no_alias(tensor: &Bound<'_, PyAny>, is_tensor: bool) -> PyResult<bool> {
     let (py, api) = (tensor.py(), api());
     // `isinstance` would run Python code, for subclasses that pose as parameters.
-    if !is_tensor && tensor.get_type().is_subclass(api.parameter_type.bind(py))? {
-        return Ok(true);
-    }
-    if tensor.getattr(intern!(py, "__dict__"))?.is_truthy()? {
+    let is_parameter = !is_tensor && tensor.get_type().is_subclass(api.parameter_type.bind(py))?;
+    if is_parameter || tensor.getattr(intern!(py, "__dict__"))?.is_truthy()? {
         return Ok(true);
     }
     let stays = api.storage(tensor).is_some_and(|storage| claims::movable(storage).is_none());
@@ -143,7 +141,7 @@ pub(super) fn adopt_hooks() {
 
 #[pyfunction]
 pub(super) fn pack(tensor: &Bound<'_, PyAny>) -> PyResult<Packed> {
-    // SAFETY: it only reads this thread's state.
+    // SAFETY: it touches only a flag of this thread's.
     let (py, is_result) = (tensor.py(), unsafe { (shim::calls().packs_result)() });
     api().directly_on(tensor, || {
         let mut packed = hold(tensor, is_result)?;

@@ -22,17 +22,18 @@ impl State {
 
     /// False if there were none.
     fn drop_all_copies(&mut self) -> Result<bool> {
-        let before = self.slow.blocks();
+        let mut has_dropped = false;
         for id in self.objects.bound.ids.clone() {
-            self.drop_spare_copy(id)?;
+            has_dropped |= self.drop_spare_copy(id)?;
         }
         for id in self.objects.movable.ids.clone() {
             let object = self.objects.get_mut(id)?;
             if let Some(copy) = object.slow.take() {
                 self.slow.free(copy, Release::After(object.busy_until()));
+                has_dropped = true;
             }
         }
-        Ok(self.slow.blocks() < before)
+        Ok(has_dropped)
     }
 
     /// A slow block for a bound object's write-back.
