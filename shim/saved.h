@@ -266,6 +266,13 @@ inline void follow_saved(void* tensor) noexcept {
     Saved::follow(at::Tensor(Strong::reclaim_copy(impl)));
 }
 
+inline bool has_gradient(void* tensor) noexcept {
+    const auto* const impl = static_cast<c10::TensorImpl*>(tensor);
+    if (impl == nullptr) return false;
+    const auto* const meta = static_cast<torch::autograd::AutogradMeta*>(impl->autograd_meta());
+    return meta != nullptr && (meta->grad_.defined() || meta->retains_grad_);
+}
+
 inline bool packs_result() noexcept { return std::exchange(is_packing_result, false); }
 
 inline void visit_saved(void (*visit)(void*, void*), void* visitor) noexcept {

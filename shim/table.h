@@ -9,7 +9,7 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 10;
+constexpr static const uint32_t TABLE_VERSION = 11;
 
 // Deferred storages have addresses from here on, where no memory can be.
 constexpr static const uint64_t NOWHERE = 4611686018427387904;
@@ -244,6 +244,8 @@ struct ShimCalls {
   Status (*put_segment)(uint32_t device, PoolId pool, uint64_t address);
   // Has autograd keep a tensor itself, wherever it has saved it as an input. It needs the GIL.
   void (*follow_saved)(void *tensor);
+  // Whether a tensor has a gradient, or will retain one. False for null.
+  bool (*has_gradient)(void *tensor);
   // Whether our pack hook has been given a result of the node that saves it. It answers once for each.
   bool (*packs_result)();
   // Visits the Python objects of the saved inputs that autograd does not keep itself. It needs the GIL,

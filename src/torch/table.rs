@@ -6,7 +6,7 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 10;
+pub const TABLE_VERSION: u32 = 11;
 /// Deferred storages have addresses from here on, where no memory can be.
 pub const NOWHERE: u64 = 0x4000_0000_0000_0000;
 
@@ -553,6 +553,8 @@ pub struct ShimCalls {
     pub put_segment: unsafe extern "C" fn(device: u32, pool: PoolId, address: u64) -> Status,
     /// Has autograd keep a tensor itself, wherever it has saved it as an input. It needs the GIL.
     pub follow_saved: unsafe extern "C" fn(tensor: *mut c_void),
+    /// Whether a tensor has a gradient, or will retain one. False for null.
+    pub has_gradient: unsafe extern "C" fn(tensor: *mut c_void) -> bool,
     /// Whether our pack hook has been given a result of the node that saves it. It answers once for each.
     pub packs_result: unsafe extern "C" fn() -> bool,
     /// Visits the Python objects of the saved inputs that autograd does not keep itself. It needs the GIL,

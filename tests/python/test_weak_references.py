@@ -204,3 +204,53 @@ def test_a_backward_gets_the_very_tensor_that_the_script_still_has(machine, has_
         return found, x.grad
 
     machine.like_stock(job, moves=False)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("how", ["assigned", "assigned later", "retained"])
+@pytest.mark.parametrize("death", ["at once", "in a cycle"])
+def test_a_backward_finds_the_gradient_of_an_input_that_the_script_let_go(machine, how, death):
+    def job():
+        x, found = machine.batch().requires_grad_(), []
+
+        class Reading(Sine):
+            @staticmethod
+            def backward(ctx, gradient):
+                found.append(digest(ctx.saved_tensors[0].grad))
+                return gradient
+
+        holder = [x * 2]
+        if how == "assigned":
+            holder[0].grad = machine.batch()
+        loss = Reading.apply(holder[0]).sum()
+        if how == "assigned later":
+            holder[0].grad = machine.batch()
+        if how == "retained":
+            holder[0].retain_grad()
+        let_go(holder, death)
+        loss.backward(retain_graph=True)
+        loss.backward()
+        assert found[1] != digest(None)
+        return found
+
+    machine.like_stock(job, moves=False)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("is_later", [False, True])
+@pytest.mark.parametrize("saver", [torch.sin, Sine.apply], ids=["operator", "function"])
+def test_the_gradient_of_an_input_lives_as_long_as_the_graph(machine, saver, is_later):
+    def job():
+        x = machine.batch().requires_grad_() * 2
+        if not is_later:
+            x.grad = machine.batch()
+        graph = saver(x)
+        if is_later:
+            x.grad = machine.batch()
+        reference = weakref.ref(x.grad)
+        del x
+        seen = digest(reference())
+        del graph
+        return seen, reference() is None
+
+    machine.like_stock(job, moves=False)

@@ -1,9 +1,9 @@
 //! Keeping a saved input alive if the script could tell that it has died.
 //!
 //! Stock autograd keeps an operator's input itself, and so its Python object. We keep an alias, so that
-//! the object would die when the script lets go of it. Only a weak reference can tell, to it or to one of its
-//! attributes, and one may be made at any time. So each object is looked at just before it would die: at its
-//! last reference, and before a garbage collection, which clears weak references before it calls anything.
+//! the object would die when the script lets go of it. A weak reference can tell that, and so can a backward that
+//! reads its attributes or its gradient. It may get these at any time. So each object is looked at just before it would
+//! die: at its last reference, and before a garbage collection, which clears weak references before it calls anything.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
@@ -12,6 +12,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::ffi::{self, PyObject, destructor};
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
 
 use super::originals;
 use super::torch_api::api;
@@ -27,8 +28,9 @@ struct Watch {
     original: Option<destructor>,
     ours: destructor,
     has_own_deallocator: bool,
-    /// Where a tensor's object has its list of weak references.
+    /// Where a tensor's object has its list of weak references, in bytes, and its tensor, in words.
     weak_list: isize,
+    tensor_word: usize,
     count_references: Py<PyAny>,
 }
 
@@ -38,6 +40,21 @@ static WATCH: OnceLock<Watch> = OnceLock::new();
 fn can_spare() -> bool {
     // SAFETY: it only reads a flag.
     !process::is_forked() && unsafe { ffi::Py_IsInitialized() } != 0
+}
+
+/// Which word of a tensor's object holds its `_cdata`. Asking each object would be slow, and could run Python.
+fn find_tensor_word(py: Python<'_>) -> PyResult<usize> {
+    let sample = api().directly(py, || {
+        let options = [("device", "meta")].into_py_dict(py)?;
+        py.import("torch")?.call_method("empty", (0,), Some(&options))
+    })?;
+    let address: usize = api().directly(py, || sample.getattr("_cdata")?.extract())?;
+    let size: usize = sample.get_type().getattr("__basicsize__")?.extract()?;
+    // SAFETY: the object is alive, and has that size.
+    let holds_it = |&at: &usize| unsafe { *sample.as_ptr().cast::<usize>().add(at) } == address;
+    (0..size / size_of::<usize>())
+        .find(holds_it)
+        .ok_or_else(|| PyRuntimeError::new_err("halomem does not support this build of PyTorch"))
 }
 
 impl Watch {
@@ -66,7 +83,23 @@ impl Watch {
         };
         let weak_list = tensor.getattr("__weakrefoffset__")?.extract()?;
         let count_references = py.import("weakref")?.getattr("getweakrefcount")?.unbind();
-        Ok(Self { slot, original, ours, has_own_deallocator, weak_list, count_references })
+        let tensor_word = find_tensor_word(py)?;
+        Ok(Self {
+            slot,
+            original,
+            ours,
+            has_own_deallocator,
+            weak_list,
+            tensor_word,
+            count_references,
+        })
+    }
+
+    /// # Safety
+    /// The object is a tensor's, and has not been freed.
+    unsafe fn tensor_in(&self, object: *mut PyObject) -> *mut c_void {
+        // SAFETY: as above.
+        unsafe { *object.cast::<*mut c_void>().add(self.tensor_word) }
     }
 
     /// # Safety
@@ -88,6 +121,7 @@ impl Watch {
             ffi::Py_TYPE(object).cast() == api().tensor_type.as_ptr()
                 && can_spare()
                 && (*object.byte_offset(self.weak_list).cast::<usize>() != 0
+                    || (shim::calls().has_gradient)(self.tensor_in(object))
                     || (process::is_watching() && has_attributes()))
         }
     }
@@ -97,10 +131,15 @@ impl Watch {
         let py = tensor.py();
         let references: usize = self.count_references.call1(py, (tensor,))?.extract(py)?;
         let has_attributes = || tensor.getattr(intern!(py, "__dict__"))?.is_truthy();
-        if references > originals::weak_references_to(tensor) || has_attributes()? {
-            let address = || tensor.getattr(intern!(py, "_cdata"))?.extract::<usize>();
-            // SAFETY: PyTorch itself says that this is the tensor, and we hold the GIL.
-            unsafe { (shim::calls().follow_saved)(api().directly_on(tensor, address)? as _) };
+        // SAFETY: it is a tensor's object, which is alive, and we hold the GIL.
+        unsafe {
+            let address = self.tensor_in(tensor.as_ptr());
+            if references > originals::weak_references_to(tensor)
+                || (shim::calls().has_gradient)(address)
+                || has_attributes()?
+            {
+                (shim::calls().follow_saved)(address);
+            }
         }
         Ok(())
     }
