@@ -134,11 +134,15 @@ public:
     // Before a tensor gets other `.data`, or another shape. Without hooks, backward would see that.
     static void follow(const at::Tensor& tensor) {
         c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-        runtime->before_new_data(python_object_of(*impl.pyobj_slot()).address);
+        const void* saved = runtime->before_new_data(python_object_of(*impl.pyobj_slot()).address);
         const std::lock_guard held(barrier_mutex);
         for_each_living([&](Input& input) {
             if (input.tensor._unsafe_get_target() == &impl) input.followed = tensor;
         });
+        if (saved == nullptr || saved == &impl) return;
+        for (Input& input : dead) {
+            if (input.tensor._unsafe_get_target() == saved) input.followed = tensor;
+        }
     }
 
     static void visit_inputs(void (*visit)(void*, void*), void* visitor) noexcept {
@@ -264,6 +268,14 @@ inline void follow_saved(void* tensor) noexcept {
     if (c10::raw::intrusive_ptr::use_count(impl) == 0) return;
     using Strong = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
     Saved::follow(at::Tensor(Strong::reclaim_copy(impl)));
+}
+
+inline void remember_tensor(void* tensor) noexcept {
+    c10::raw::weak_intrusive_ptr::incref(static_cast<c10::TensorImpl*>(tensor));
+}
+
+inline void forget_tensor(void* tensor) noexcept {
+    c10::raw::weak_intrusive_ptr::decref(static_cast<c10::TensorImpl*>(tensor));
 }
 
 inline bool has_gradient(void* tensor) noexcept {

@@ -244,6 +244,9 @@ struct ShimCalls {
   Status (*put_segment)(uint32_t device, PoolId pool, uint64_t address);
   // Has autograd keep a tensor itself, wherever it has saved it as an input. It needs the GIL.
   void (*follow_saved)(void *tensor);
+  // Takes a weak reference to a tensor, which `forget_tensor` drops.
+  void (*remember_tensor)(void *tensor);
+  void (*forget_tensor)(void *tensor);
   // Whether a tensor has a gradient, or will retain one. False for null.
   bool (*has_gradient)(void *tensor);
   // Whether our pack hook has been given a result of the node that saves it. It answers once for each.
@@ -408,7 +411,8 @@ struct RuntimeCalls {
   // Before an extension takes a storage's address, armed or not.
   Status (*give_address)(uint64_t context, Taker taker);
   // The tensor with this Python object may be about to get another's `.data`, or another shape.
-  void (*before_new_data)(void *python_object);
+  // Returns null, or the saved input that it is. That is a dead tensor if this one has taken its place.
+  void *(*before_new_data)(void *python_object);
   // For a dense tensor's Python object and storage, of which either may be null. An alias is a hold on
   // the storage, whose context the next three take.
   Keeping (*how_to_keep)(void *python_object, void *storage, uint64_t *context);

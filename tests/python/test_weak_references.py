@@ -6,7 +6,7 @@ import weakref
 import halomem
 import pytest
 from halomem import _native
-from jobs import REBUILDING, digest, finished, in_thread
+from jobs import COPIES_ONLY, REBUILDING, digest, finished, in_thread
 
 import torch
 
@@ -254,3 +254,65 @@ def test_the_gradient_of_an_input_lives_as_long_as_the_graph(machine, saver, is_
         return seen, reference() is None
 
     machine.like_stock(job, moves=False)
+
+
+def add_to_gradient(x):
+    x.grad = torch.ones_like(x) if x.grad is None else x.grad + 1
+
+
+CHANGES = {
+    "gradient": add_to_gradient,
+    "attribute": lambda x: setattr(x, "uses", getattr(x, "uses", 0) + 1),
+    "data": lambda x: setattr(x, "data", x.data / 2),
+    "requirement": lambda x: x.requires_grad_(),
+    "retention": lambda x: x.requires_grad and x.retain_grad(),
+}
+
+
+@pytest.mark.quick
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("config", [COPIES_ONLY, REBUILDING], ids=["copied", "rebuilt"])
+def test_what_a_backward_does_to_an_input_is_seen_by_the_next(machine, change, config):
+    def job():
+        seen = []
+
+        class Changing(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, *inputs):
+                ctx.save_for_backward(*inputs)
+                return inputs[0] + 1
+
+            @staticmethod
+            def backward(ctx, gradient):
+                seen.append(ctx.saved_tensors[0] is ctx.saved_tensors[1])
+                for x in ctx.saved_tensors[1:]:
+                    seen.append(digest([x, x.grad, x.requires_grad, x.retains_grad, vars(x)]))
+                    CHANGES[change](x)
+                return gradient, None, None
+
+        def block(x, is_shared):
+            x, constant = x.tanh() * 2, machine.batch()
+            first = x.sin() + Changing.apply(x, x, constant) if is_shared else 0
+            return first + Changing.apply(x, x, constant)
+
+        x = start = machine.batch().requires_grad_()
+        for layer in range(10):
+            x = block(x, layer % 2)
+        for _ in range(2):
+            x.sum().backward(retain_graph=True)
+        return seen, start.grad
+
+    machine.like_stock(job, config=config)
+
+
+def test_inputs_that_a_backward_only_reads_leave_again(machine):
+    def job():
+        x = start = machine.batch().requires_grad_()
+        for _ in range(30):
+            x = Sine.apply(x)
+        for _ in range(3):
+            x.sum().backward(retain_graph=True)
+        return start.grad
+
+    assert machine.like_stock(job)["bytes_spilled"] == 0

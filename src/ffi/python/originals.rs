@@ -1,114 +1,155 @@
 //! Keeping our saved-tensor hooks out of the script's sight.
 //!
 //! Without hooks autograd keeps an operator's input itself: backward gets the very object, and
-//! follows it if its `.data` is replaced. With them it gets a new tensor on what was packed.
+//! follows it if its `.data` is replaced. With them it gets a new tensor on what was packed. If the input has
+//! died, the first such tensor that a custom backward gets is its *successor*, and counts as the input from then on.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::ffi::c_void;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyTuple, PyWeakrefReference};
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use super::guards::with_gil;
 use super::torch_api::api;
 use crate::torch::shim;
 use crate::torch::table::Phase;
 
-/// The script's tensor behind an alias that was packed in its place. Packing an alias avoids a cycle
-/// through the tensor's node, and lets the storage be parked.
+/// The script's input behind the aliases that were packed in its place, which let its storage be parked.
 pub(super) struct Original {
-    address: usize,
-    tensor: Py<PyWeakrefReference>,
-    /// Whether it is a result of the node that saved it. Autograd keeps only the content of those.
-    is_result: bool,
-    /// The tensor, once its `.data` may have been replaced.
+    /// The input's object or its successor, and the address of that.
+    object: Mutex<(Py<PyWeakrefReference>, usize)>,
+    /// The input's `_cdata`, by which the shim knows it. A weak reference keeps that address from being reused.
+    identity: usize,
+    requires_grad: bool,
+    /// The object, once the script could tell it from a new one.
     pub followed: OnceLock<Py<PyAny>>,
 }
 
-type Originals = FxHashMap<usize, SmallVec<[Weak<Original>; 1]>>;
-/// The originals, by the address of the tensor's Python object.
-static ORIGINALS: Mutex<Option<Originals>> = Mutex::new(None);
+/// The originals, by the address of their object.
+static ORIGINALS: Mutex<Option<FxHashMap<usize, Weak<Original>>>> = Mutex::new(None);
 
-type Unpacked = (Py<PyAny>, bool);
+/// What a custom backward is to get for a tensor that has been unpacked.
+pub(super) enum Unpacked {
+    /// The new tensor that autograd makes.
+    New,
+    /// The tensor itself.
+    Itself,
+    /// This input, or a successor.
+    Input(Arc<Original>),
+}
 
 thread_local! {
-    /// While a custom `Function` asks for its saved tensors, what each unpack has given, and whether that
-    /// is the script's own object.
-    static UNPACKED: RefCell<Option<VecDeque<Unpacked>>> = const { RefCell::new(None) };
+    /// While a custom `Function` asks for its saved tensors, what each unpack has given.
+    static UNPACKED: RefCell<Option<VecDeque<(Py<PyAny>, Unpacked)>>> = const { RefCell::new(None) };
+}
+
+fn refer_to(tensor: &Bound<'_, PyAny>) -> PyResult<(Py<PyWeakrefReference>, usize)> {
+    // Without a callback, Python would hand the script this very reference.
+    let reference = PyWeakrefReference::new_with(tensor, tensor.py().get_type::<PyBool>())?;
+    Ok((reference.unbind(), tensor.as_ptr().addr()))
+}
+
+fn requires_grad(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+    api().directly_on(tensor, || tensor.getattr(intern!(tensor.py(), "requires_grad"))?.is_truthy())
+}
+
+/// The original whose object has this address, or had it when it died.
+fn original_at(address: usize) -> Option<Arc<Original>> {
+    ORIGINALS.lock().as_ref()?.get(&address)?.upgrade()
 }
 
 impl Original {
-    pub fn of(tensor: &Bound<'_, PyAny>, is_result: bool) -> PyResult<Arc<Self>> {
-        let py = tensor.py();
-        let original = Arc::new(Self {
-            address: tensor.as_ptr() as usize,
-            // Without a callback, Python would hand the script this very reference.
-            tensor: PyWeakrefReference::new_with(tensor, py.get_type::<PyBool>())?.unbind(),
-            is_result,
-            followed: OnceLock::new(),
-        });
-        let all = &mut *ORIGINALS.lock();
-        all.get_or_insert_default()
-            .entry(original.address)
-            .or_default()
-            .push(Arc::downgrade(&original));
+    /// That of a tensor which has been saved already.
+    pub fn find(tensor: &Bound<'_, PyAny>) -> Option<Arc<Self>> {
+        original_at(tensor.as_ptr().addr()).filter(|it| it.object(tensor.py()).is_some())
+    }
+
+    pub fn of(tensor: &Bound<'_, PyAny>) -> PyResult<Arc<Self>> {
+        if let Some(original) = Self::find(tensor) {
+            return Ok(original);
+        }
+        let (object, requires_grad) = (Mutex::new(refer_to(tensor)?), requires_grad(tensor)?);
+        let read = || tensor.getattr(intern!(tensor.py(), "_cdata"))?.extract();
+        let identity: usize = api().directly_on(tensor, read)?;
+        // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
+        unsafe { (shim::calls().remember_tensor)(identity as _) };
+        let original =
+            Arc::new(Self { object, identity, requires_grad, followed: OnceLock::new() });
+        original.register(tensor);
         Ok(original)
     }
 
-    /// The tensor, if it is alive and stock autograd would have kept it.
-    pub fn input<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyAny>> {
-        self.tensor.bind(py).upgrade().filter(|_| !self.is_result)
+    fn register(self: &Arc<Self>, tensor: &Bound<'_, PyAny>) {
+        ORIGINALS
+            .lock()
+            .get_or_insert_default()
+            .insert(tensor.as_ptr().addr(), Arc::downgrade(self));
     }
 
-    /// Keeps such a tensor itself from now on.
-    pub fn follow(&self, py: Python<'_>) {
-        if let Some(tensor) = self.input(py) {
-            self.followed.get_or_init(|| tensor.unbind());
+    fn unregister(&self, address: usize) {
+        let mut all = ORIGINALS.lock();
+        let all = all.get_or_insert_default();
+        if all.get(&address).is_some_and(|it| std::ptr::eq(it.as_ptr(), self)) {
+            all.remove(&address);
         }
+    }
+
+    /// The input or its successor, if one is alive.
+    fn object<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyAny>> {
+        self.object.lock().0.bind(py).upgrade()
+    }
+
+    /// As `object`, but if none is alive then `new` becomes the successor.
+    fn object_or<'py>(self: &Arc<Self>, new: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        if let Some(object) = self.object(new.py()) {
+            return Ok(object);
+        }
+        let successor = refer_to(&new)?;
+        let (_, address) = std::mem::replace(&mut *self.object.lock(), successor);
+        self.unregister(address);
+        self.register(&new);
+        Ok(new)
+    }
+
+    /// Whether its `object` has begun or ceased to require a gradient.
+    pub fn has_changed(&self, object: &Bound<'_, PyAny>) -> PyResult<bool> {
+        Ok(requires_grad(object)? != self.requires_grad)
+    }
+
+    /// Keeps the object itself from now on. False if it has died.
+    pub fn follow(&self, py: Python<'_>) -> bool {
+        self.object(py).map(|object| self.followed.get_or_init(|| object.unbind())).is_some()
     }
 }
 
 impl Drop for Original {
     fn drop(&mut self) {
-        let mut all = ORIGINALS.lock();
-        let all = all.get_or_insert_default();
-        let others = all.entry(self.address).or_default();
-        others.retain(|other| other.strong_count() > 0);
-        if others.is_empty() {
-            all.remove(&self.address);
-        }
+        let address = self.object.get_mut().1;
+        self.unregister(address);
+        // SAFETY: this is the reference that `of` took.
+        unsafe { (shim::calls().forget_tensor)(self.identity as _) };
     }
 }
 
-/// How many of the weak references to a tensor are ours.
-pub(super) fn weak_references_to(tensor: &Bound<'_, PyAny>) -> usize {
-    let saved = ORIGINALS.lock().as_ref().and_then(|all| all.get(&tensor.as_ptr().addr()).cloned());
-    // A tensor that has died may have had the same address.
-    let is_alive = |it: &Arc<Original>| it.tensor.bind(tensor.py()).upgrade().is_some();
-    saved.iter().flatten().filter_map(Weak::upgrade).filter(is_alive).count()
-}
-
-/// The originals that are alive, and that autograd does not keep itself.
+/// The objects of the originals that are alive, and that autograd does not keep itself.
 pub(super) fn unfollowed(py: Python<'_>) -> Vec<Bound<'_, PyAny>> {
-    let all: Vec<_> = ORIGINALS
-        .lock()
-        .iter()
-        .flat_map(|all| all.values().flatten().filter_map(Weak::upgrade))
-        .collect();
-    let unfollowed = all.iter().filter(|it| it.followed.get().is_none());
-    unfollowed.filter_map(|it| it.tensor.bind(py).upgrade()).collect()
+    let all: Vec<_> =
+        ORIGINALS.lock().iter().flat_map(|all| all.values().filter_map(Weak::upgrade)).collect();
+    all.iter().filter(|it| it.followed.get().is_none()).filter_map(|it| it.object(py)).collect()
 }
 
-/// Called before the tensor at `address` gets other `.data` or another shape, so that backward sees that.
-pub(super) fn follow(address: usize) {
-    let saved = ORIGINALS.lock().as_ref().and_then(|all| all.get(&address).cloned());
-    let Some(saved) = saved else { return };
+/// Called before the object at `address` gets other `.data` or another shape, so that backward sees that.
+/// Returns the `_cdata` of the saved input that it is or succeeds.
+pub(super) fn follow(address: usize) -> Option<*mut c_void> {
+    let original = original_at(address)?;
     // An operator that changes a shape has released the GIL.
-    with_gil(|py| saved.iter().filter_map(Weak::upgrade).for_each(|it| it.follow(py)));
+    with_gil(|py| original.follow(py).then_some(original.identity as _))?
 }
 
 /// Whether a custom `Function` is asking for its saved tensors, in its backward.
@@ -116,9 +157,11 @@ pub(super) fn is_for_a_backward() -> bool {
     UNPACKED.with_borrow(Option::is_some) && shim::current_phase() == Phase::Backward
 }
 
-pub(super) fn note_unpacked(tensor: &Bound<'_, PyAny>, is_own: bool) {
+pub(super) fn note_unpacked(tensor: &Bound<'_, PyAny>, what: Unpacked) {
     UNPACKED.with_borrow_mut(|all| {
-        all.iter_mut().for_each(|all| all.push_back((tensor.clone().unbind(), is_own)));
+        if let Some(all) = all {
+            all.push_back((tensor.clone().unbind(), what));
+        }
     });
 }
 
@@ -132,16 +175,17 @@ pub(super) fn saved_tensors<'py>(
     let tensors = getter.call1((context,));
     let mut unpacked = UNPACKED.replace(outer).unwrap_or_default();
     let (py, tensors) = (context.py(), tensors?.cast_into::<PyTuple>()?);
-    if !unpacked.iter().any(|&(_, is_own)| is_own) {
+    if unpacked.iter().all(|(_, what)| matches!(what, Unpacked::New)) {
         return Ok(tensors);
     }
     // Some were saved with no hooks, and the script's own hooks may have unpacked others of ours.
     let own = |tensor: Bound<'py, PyAny>| {
-        let is_it = |(it, _): &Unpacked| api().is_same_view(it.bind(py), &tensor);
+        let is_it = |(it, _): &(Py<PyAny>, _)| api().is_same_view(it.bind(py), &tensor);
         match unpacked.iter().position(is_it).and_then(|place| unpacked.remove(place)) {
-            Some((original, true)) => original.into_bound(py),
-            _ => tensor,
+            Some((itself, Unpacked::Itself)) => Ok(itself.into_bound(py)),
+            Some((_, Unpacked::Input(original))) => original.object_or(tensor),
+            _ => Ok(tensor),
         }
     };
-    PyTuple::new(py, tensors.iter().map(own).collect::<Vec<_>>())
+    PyTuple::new(py, tensors.iter().map(own).collect::<PyResult<Vec<_>>>()?)
 }

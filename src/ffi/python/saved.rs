@@ -9,7 +9,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::guards::{guarded, report_once};
-use super::originals::{self, Original};
+use super::originals::{self, Original, Unpacked};
 use super::sites;
 use super::torch_api::{api, detach, version};
 use crate::torch::process::{self, Device};
@@ -31,7 +31,8 @@ pub(super) struct Packed {
     /// The tensor, or an alias of it. While the storage is parked that has no data, so nobody else
     /// may ever see it.
     kept: Py<PyAny>,
-    /// The script's tensor, or `None` if `kept` is that tensor itself.
+    is_alias: bool,
+    /// The script's input behind an alias. Of a node's own result, autograd keeps only the content.
     original: Option<Arc<Original>>,
     /// The tensor that the original is a view of, which that would keep alive.
     _base: Option<Arc<Original>>,
@@ -71,6 +72,7 @@ fn hold(tensor: &Bound<'_, PyAny>, is_result: bool) -> PyResult<Packed> {
         let kept = tensor.clone().unbind();
         return Ok(Packed {
             kept,
+            is_alias: false,
             original: None,
             _base: None,
             version,
@@ -79,9 +81,10 @@ fn hold(tensor: &Bound<'_, PyAny>, is_result: bool) -> PyResult<Packed> {
             repacked,
         });
     }
-    let (alias, original) = (detach(tensor)?, Some(Original::of(tensor, is_result)?));
-    let base = tensor.getattr(intern!(tensor.py(), "_base"))?;
-    let _base = (!base.is_none()).then(|| Original::of(&base, is_result)).transpose()?;
+    let original_of =
+        |it: &Bound<'_, PyAny>| (!is_result && !it.is_none()).then(|| Original::of(it));
+    let (alias, original) = (detach(tensor)?, original_of(tensor).transpose()?);
+    let _base = original_of(&tensor.getattr(intern!(tensor.py(), "_base"))?).transpose()?;
     // SAFETY: the object is alive. A dispatch mode may have kept it.
     let is_private = unsafe { pyo3::ffi::Py_REFCNT(alias.as_ptr()) } == 1;
     let is_plain = is_tensor && is_private;
@@ -93,6 +96,7 @@ fn hold(tensor: &Bound<'_, PyAny>, is_result: bool) -> PyResult<Packed> {
     }
     Ok(Packed {
         kept: alias.unbind(),
+        is_alias: true,
         original,
         _base,
         version,
@@ -168,7 +172,7 @@ pub(super) fn unpack_as_it_is<'py>(packed: &Bound<'py, Packed>) -> PyResult<Boun
 }
 
 fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<Bound<'py, PyAny>> {
-    let (py, api, Packed { kept, original, hold, repacked, .. }) =
+    let (py, api, Packed { kept, is_alias, original, hold, repacked, .. }) =
         (packed.py(), api(), packed.get());
     if let Some((repacked, undo)) = repacked.get() {
         return undo.bind(py).call1((repacked,));
@@ -179,7 +183,8 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
     {
         original.follow(py);
     }
-    let own = original.as_ref().map_or(Some(kept), |original| original.followed.get());
+    let own =
+        if *is_alias { original.as_ref().and_then(|it| it.followed.get()) } else { Some(kept) };
     let (kept, hold) = (own.unwrap_or(kept).bind(py), hold.filter(|_| own.is_none()));
     api.directly_on(kept, || {
         // Hooks switch autograd's own check off.
@@ -195,12 +200,14 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
                 guarded(|| device.unpack(id, device.current_stream()?))?;
             }
         }
-        // A graph's code cares for no object's identity or attributes.
-        let input = original.as_ref().filter(|_| !packed.get().is_of_a_graph);
-        match input.and_then(|original| original.input(py)) {
-            Some(input) => originals::note_unpacked(&input, true),
-            None => originals::note_unpacked(&tensor, own.is_some()),
-        }
+        // A graph's code cares for no object's identity, and a checkpoint gives new objects in stock too.
+        let input = original.clone().filter(|_| is_unchanged && !packed.get().is_of_a_graph);
+        let what = if own.is_some() {
+            Unpacked::Itself
+        } else {
+            input.map_or(Unpacked::New, Unpacked::Input)
+        };
+        originals::note_unpacked(&tensor, what);
         Ok(tensor)
     })
 }

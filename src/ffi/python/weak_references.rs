@@ -14,7 +14,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
-use super::originals;
+use super::originals::{self, Original};
 use super::torch_api::api;
 use crate::torch::{process, shim};
 
@@ -126,17 +126,19 @@ impl Watch {
         }
     }
 
-    /// Has autograd keep the tensor wherever it is saved, unless all that it has is weak references of ours.
+    /// Has autograd keep the tensor wherever it is saved, unless a new object would be no different.
     fn spare(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
         let py = tensor.py();
         let references: usize = self.count_references.call1(py, (tensor,))?.extract(py)?;
         let has_attributes = || tensor.getattr(intern!(py, "__dict__"))?.is_truthy();
+        let original = Original::find(tensor);
         // SAFETY: it is a tensor's object, which is alive, and we hold the GIL.
         unsafe {
             let address = self.tensor_in(tensor.as_ptr());
-            if references > originals::weak_references_to(tensor)
+            if references > original.iter().len()
                 || (shim::calls().has_gradient)(address)
                 || has_attributes()?
+                || original.map_or(Ok(false), |it| it.has_changed(tensor))?
             {
                 (shim::calls().follow_saved)(address);
             }
