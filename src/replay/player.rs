@@ -168,6 +168,10 @@ impl<'a> Player<'a> {
             Action::Settle => runtime.settle(stream, &mut Obliging),
             Action::EndUses => runtime.end_uses(stream, &mut Obliging),
             Action::EndIdlePass => runtime.end_idle_pass(),
+            Action::Overlap => {
+                runtime.begin_forward();
+                Ok(())
+            }
             Action::Trim(tier) => runtime.trim(tier),
             Action::Step => {
                 let now = (self.machine.now(), runtime.with_fast_heap(|heap| heap.remaps()));

@@ -155,6 +155,9 @@ impl State {
             return;
         }
         self.pass.saved -= 1;
+        if self.pass.saved == 0 {
+            self.pass.overlaps = 0;
+        }
         // Bound objects are planned over the whole step, optimizer included. A graph that was
         // dropped unused, as in an evaluation, is no part of it.
         let goes_on = self.pass.has_fetched && !self.objects.bound.ids.is_empty();

@@ -136,6 +136,8 @@ struct PassState {
     number: u64,
     began: u64,
     saved: usize,
+    /// How many forwards have followed a backward since a pass last let go of all that it saved.
+    overlaps: u32,
     /// Whether the fast tier has ever run out of room.
     has_overflowed: bool,
     /// Whether any operator has been deferred or run in tiles.

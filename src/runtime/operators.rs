@@ -99,6 +99,25 @@ impl Runtime {
         is_idle
     }
 
+    /// Says that a forward follows a backward. True if that ends the pass. A job whose graphs always overlap,
+    /// as in a pipeline, is never idle, so nothing else would end one unless it marks its steps.
+    pub(crate) fn begin_forward(&self) -> bool {
+        /// More than the batches of most first steps, after which a mark may still come.
+        const MOST_OVERLAPS: u32 = 64;
+        let mut state = self.state.lock();
+        if state.counts.steps > 0 || state.pass.saved == 0 {
+            return false;
+        }
+        state.observers.note(Action::Overlap, None, None);
+        if state.pass.overlaps < MOST_OVERLAPS {
+            state.pass.overlaps += 1;
+            return false;
+        }
+        state.end_pass();
+        state.end_round();
+        true
+    }
+
     pub(crate) fn has_room_for(&self, size: Bytes) -> bool {
         self.state.lock().fast.has_room_for(size)
     }

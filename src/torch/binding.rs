@@ -98,10 +98,15 @@ impl Device {
         if storages.period.starts_over(&moment, self.runtime.scale())
             && self.runtime.end_pass_if_idle()
         {
-            storages.period.end_pass(false);
-            process::ON_PERIOD.lock().take().inspect(|callback| callback());
+            Self::start_over(storages);
         }
         storages.period.note(&moment);
+    }
+
+    /// After a pass has ended at a place that the job did not mark.
+    pub(super) fn start_over(storages: &mut StorageTable) {
+        storages.period.end_pass(false);
+        process::ON_PERIOD.lock().take().inspect(|callback| callback());
     }
 
     /// Binds the storages that count as old at `tick`.

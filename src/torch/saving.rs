@@ -11,7 +11,15 @@ use crate::{Bytes, ObjectId, Result, Runtime, SiteId, Stream};
 impl Device {
     /// Tells the runtime that autograd has saved an object.
     pub fn save(&self, id: ObjectId, site: SiteId, stream: Stream) -> Result<()> {
-        let storages = self.storages.lock();
+        let mut storages = self.storages.lock();
+        if storages.has_unpacked && shim::current_phase() != Phase::Backward {
+            storages.has_unpacked = false;
+            if self.runtime.begin_forward() {
+                Self::start_over(&mut storages);
+                self.end_epoch(storages);
+                storages = self.storages.lock();
+            }
+        }
         // A compiled graph has saved it already.
         let is_news =
             storages.claims.get(&id).is_some_and(|it| it.loan.is_none() && it.addr.is_some());
@@ -74,6 +82,7 @@ impl Device {
     /// Fetches a held storage for autograd, which ends its offer.
     pub fn unpack(&'static self, id: ObjectId, stream: Stream) -> Result<()> {
         let mut storages = self.storages.lock();
+        storages.has_unpacked = true;
         let Some(claim) = storages.claims.get(&id) else { return Ok(()) };
         let has_offer = claim.offer.is_some();
         // Beside bound objects, prefetches start only at a switch point.

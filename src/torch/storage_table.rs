@@ -50,6 +50,8 @@ pub(crate) struct StorageTable {
     pub movable_bytes: Bytes,
     pub fixed_bytes: Bytes,
     pub period: Period,
+    /// Whether anything has been unpacked since a forward last saved.
+    pub has_unpacked: bool,
     pub lineage: Lineage<Call>,
     /// Small storages that the lineage keeps alive.
     pub kept: Vec<Retained>,

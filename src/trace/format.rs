@@ -30,6 +30,7 @@
 //! | 47 to 49 | copy: the tier copied to; evict; spill: bytes |
 //! | 50 to 52 | bind, with no kind, for an owner that lets allocations evict; unbind; end of the last switch point's uses |
 //! | 53 to 55 | use in host memory; describe: site; describe: kind, site |
+//! | 56 | a forward follows a backward, while the pass still has saved objects |
 
 use super::Action;
 use crate::{Bytes, Kind, SiteId, Tier};
@@ -139,6 +140,7 @@ pub(super) fn encode(action: Action, out: &mut Vec<u8>) -> u64 {
         Action::UseInHost => (21, &[]),
         Action::Describe(None, site) => (22, &[site.0.into()]),
         Action::Describe(Some(kind), site) => (23, &[number(kind), site.0.into()]),
+        Action::Overlap => (24, &[]),
     };
     fields.iter().for_each(|&field| put(out, field));
     FIRST_EVENT + index
@@ -171,6 +173,7 @@ pub(super) fn decode(tag: u64, fields: &mut Fields<'_>) -> Option<Option<Action>
         21 => Action::UseInHost,
         22 => Action::Describe(None, SiteId(fields.small()?)),
         23 => Action::Describe(Some(fields.one_of(&KINDS)?), SiteId(fields.small()?)),
+        24 => Action::Overlap,
         _ => return Some(None),
     }))
 }

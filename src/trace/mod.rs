@@ -156,6 +156,8 @@ pub enum Action {
     Settle,
     Step,
     EndIdlePass,
+    /// A forward has followed a backward, while the pass still had saved objects.
+    Overlap,
     Trim(Tier),
     /// The object was bound by an owner that sees each use, and can switch inside any allocation.
     Enlist,

@@ -138,7 +138,7 @@ impl Reader {
             Ok(stream) => stream,
             Err(problem) => return Some(Err(problem)),
         };
-        use Action::{Allocate, EndIdlePass, EndUses, Settle, Spill, Step, Switch, Trim};
+        use Action::{Allocate, EndIdlePass, EndUses, Overlap, Settle, Spill, Step, Switch, Trim};
         Some(match action {
             Allocate(tier) => {
                 let (size, stack) = (fields.number()?, *self.stacks.get(fields.small::<usize>()?)?);
@@ -146,7 +146,7 @@ impl Reader {
                 let index = builder.allocate(Bytes(size), stack, stream, tier);
                 index.map(|index| builder.object(index).predicted_permanent = predicted)
             }
-            Switch | Settle | EndUses | Step | EndIdlePass | Trim(_) | Spill(_) => {
+            Switch | Settle | EndUses | Step | EndIdlePass | Overlap | Trim(_) | Spill(_) => {
                 builder.push(action, None, stream);
                 Ok(())
             }

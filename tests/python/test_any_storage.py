@@ -99,6 +99,31 @@ def test_a_loop_that_marks_no_steps_and_accumulates_is_planned_as_one_pass_for_e
     heavy.like_stock(job)
 
 
+@pytest.mark.parametrize("config", [COPIES_ONLY, REBUILDING], ids=["copied", "rebuilt"])
+@pytest.mark.parametrize("keeps_first", [False, True])
+def test_a_loop_that_marks_no_steps_and_whose_graphs_overlap_has_passes(
+    machine, config, keeps_first
+):
+    def job():
+        model = machine.mlp(8)
+        losses = [model(machine.batch()).square().mean()]
+
+        def step():
+            losses.append(model(machine.batch()).square().mean())
+            losses.pop(-1 if keeps_first else 0).backward()
+            for weight in model.parameters():
+                weight.data.sub_(weight.grad)
+                weight.grad = None
+
+        for _ in range(70):
+            step()
+        assert growth(step, "passes") == [1] or not _native.open_devices()
+        losses.pop().backward()
+        return model.state_dict(), [it.grad for it in model.parameters()]
+
+    machine.like_stock(job, config=config)
+
+
 def test_the_history_of_lbfgs(heavy):
     def job():
         model = heavy.model(2)
