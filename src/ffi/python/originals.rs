@@ -44,9 +44,11 @@ pub(super) enum Unpacked {
     Input(Arc<Original>),
 }
 
+type Unpacks = VecDeque<(Py<PyAny>, Unpacked)>;
+
 thread_local! {
     /// While a custom `Function` asks for its saved tensors, what each unpack has given.
-    static UNPACKED: RefCell<Option<VecDeque<(Py<PyAny>, Unpacked)>>> = const { RefCell::new(None) };
+    static UNPACKED: RefCell<Option<Unpacks>> = const { RefCell::new(None) };
 }
 
 fn refer_to(tensor: &Bound<'_, PyAny>) -> PyResult<(Py<PyWeakrefReference>, usize)> {
