@@ -127,7 +127,7 @@ impl Watch {
     }
 
     /// Has autograd keep the tensor wherever it is saved, unless a new object would be no different.
-    fn spare(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
+    fn spare(&self, tensor: &Bound<'_, PyAny>, minds_references: bool) -> PyResult<()> {
         let py = tensor.py();
         let references: usize = self.count_references.call1(py, (tensor,))?.extract(py)?;
         let has_attributes = || tensor.getattr(intern!(py, "__dict__"))?.is_truthy();
@@ -135,7 +135,7 @@ impl Watch {
         // SAFETY: it is a tensor's object, which is alive, and we hold the GIL.
         unsafe {
             let address = self.tensor_in(tensor.as_ptr());
-            if references > original.iter().len()
+            if (minds_references && references > original.iter().len())
                 || (shim::calls().has_gradient)(address)
                 || has_attributes()?
                 || original.map_or(Ok(false), |it| it.has_changed(tensor))?
@@ -153,7 +153,7 @@ impl Watch {
             // SAFETY: as above.
             let (tensor, raised) =
                 (unsafe { Bound::from_borrowed_ptr(py, object) }, PyErr::take(py));
-            self.spare(&tensor).unwrap_or_else(|error| error.write_unraisable(py, None));
+            self.spare(&tensor, true).unwrap_or_else(|error| error.write_unraisable(py, None));
             raised.into_iter().for_each(|error| error.restore(py));
         });
     }
@@ -194,10 +194,6 @@ pub(super) fn watch_deaths(py: Python<'_>) -> PyResult<()> {
     let watch = WATCH.get_or_init(|| new);
     // SAFETY: Python reads the slot only under the GIL, which we hold.
     unsafe { *(watch.slot as *mut destructor) = watch.ours };
-    // Until 2.10, a collection clears the weak references in stock PyTorch too.
-    if watch.has_own_deallocator {
-        return Ok(());
-    }
     let callbacks = py.import("gc")?.getattr("callbacks")?;
     callbacks.call_method1("append", (wrap_pyfunction!(before_collection, py)?,)).map(drop)
 }
@@ -219,5 +215,6 @@ fn before_collection(phase: &str, details: &Bound<'_, PyAny>) -> PyResult<()> {
         objects.into_iter().map(|it| Bound::from_borrowed_ptr(py, it)).collect()
     };
     tensors.extend(originals::unfollowed(py));
-    tensors.iter().try_for_each(|tensor| watch.spare(tensor))
+    // Until 2.10, a collection clears the weak references in stock PyTorch too.
+    tensors.iter().try_for_each(|tensor| watch.spare(tensor, !watch.has_own_deallocator))
 }
