@@ -13,9 +13,11 @@
 #include <torch/csrc/autograd/function.h>
 
 #include <list>
+#include <unordered_map>
 
 #include "schemas.h"
 #include "storages.h"
+#include "unpacked.h"
 #include "virtuals.h"
 
 namespace halomem {
@@ -90,7 +92,7 @@ public:
             return give_to_python(tensor);
         }
         version_ = tensor.unsafeGetTensorImpl()->version_counter().current_version();
-        has_node_ = tensor.grad_fn() != nullptr;
+        node_ = tensor.grad_fn().get();
         requires_grad_ = tensor.requires_grad();
         kept_ = alias_of(tensor);
         // Of a node's own result, autograd too keeps only the content.
@@ -100,7 +102,7 @@ public:
 
     at::Tensor call_unpack_hook() override {
         if (python_) return python_->call_unpack_hook();
-        const at::Tensor followed = followed_input();
+        const auto [input, followed] = own_input();
         const at::Tensor& kept = followed.defined() ? followed : kept_;
         // Hooks switch autograd's own check off.
         const uint32_t version = kept.unsafeGetTensorImpl()->version_counter().current_version();
@@ -111,7 +113,10 @@ public:
                     "; expected version ", version_,
                     " instead. To find the operation, run under "
                     "torch.autograd.set_detect_anomaly(True).");
-        if (!inputs_.empty()) check_unchanged(inputs_[0]->tensor.lock());
+        if (!inputs_.empty()) {
+            check_unchanged(input.lock());
+            Unpacked::note(input._unsafe_get_target(), kept, node_, requires_grad_);
+        }
         if (followed.defined()) return kept;
         // While only holds reach the storage, it may be parked again.
         at::Tensor tensor = alias_of(kept);
@@ -134,15 +139,24 @@ public:
     // Before a tensor gets other `.data`, or another shape. Without hooks, backward would see that.
     static void follow(const at::Tensor& tensor) {
         c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-        const void* saved = runtime->before_new_data(python_object_of(*impl.pyobj_slot()).address);
+        runtime->before_new_data(python_object_of(*impl.pyobj_slot()).address);
         const std::lock_guard held(barrier_mutex);
         for_each_living([&](Input& input) {
             if (input.tensor._unsafe_get_target() == &impl) input.followed = tensor;
         });
-        if (saved == nullptr || saved == &impl) return;
-        for (Input& input : dead) {
-            if (input.tensor._unsafe_get_target() == saved) input.followed = tensor;
+    }
+
+    // Makes `successor` the input wherever a tensor that has died was saved.
+    static void replace(const void* tensor, const at::Tensor& successor) {
+        const std::lock_guard held(barrier_mutex);
+        for_each_living([](Input&) {});
+        auto found = dead.extract(tensor);
+        if (!found) return;
+        for (Input& input : found.mapped()) {
+            input.tensor = Weak(successor.getIntrusivePtr());
+            input.is_dead = false;
         }
+        inputs.splice(inputs.end(), found.mapped());
     }
 
     static void visit_inputs(void (*visit)(void*, void*), void* visitor) noexcept {
@@ -164,11 +178,12 @@ private:
         uint64_t context = 0;
         // Whether it was taken over from another saved tensor.
         bool is_inherited = false;
-        // Whether it is known to be dead, and so in the second list.
+        // Whether it is known to be dead, and so among `dead`.
         bool is_dead = false;
     };
     static inline auto& inputs = *new std::list<Input>;
-    static inline auto& dead = *new std::list<Input>;
+    // By the address of their tensor, which their weak references keep from being reused.
+    static inline auto& dead = *new std::unordered_map<const void*, std::list<Input>>;
 
     // It needs `barrier_mutex`.
     template <class Visit>
@@ -176,20 +191,31 @@ private:
         for (auto next = inputs.begin(); next != inputs.end();) {
             const auto input = next++;
             input->is_dead = input->tensor.expired();
-            input->is_dead ? dead.splice(dead.end(), inputs, input) : visit(*input);
+            if (input->is_dead) {
+                std::list<Input>& same = dead[input->tensor._unsafe_get_target()];
+                same.splice(same.end(), inputs, input);
+            } else {
+                visit(*input);
+            }
         }
     }
 
     void note_inputs(const at::Tensor& tensor, uint64_t context) {
         c10::SmallVector<Weak, 2> all = {Weak(tensor.getIntrusivePtr())};
         if (tensor.is_view()) all.emplace_back(tensor._base().getIntrusivePtr());
+        const void* const unpacked = Unpacked::input_behind(tensor);
         const std::lock_guard held(barrier_mutex);
-        // With `create_graph`, backward saves what it has unpacked. In stock that is the input
-        // itself.
+        // With `create_graph`, backward saves what it has unpacked, or a view of that. In stock
+        // that is the input itself, or keeps it and its base alive.
         if (is_in_backward()) {
             for_each_living([&](const Input& it) {
-                if (it.context == context && !it.is_inherited) all.push_back(it.tensor);
+                if (it.tensor._unsafe_get_target() == unpacked) all[0] = it.tensor;
+                if (it.context == context && !it.is_inherited &&
+                    std::find(all.begin(), all.end(), it.tensor) == all.end())
+                    all.push_back(it.tensor);
             });
+            if (const auto it = dead.find(unpacked); it != dead.end())
+                all[0] = it->second.front().tensor;
         }
         for (Weak& it : all) {
             const bool is_inherited = inputs_.size() > size_t(tensor.is_view());
@@ -209,7 +235,7 @@ private:
         if (!impl) return;
         const at::Tensor input(std::move(impl));
         TORCH_CHECK(
-            !has_node_ || input.requires_grad(),
+            node_ == nullptr || input.requires_grad(),
             "Trying to use a saved tensor that has been detached in-place, i.e. with "
             ".detach_(). This is not supported, please use out-of-place `.detach()` instead");
         TORCH_CHECK(requires_grad_ || !input.requires_grad() || !c10::GradMode::is_enabled(),
@@ -218,10 +244,11 @@ private:
                     "the forward, or make the tensor a Parameter.");
     }
 
-    at::Tensor followed_input() const {
-        if (inputs_.empty()) return {};
+    // The input, and the same again if it is followed.
+    std::pair<Weak, at::Tensor> own_input() const {
+        if (inputs_.empty()) return {Weak(at::Tensor().getIntrusivePtr()), {}};
         const std::lock_guard held(barrier_mutex);
-        return inputs_[0]->followed;
+        return {inputs_[0]->tensor, inputs_[0]->followed};
     }
 
     void give_to_python(const at::Tensor& tensor) {
@@ -243,8 +270,11 @@ private:
         std::list<Input> dying;
         if (!inputs_.empty()) {
             const std::lock_guard held(barrier_mutex);
-            for (const auto input : std::exchange(inputs_, {}))
-                dying.splice(dying.end(), input->is_dead ? dead : inputs, input);
+            for (const auto input : std::exchange(inputs_, {})) {
+                const void* const tensor = input->tensor._unsafe_get_target();
+                dying.splice(dying.end(), input->is_dead ? dead[tensor] : inputs, input);
+                if (input->is_dead && dead[tensor].empty()) dead.erase(tensor);
+            }
         }
         if (context_ != 0) runtime->release(std::exchange(context_, 0));
         kept_.reset();
@@ -256,18 +286,26 @@ private:
     uint64_t context_ = 0;
     // As the tensor was saved.
     uint32_t version_ = 0;
-    bool has_node_ = false, requires_grad_ = false;
+    const void* node_ = nullptr;
+    bool requires_grad_ = false;
     // The tensor, unless it is a result, and then the others that stock autograd would keep alive.
     c10::SmallVector<std::list<Input>::iterator, 2> inputs_;
     std::unique_ptr<SavedVariableHooks> python_;
 };
 
+inline at::Tensor tensor_at(void* impl) {
+    using Strong = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+    return at::Tensor(Strong::reclaim_copy(static_cast<c10::TensorImpl*>(impl)));
+}
+
 inline void follow_saved(void* tensor) noexcept {
     // Until 2.10, a tensor that is being destroyed takes its Python object with it.
     auto* const impl = static_cast<c10::TensorImpl*>(tensor);
-    if (c10::raw::intrusive_ptr::use_count(impl) == 0) return;
-    using Strong = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-    Saved::follow(at::Tensor(Strong::reclaim_copy(impl)));
+    if (c10::raw::intrusive_ptr::use_count(impl) > 0) Saved::follow(tensor_at(tensor));
+}
+
+inline void replace_saved(void* tensor, void* successor) noexcept {
+    Saved::replace(tensor, tensor_at(successor));
 }
 
 inline void remember_tensor(void* tensor) noexcept {

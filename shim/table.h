@@ -244,6 +244,8 @@ struct ShimCalls {
   Status (*put_segment)(uint32_t device, PoolId pool, uint64_t address);
   // Has autograd keep a tensor itself, wherever it has saved it as an input. It needs the GIL.
   void (*follow_saved)(void *tensor);
+  // Makes `successor` the input wherever a tensor that has died was saved. It needs the GIL.
+  void (*replace_saved)(void *tensor, void *successor);
   // Takes a weak reference to a tensor, which `forget_tensor` drops.
   void (*remember_tensor)(void *tensor);
   void (*forget_tensor)(void *tensor);
@@ -411,8 +413,7 @@ struct RuntimeCalls {
   // Before an extension takes a storage's address, armed or not.
   Status (*give_address)(uint64_t context, Taker taker);
   // The tensor with this Python object may be about to get another's `.data`, or another shape.
-  // Returns null, or the saved input that it is. That is a dead tensor if this one has taken its place.
-  void *(*before_new_data)(void *python_object);
+  void (*before_new_data)(void *python_object);
   // For a dense tensor's Python object and storage, of which either may be null. An alias is a hold on
   // the storage, whose context the next three take.
   Keeping (*how_to_keep)(void *python_object, void *storage, uint64_t *context);

@@ -417,8 +417,7 @@ pub struct RuntimeCalls {
     /// Before an extension takes a storage's address, armed or not.
     pub give_address: extern "C" fn(context: u64, taker: Taker) -> Status,
     /// The tensor with this Python object may be about to get another's `.data`, or another shape.
-    /// Returns null, or the saved input that it is. That is a dead tensor if this one has taken its place.
-    pub before_new_data: extern "C" fn(python_object: *mut c_void) -> *mut c_void,
+    pub before_new_data: extern "C" fn(python_object: *mut c_void),
     /// For a dense tensor's Python object and storage, of which either may be null. An alias is a hold on
     /// the storage, whose context the next three take.
     pub how_to_keep: unsafe extern "C" fn(
@@ -554,6 +553,8 @@ pub struct ShimCalls {
     pub put_segment: unsafe extern "C" fn(device: u32, pool: PoolId, address: u64) -> Status,
     /// Has autograd keep a tensor itself, wherever it has saved it as an input. It needs the GIL.
     pub follow_saved: unsafe extern "C" fn(tensor: *mut c_void),
+    /// Makes `successor` the input wherever a tensor that has died was saved. It needs the GIL.
+    pub replace_saved: unsafe extern "C" fn(tensor: *mut c_void, successor: *mut c_void),
     /// Takes a weak reference to a tensor, which `forget_tensor` drops.
     pub remember_tensor: unsafe extern "C" fn(tensor: *mut c_void),
     pub forget_tensor: unsafe extern "C" fn(tensor: *mut c_void),

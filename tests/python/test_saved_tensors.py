@@ -398,3 +398,77 @@ def test_a_trace_through_backward_has_no_saved_tensor_as_a_constant(machine, tra
             return torch.jit.trace(gradient, example, check_trace=False)(other)
 
     machine.like_stock(job)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("kind", ["leaf", "activation", "view", "constant"])
+@pytest.mark.parametrize("times", [1, 2])
+def test_a_higher_derivative_follows_new_data(machine, kind, times):
+    def job():
+        start = machine.batch().requires_grad_()
+        x = {
+            "leaf": lambda: start,
+            "activation": lambda: start * 2,
+            "view": lambda: (start * 2)[1:],
+            "constant": machine.batch,
+        }[kind]()
+        # The twin has the same elements, and keeps its data.
+        twin = x.view_as(x) if x.requires_grad else start
+        result = (x * twin).sin().sum() + x.sin().sum() + x.sigmoid().sum()
+        for _ in range(times):
+            result = torch.autograd.grad(result, start, create_graph=True)[0].square().sum()
+        x.data = x.data / 2
+        return torch.autograd.grad(result, start)
+
+    machine.like_stock(job, moves=False)
+
+
+def changing_in_backward(change):
+    class Changing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, other):
+            ctx.save_for_backward(other)
+            return x + 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            change(*ctx.saved_tensors)
+            return gradient, None
+
+    return Changing.apply
+
+
+@pytest.mark.quick
+def test_a_higher_derivative_follows_the_data_that_a_backward_has_set(machine):
+    def job():
+        start = machine.batch().requires_grad_()
+        x = start * 2
+        result = (
+            changing_in_backward(lambda it: setattr(it, "data", it.data / 2))(start, x) + x.sin()
+        )
+        del x
+        (gradient,) = torch.autograd.grad(result.sum(), start, create_graph=True)
+        return torch.autograd.grad(gradient.sum(), start)
+
+    machine.like_stock(job, moves=False)
+
+
+@pytest.mark.quick
+def test_an_operator_sees_what_becomes_of_an_input_that_a_backward_has_put_aside(machine):
+    def job():
+        start, aside = machine.batch().requires_grad_(), []
+        x = start * 2
+        middle = x.sin()
+        middle.register_hook(lambda _: setattr(aside[0], "data", aside[0].data / 2))
+        result = changing_in_backward(aside.append)(middle, x)
+        del x
+        result.sum().backward()
+
+        x = start * 2
+        result = changing_in_backward(torch.Tensor.detach_)(x.sin(), x)
+        del x
+        with pytest.raises(RuntimeError, match="detached in-place"):
+            result.sum().backward()
+        return start.grad
+
+    machine.like_stock(job, moves=False)

@@ -180,9 +180,13 @@ extern "C" fn give_address(context: u64, taker: Taker) -> Status {
     status(|| operators::give_address(deferred::settle(context)?, taker))
 }
 
-extern "C" fn before_new_data(python_object: *mut c_void) -> *mut c_void {
-    let follow = || report_once(|| Ok(originals::follow(python_object as usize))).flatten();
-    (!process::is_forked()).then(follow).flatten().unwrap_or_default()
+extern "C" fn before_new_data(python_object: *mut c_void) {
+    if !process::is_forked() {
+        report_once(|| {
+            originals::follow(python_object as usize);
+            Ok(())
+        });
+    }
 }
 
 extern "C" fn record_stream(address: u64, stream: JobStream, stream_device: u32) -> Status {

@@ -6,7 +6,6 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::ffi::c_void;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
@@ -22,10 +21,8 @@ use crate::torch::table::Phase;
 
 /// The script's input behind the aliases that were packed in its place, which let its storage be parked.
 pub(super) struct Original {
-    /// The input's object or its successor, and the address of that.
-    object: Mutex<(Py<PyWeakrefReference>, usize)>,
-    /// The input's `_cdata`, by which the shim knows it. A weak reference keeps that address from being reused.
-    identity: usize,
+    /// The input or its successor.
+    current: Mutex<WeakTensor>,
     requires_grad: bool,
     /// The object, once the script could tell it from a new one.
     pub followed: OnceLock<Py<PyAny>>,
@@ -51,10 +48,31 @@ thread_local! {
     static UNPACKED: RefCell<Option<Unpacks>> = const { RefCell::new(None) };
 }
 
-fn refer_to(tensor: &Bound<'_, PyAny>) -> PyResult<(Py<PyWeakrefReference>, usize)> {
-    // Without a callback, Python would hand the script this very reference.
-    let reference = PyWeakrefReference::new_with(tensor, tensor.py().get_type::<PyBool>())?;
-    Ok((reference.unbind(), tensor.as_ptr().addr()))
+/// Weak references to a tensor's object, and to its `_cdata`, by whose address the shim knows it.
+struct WeakTensor {
+    object: Py<PyWeakrefReference>,
+    address: usize,
+    cdata: usize,
+}
+
+impl WeakTensor {
+    fn new(tensor: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let py = tensor.py();
+        // Without a callback, Python would hand the script this very reference.
+        let object = PyWeakrefReference::new_with(tensor, py.get_type::<PyBool>())?.unbind();
+        let cdata: usize =
+            api().directly_on(tensor, || tensor.getattr(intern!(py, "_cdata"))?.extract())?;
+        // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
+        unsafe { (shim::calls().remember_tensor)(cdata as _) };
+        Ok(Self { object, address: tensor.as_ptr().addr(), cdata })
+    }
+}
+
+impl Drop for WeakTensor {
+    fn drop(&mut self) {
+        // SAFETY: this is the reference that `new` took.
+        unsafe { (shim::calls().forget_tensor)(self.cdata as _) };
+    }
 }
 
 fn requires_grad(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
@@ -76,13 +94,8 @@ impl Original {
         if let Some(original) = Self::find(tensor) {
             return Ok(original);
         }
-        let (object, requires_grad) = (Mutex::new(refer_to(tensor)?), requires_grad(tensor)?);
-        let read = || tensor.getattr(intern!(tensor.py(), "_cdata"))?.extract();
-        let identity: usize = api().directly_on(tensor, read)?;
-        // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
-        unsafe { (shim::calls().remember_tensor)(identity as _) };
-        let original =
-            Arc::new(Self { object, identity, requires_grad, followed: OnceLock::new() });
+        let (current, requires_grad) = (WeakTensor::new(tensor)?.into(), requires_grad(tensor)?);
+        let original = Arc::new(Self { current, requires_grad, followed: OnceLock::new() });
         original.register(tensor);
         Ok(original)
     }
@@ -104,7 +117,7 @@ impl Original {
 
     /// The input or its successor, if one is alive.
     fn object<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyAny>> {
-        self.object.lock().0.bind(py).upgrade()
+        self.current.lock().object.bind(py).upgrade()
     }
 
     /// As `object`, but if none is alive then `new` becomes the successor.
@@ -112,9 +125,12 @@ impl Original {
         if let Some(object) = self.object(new.py()) {
             return Ok(object);
         }
-        let successor = refer_to(&new)?;
-        let (_, address) = std::mem::replace(&mut *self.object.lock(), successor);
-        self.unregister(address);
+        let successor = WeakTensor::new(&new)?;
+        let cdata = successor.cdata;
+        let dead = std::mem::replace(&mut *self.current.lock(), successor);
+        // SAFETY: the first is only compared, the second is alive, and we hold the GIL.
+        unsafe { (shim::calls().replace_saved)(dead.cdata as _, cdata as _) };
+        self.unregister(dead.address);
         self.register(&new);
         Ok(new)
     }
@@ -124,18 +140,18 @@ impl Original {
         Ok(requires_grad(object)? != self.requires_grad)
     }
 
-    /// Keeps the object itself from now on. False if it has died.
-    pub fn follow(&self, py: Python<'_>) -> bool {
-        self.object(py).map(|object| self.followed.get_or_init(|| object.unbind())).is_some()
+    /// Keeps the object itself from now on.
+    pub fn follow(&self, py: Python<'_>) {
+        if let Some(object) = self.object(py) {
+            self.followed.get_or_init(|| object.unbind());
+        }
     }
 }
 
 impl Drop for Original {
     fn drop(&mut self) {
-        let address = self.object.get_mut().1;
+        let address = self.current.get_mut().address;
         self.unregister(address);
-        // SAFETY: this is the reference that `of` took.
-        unsafe { (shim::calls().forget_tensor)(self.identity as _) };
     }
 }
 
@@ -147,11 +163,10 @@ pub(super) fn unfollowed(py: Python<'_>) -> Vec<Bound<'_, PyAny>> {
 }
 
 /// Called before the object at `address` gets other `.data` or another shape, so that backward sees that.
-/// Returns the `_cdata` of the saved input that it is or succeeds.
-pub(super) fn follow(address: usize) -> Option<*mut c_void> {
-    let original = original_at(address)?;
+pub(super) fn follow(address: usize) {
+    let Some(original) = original_at(address) else { return };
     // An operator that changes a shape has released the GIL.
-    with_gil(|py| original.follow(py).then_some(original.identity as _))?
+    with_gil(|py| original.follow(py));
 }
 
 /// Whether a custom `Function` is asking for its saved tensors, in its backward.
