@@ -315,6 +315,31 @@ def test_a_function_finds_the_attributes_of_what_it_saved(machine):
     machine.like_stock(job)
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("make", [torch.nn.Parameter, torch.clone])
+def test_a_function_finds_the_weight_behind_a_view_that_it_saved(machine, make):
+    class Accumulating(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, transposed):
+            ctx.save_for_backward(x, transposed)
+            return x @ transposed
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, transposed = ctx.saved_tensors
+            transposed._base.total.addmm_(gradient.t(), x)
+            return gradient @ transposed.t(), None
+
+    def job():
+        model, weight = machine.mlp(), make(torch.randn(WIDTH, WIDTH, device=machine.device))
+        weight.total = torch.zeros_like(weight)
+        model(Accumulating.apply(model[:2](machine.batch()), weight.t())).sum().backward()
+        return weight.total
+
+    machine.like_stock(job)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="PyTorch does not show what was packed")
 def test_hooks_on_one_saved_tensor(machine):
     def job():
         model = machine.mlp()

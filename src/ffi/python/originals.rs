@@ -9,7 +9,6 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyTuple, PyWeakrefReference};
 use rustc_hash::FxHashMap;
@@ -31,17 +30,18 @@ pub(super) struct Original {
 /// The originals, by the address of their object.
 static ORIGINALS: Mutex<Option<FxHashMap<usize, Weak<Original>>>> = Mutex::new(None);
 
-/// What a custom backward is to get for a tensor that has been unpacked.
-pub(super) enum Unpacked {
-    /// The new tensor that autograd makes.
+/// Which object a custom backward is to get for a saved tensor.
+#[derive(Clone)]
+pub(super) enum Identity {
+    /// The new one that autograd makes, as it does in stock for a node's own result.
     New,
-    /// The tensor itself.
-    Itself,
-    /// This input, or a successor.
+    /// The one that was kept, which is the script's own.
+    Kept,
+    /// This input or its successor, of which an alias was kept.
     Input(Arc<Original>),
 }
 
-type Unpacks = VecDeque<(Py<PyAny>, Unpacked)>;
+type Unpacks = VecDeque<(Py<PyAny>, Identity)>;
 
 thread_local! {
     /// While a custom `Function` asks for its saved tensors, what each unpack has given.
@@ -60,8 +60,7 @@ impl WeakTensor {
         let py = tensor.py();
         // Without a callback, Python would hand the script this very reference.
         let object = PyWeakrefReference::new_with(tensor, py.get_type::<PyBool>())?.unbind();
-        let cdata: usize =
-            api().directly_on(tensor, || tensor.getattr(intern!(py, "_cdata"))?.extract())?;
+        let cdata = api().cdata(tensor)?;
         // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
         unsafe { (shim::calls().remember_tensor)(cdata as _) };
         Ok(Self { object, address: tensor.as_ptr().addr(), cdata })
@@ -73,10 +72,6 @@ impl Drop for WeakTensor {
         // SAFETY: this is the reference that `new` took.
         unsafe { (shim::calls().forget_tensor)(self.cdata as _) };
     }
-}
-
-fn requires_grad(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-    api().directly_on(tensor, || tensor.getattr(intern!(tensor.py(), "requires_grad"))?.is_truthy())
 }
 
 /// The original whose object has this address, or had it when it died.
@@ -94,7 +89,8 @@ impl Original {
         if let Some(original) = Self::find(tensor) {
             return Ok(original);
         }
-        let (current, requires_grad) = (WeakTensor::new(tensor)?.into(), requires_grad(tensor)?);
+        let current = WeakTensor::new(tensor)?.into();
+        let requires_grad = api().requires_grad(tensor)?;
         let original = Arc::new(Self { current, requires_grad, followed: OnceLock::new() });
         original.register(tensor);
         Ok(original)
@@ -137,7 +133,7 @@ impl Original {
 
     /// Whether its `object` has begun or ceased to require a gradient.
     pub fn has_changed(&self, object: &Bound<'_, PyAny>) -> PyResult<bool> {
-        Ok(requires_grad(object)? != self.requires_grad)
+        Ok(api().requires_grad(object)? != self.requires_grad)
     }
 
     /// Keeps the object itself from now on.
@@ -174,10 +170,10 @@ pub(super) fn is_for_a_backward() -> bool {
     UNPACKED.with_borrow(Option::is_some) && shim::current_phase() == Phase::Backward
 }
 
-pub(super) fn note_unpacked(tensor: &Bound<'_, PyAny>, what: Unpacked) {
+pub(super) fn note_unpacked(tensor: &Bound<'_, PyAny>, identity: Identity) {
     UNPACKED.with_borrow_mut(|all| {
         if let Some(all) = all {
-            all.push_back((tensor.clone().unbind(), what));
+            all.push_back((tensor.clone().unbind(), identity));
         }
     });
 }
@@ -192,15 +188,15 @@ pub(super) fn saved_tensors<'py>(
     let tensors = getter.call1((context,));
     let mut unpacked = UNPACKED.replace(outer).unwrap_or_default();
     let (py, tensors) = (context.py(), tensors?.cast_into::<PyTuple>()?);
-    if unpacked.iter().all(|(_, what)| matches!(what, Unpacked::New)) {
+    if unpacked.iter().all(|(_, identity)| matches!(identity, Identity::New)) {
         return Ok(tensors);
     }
     // Some were saved with no hooks, and the script's own hooks may have unpacked others of ours.
     let own = |tensor: Bound<'py, PyAny>| {
         let is_it = |(it, _): &(Py<PyAny>, _)| api().is_same_view(it.bind(py), &tensor);
         match unpacked.iter().position(is_it).and_then(|place| unpacked.remove(place)) {
-            Some((itself, Unpacked::Itself)) => Ok(itself.into_bound(py)),
-            Some((_, Unpacked::Input(original))) => original.object_or(tensor),
+            Some((kept, Identity::Kept)) => Ok(kept.into_bound(py)),
+            Some((_, Identity::Input(original))) => original.object_or(tensor),
             _ => Ok(tensor),
         }
     };

@@ -9,9 +9,9 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::guards::{guarded, report_once};
-use super::originals::{self, Original, Unpacked};
+use super::originals::{self, Identity, Original};
 use super::sites;
-use super::torch_api::{api, detach, version};
+use super::torch_api::{api, detach, has_attributes, version};
 use crate::torch::process::{self, Device};
 use crate::torch::table::Saver;
 use crate::torch::{claims, compiled, shim};
@@ -31,10 +31,8 @@ pub(super) struct Packed {
     /// The tensor, or an alias of it. While the storage is parked that has no data, so nobody else
     /// may ever see it.
     kept: Py<PyAny>,
-    is_alias: bool,
-    /// The script's input behind an alias. Of a node's own result, autograd keeps only the content.
-    original: Option<Arc<Original>>,
-    /// The tensor that the original is a view of, which that would keep alive.
+    identity: Identity,
+    /// The tensor that an input is a view of, which that would keep alive.
     _base: Option<Arc<Original>>,
     version: u64,
     hold: Option<(&'static Device, ObjectId)>,
@@ -66,57 +64,50 @@ impl Drop for Packed {
 
 /// Keeps a tensor as autograd would, without the policy hearing of it.
 fn hold(tensor: &Bound<'_, PyAny>, is_result: bool) -> PyResult<Packed> {
-    let (api, version, repacked) = (api(), version(tensor)?, OnceLock::new());
-    let is_tensor = tensor.get_type().is(&api.tensor_type);
-    if !is_result && needs_no_alias(tensor, is_tensor)? {
-        let kept = tensor.clone().unbind();
-        return Ok(Packed {
-            kept,
-            is_alias: false,
-            original: None,
-            _base: None,
-            version,
-            hold: None,
-            is_of_a_graph: false,
-            repacked,
-        });
-    }
-    let original_of =
-        |it: &Bound<'_, PyAny>| (!is_result && !it.is_none()).then(|| Original::of(it));
-    let (alias, original) = (detach(tensor)?, original_of(tensor).transpose()?);
-    let _base = original_of(&tensor.getattr(intern!(tensor.py(), "_base"))?).transpose()?;
+    let (api, version) = (api(), version(tensor)?);
+    let packed = |kept: Bound<'_, PyAny>, identity, _base, hold| Packed {
+        kept: kept.unbind(),
+        identity,
+        _base,
+        version,
+        hold,
+        is_of_a_graph: false,
+        repacked: OnceLock::new(),
+    };
+    // A result would keep its own node alive, so of that autograd too keeps only the content.
+    let (identity, base) = if is_result {
+        (Identity::New, None)
+    } else {
+        let base = Some(tensor.getattr(intern!(tensor.py(), "_base"))?).filter(|it| !it.is_none());
+        if needs_no_alias(tensor, base.as_ref())? {
+            return Ok(packed(tensor.clone(), Identity::Kept, None, None));
+        }
+        (Identity::Input(Original::of(tensor)?), base.as_ref().map(Original::of).transpose()?)
+    };
+    let alias = detach(tensor)?;
     // SAFETY: the object is alive. A dispatch mode may have kept it.
     let is_private = unsafe { pyo3::ffi::Py_REFCNT(alias.as_ptr()) } == 1;
-    let is_plain = is_tensor && is_private;
+    let is_plain = is_private && tensor.get_type().is(&api.tensor_type);
     let hold = is_plain.then(|| api.storage(&alias).and_then(claims::movable)).flatten();
     if let Some((device, id)) = hold {
         device.storages.lock().hold(id);
         // SAFETY: the object is alive. It refers to no other, and `gc.get_objects` must not find it.
         unsafe { pyo3::ffi::PyObject_GC_UnTrack(alias.as_ptr().cast()) };
     }
-    Ok(Packed {
-        kept: alias.unbind(),
-        is_alias: true,
-        original,
-        _base,
-        version,
-        hold,
-        is_of_a_graph: false,
-        repacked,
-    })
+    Ok(packed(alias, identity, base, hold))
 }
 
-/// Whether to keep an input itself: a parameter, a constant that can't move, or one with attributes of the
-/// script's. A result would keep its own node alive.
-fn needs_no_alias(tensor: &Bound<'_, PyAny>, is_tensor: bool) -> PyResult<bool> {
-    let (py, api) = (tensor.py(), api());
-    // `isinstance` would run Python code, for subclasses that pose as parameters.
-    let is_parameter = !is_tensor && tensor.get_type().is_subclass(api.parameter_type.bind(py))?;
-    if is_parameter || tensor.getattr(intern!(py, "__dict__"))?.is_truthy()? {
-        return Ok(true);
+/// Whether to keep an input itself, since an alias would not let it be parked: a parameter or a tensor with
+/// attributes of the script's, a view of either, or a constant that can't move.
+fn needs_no_alias(tensor: &Bound<'_, PyAny>, base: Option<&Bound<'_, PyAny>>) -> PyResult<bool> {
+    let api = api();
+    for it in std::iter::once(tensor).chain(base) {
+        if api.is_parameter(it)? || has_attributes(it)? {
+            return Ok(true);
+        }
     }
     let stays = api.storage(tensor).is_some_and(|storage| claims::movable(storage).is_none());
-    Ok(stays && !tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?)
+    Ok(stays && !api.requires_grad(tensor)?)
 }
 
 /// The site of what is being saved, and whether a rule keeps it in fast memory or out of it.
@@ -172,19 +163,23 @@ pub(super) fn unpack_as_it_is<'py>(packed: &Bound<'py, Packed>) -> PyResult<Boun
 }
 
 fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<Bound<'py, PyAny>> {
-    let (py, api, Packed { kept, is_alias, original, hold, repacked, .. }) =
+    let (py, api, Packed { kept, identity, hold, repacked, .. }) =
         (packed.py(), api(), packed.get());
     if let Some((repacked, undo)) = repacked.get() {
         return undo.bind(py).call1((repacked,));
     }
     // With `create_graph`, backward may save it again.
-    if let Some(original) = original.as_ref().filter(|_| originals::is_for_a_backward())
+    if let Identity::Input(original) = identity
+        && originals::is_for_a_backward()
         && shim::current_saver() != Saver::Nobody
     {
         original.follow(py);
     }
-    let own =
-        if *is_alias { original.as_ref().and_then(|it| it.followed.get()) } else { Some(kept) };
+    let own = match identity {
+        Identity::New => None,
+        Identity::Kept => Some(kept),
+        Identity::Input(original) => original.followed.get(),
+    };
     let (kept, hold) = (own.unwrap_or(kept).bind(py), hold.filter(|_| own.is_none()));
     api.directly_on(kept, || {
         // Hooks switch autograd's own check off.
@@ -200,14 +195,13 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
                 guarded(|| device.unpack(id, device.current_stream()?))?;
             }
         }
-        // A graph's code cares for no object's identity, and a checkpoint gives new objects in stock too.
-        let input = original.clone().filter(|_| is_unchanged && !packed.get().is_of_a_graph);
-        let what = if own.is_some() {
-            Unpacked::Itself
-        } else {
-            input.map_or(Unpacked::New, Unpacked::Input)
+        let identity = match own {
+            Some(_) => Identity::Kept,
+            // A graph's code cares for no object's identity, and a checkpoint gives new objects in stock too.
+            None if packed.get().is_of_a_graph || !is_unchanged => Identity::New,
+            None => identity.clone(),
         };
-        originals::note_unpacked(&tensor, what);
+        originals::note_unpacked(&tensor, identity);
         Ok(tensor)
     })
 }

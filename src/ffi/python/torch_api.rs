@@ -9,8 +9,8 @@ use crate::torch::storage::Storage;
 
 pub(super) struct Api {
     pub tensor_type: Py<PyAny>,
-    pub parameter_type: Py<PyAny>,
     pub set_flush_denormal: Py<PyAny>,
+    parameter_type: Py<PyAny>,
     storage_type: Py<PyAny>,
     storage_address: Py<PyAny>,
     disable_torch_function: Py<PyAny>,
@@ -24,8 +24,8 @@ pub(super) fn load(py: Python<'_>) -> PyResult<()> {
     let private = |name| torch.getattr("_C")?.getattr(name).map(Bound::unbind);
     let api = Api {
         tensor_type: torch.getattr("Tensor")?.unbind(),
-        parameter_type: torch.getattr("nn")?.getattr("Parameter")?.unbind(),
         set_flush_denormal: torch.getattr("set_flush_denormal")?.unbind(),
+        parameter_type: torch.getattr("nn")?.getattr("Parameter")?.unbind(),
         storage_type: torch.getattr("UntypedStorage")?.unbind(),
         storage_address: private("_storage_address")?,
         disable_torch_function: private("DisableTorchFunction")?,
@@ -48,9 +48,25 @@ impl Api {
         if !kind.is(&self.tensor_type) && !kind.is(&self.parameter_type) {
             return None;
         }
-        let read = || tensor.getattr(intern!(tensor.py(), "_cdata"))?.extract();
         // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
-        unsafe { Storage::of(self.directly_on(tensor, read).ok()?) }
+        unsafe { Storage::of(self.cdata(tensor).ok()?) }
+    }
+
+    /// The address of a tensor in C++, by which the shim knows it.
+    pub fn cdata(&self, tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
+        self.directly_on(tensor, || tensor.getattr(intern!(tensor.py(), "_cdata"))?.extract())
+    }
+
+    pub fn requires_grad(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let name = intern!(tensor.py(), "requires_grad");
+        self.directly_on(tensor, || tensor.getattr(name)?.is_truthy())
+    }
+
+    /// Whether it is a `Parameter`. `isinstance` would run Python code, for subclasses that pose as one.
+    pub fn is_parameter(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let kind = tensor.get_type();
+        Ok(!kind.is(&self.tensor_type)
+            && kind.is_subclass(self.parameter_type.bind(tensor.py()))?)
     }
 
     /// The storage of any object that has one: a storage itself, or a tensor of any class.
@@ -103,6 +119,11 @@ impl Api {
 
 pub(super) fn version(tensor: &Bound<'_, PyAny>) -> PyResult<u64> {
     tensor.getattr(intern!(tensor.py(), "_version"))?.extract()
+}
+
+/// Whether the script has given it any attribute.
+pub(super) fn has_attributes(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+    tensor.getattr(intern!(tensor.py(), "__dict__"))?.is_truthy()
 }
 
 pub(super) fn detach<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {

@@ -10,12 +10,11 @@ use std::sync::OnceLock;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::ffi::{self, PyObject, destructor};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
 use super::originals::{self, Original};
-use super::torch_api::api;
+use super::torch_api::{api, has_attributes};
 use crate::torch::{process, shim};
 
 // The places of two slots in a type, in words. Python's limited API can read them, but not write them.
@@ -48,7 +47,7 @@ fn find_tensor_word(py: Python<'_>) -> PyResult<usize> {
         let options = [("device", "meta")].into_py_dict(py)?;
         py.import("torch")?.call_method("empty", (0,), Some(&options))
     })?;
-    let address: usize = api().directly(py, || sample.getattr("_cdata")?.extract())?;
+    let address = api().cdata(&sample)?;
     let size: usize = sample.get_type().getattr("__basicsize__")?.extract()?;
     // SAFETY: the object is alive, and has that size.
     let holds_it = |&at: &usize| unsafe { *sample.as_ptr().cast::<usize>().add(at) } == address;
@@ -107,7 +106,7 @@ impl Watch {
     unsafe fn may_be_missed(&self, object: *mut PyObject) -> bool {
         // SAFETY: the offset is that of its type. The dictionary is a new reference, or null on failure.
         unsafe {
-            let has_attributes = || {
+            let has_any_attribute = || {
                 // This may make the dictionary, and a collection must not meet an object that is dying.
                 let collects = ffi::PyGC_Disable() != 0;
                 let attributes = ffi::PyObject_GenericGetDict(object, std::ptr::null_mut());
@@ -122,7 +121,7 @@ impl Watch {
                 && can_spare()
                 && (*object.byte_offset(self.weak_list).cast::<usize>() != 0
                     || (shim::calls().has_gradient)(self.tensor_in(object))
-                    || (process::is_watching() && has_attributes()))
+                    || (process::is_watching() && has_any_attribute()))
         }
     }
 
@@ -130,14 +129,13 @@ impl Watch {
     fn spare(&self, tensor: &Bound<'_, PyAny>, minds_references: bool) -> PyResult<()> {
         let py = tensor.py();
         let references: usize = self.count_references.call1(py, (tensor,))?.extract(py)?;
-        let has_attributes = || tensor.getattr(intern!(py, "__dict__"))?.is_truthy();
         let original = Original::find(tensor);
         // SAFETY: it is a tensor's object, which is alive, and we hold the GIL.
         unsafe {
             let address = self.tensor_in(tensor.as_ptr());
             if (minds_references && references > original.iter().len())
                 || (shim::calls().has_gradient)(address)
-                || has_attributes()?
+                || has_attributes(tensor)?
                 || original.map_or(Ok(false), |it| it.has_changed(tensor))?
             {
                 (shim::calls().follow_saved)(address);
