@@ -5,6 +5,7 @@
 mod lifetimes;
 pub(crate) mod perfetto;
 mod places;
+mod recent;
 mod sites;
 mod window;
 
@@ -12,9 +13,9 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::Bytes;
 use crate::stats::curve::Curve;
 use crate::trace::{Action, Refusal, Trace};
+use crate::{Bytes, Recent};
 use lifetimes::Lifetimes;
 use places::{Cause, Class, Places};
 use sites::{Site, Sites};
@@ -44,6 +45,7 @@ pub(crate) struct Analysis<'a> {
     step_count: usize,
     /// The latest steps, at most `MOST_STEPS`.
     steps: Vec<Step>,
+    recent: Option<Recent>,
     window: Window,
     sites: Vec<Site>,
     sites_left_out: usize,
@@ -144,6 +146,7 @@ impl<'a> Analysis<'a> {
         let mut painter = Painter::new(&timeline);
         let (mut moves, mut of_step, mut peak_by_kind) = <(Moves, Moves, _)>::default();
         let (mut steps, mut step_count) = (Vec::new(), 0);
+        let mut last_in_host = None;
         for (index, event) in trace.events.iter().enumerate() {
             painter.advance(index, &places);
             let moved = places.apply(index);
@@ -152,6 +155,9 @@ impl<'a> Analysis<'a> {
             if let Some(moved) = moved {
                 moves.entry(moved.cause).or_default().add(moved.size);
                 of_step.entry(moved.cause).or_default().add(moved.size);
+                if recent::IN_HOST.contains(&moved.cause) {
+                    last_in_host = Some(step_count as u64 + 1);
+                }
             }
             if index == timeline.peak {
                 peak_by_kind = places.by_class();
@@ -167,6 +173,7 @@ impl<'a> Analysis<'a> {
         let has_accesses = has(|action| matches!(action, Action::Save(_) | Action::Use { .. }));
         let has_bound_state = has(|action| matches!(action, Action::Bind(..) | Action::Enlist));
         let window = painter.finish(&places.classes, &sites);
+        let recent = recent::of(trace, &steps, last_in_host, &sites);
         let (sites, sites_left_out) = sites.largest();
         Self {
             format: trace.format,
@@ -191,6 +198,7 @@ impl<'a> Analysis<'a> {
             moves,
             step_count,
             steps,
+            recent,
             window,
             sites,
             sites_left_out,

@@ -86,6 +86,14 @@ impl Sites {
         }
     }
 
+    /// The names of the few rows that were worked on most in host memory.
+    pub fn most_in_host(&self) -> Vec<String> {
+        let in_host = |row: &Site| row.bytes_spilled.max(row.bytes_across_link);
+        let mut rows: Vec<_> = self.rows.iter().filter(|row| in_host(row) > 0).collect();
+        rows.sort_by_key(|row| Reverse(in_host(row)));
+        rows.iter().take(3).map(|row| row.name.clone()).filter(|it| !it.is_empty()).collect()
+    }
+
     /// The rows that hold the most at the peak, and the number of the others.
     pub fn largest(mut self) -> (Vec<Site>, usize) {
         let left_out = self.rows.len().saturating_sub(MOST_SITES);

@@ -7,17 +7,14 @@ use std::time::Instant;
 
 use super::crossing::Crossings;
 use super::{Counts, Runtime, State};
-use crate::stats::recent::SETTLED;
+use crate::stats::recent::{Figures, MOST_ROUNDS, Progress, SETTLED, keeps_crossing, recent_among};
 use crate::{Bytes, Recent};
 
-const KEPT: usize = 10;
 /// The passes after which a job with no steps counts as settled. Each may be one batch of a first step.
 const SETTLED_WITHOUT_STEPS: u64 = 16;
 /// The round from which spills are warned of, unless rounds are slow. The policy may learn until then.
 const WARNED: u64 = 6;
 const SLOW_SECONDS: f64 = 10.0;
-/// Work in host memory is not reported unless it exceeds the budget divided by this.
-const TRIFLE: u64 = 256;
 /// A job's remaps are taken not to repeat once this many rounds in a row have each made so many. Those
 /// that do repeat end soon after the plan has settled.
 const REMAPPING_ROUNDS: usize = 8;
@@ -28,25 +25,6 @@ const MANY_REMAPS: u64 = 4;
 pub(crate) enum Notice {
     Settled(String),
     Warning(String),
-}
-
-#[derive(Clone, Copy, Default, derive_more::Add, derive_more::Sub, derive_more::Sum)]
-struct Figures {
-    seconds: f64,
-    stalled: f64,
-    rebuilding: f64,
-    moved: Bytes,
-    recomputed: Bytes,
-    tiled: Bytes,
-    spilled: Bytes,
-    across_link: Bytes,
-    remaps: u64,
-}
-
-impl Figures {
-    fn in_host(&self) -> Bytes {
-        self.across_link.max(self.spilled)
-    }
 }
 
 struct Round {
@@ -104,7 +82,11 @@ impl Rounds {
     }
 
     fn recent(&self) -> impl Iterator<Item = &Round> + Clone {
-        self.latest.iter().rev().take(self.count as usize / 2)
+        self.latest.iter().rev().take(recent_among(self.count))
+    }
+
+    fn recent_figures(&self) -> impl Iterator<Item = Figures> + Clone {
+        self.recent().map(|round| round.figures)
     }
 
     pub fn recent_crossings(&self) -> impl Iterator<Item = &Crossings> + Clone {
@@ -153,7 +135,7 @@ impl State {
         }
         let (before, first_pass) =
             std::mem::replace(&mut rounds.before, (totals, self.pass.number));
-        if rounds.latest.len() == KEPT {
+        if rounds.latest.len() == MOST_ROUNDS {
             rounds.latest.pop_front();
         }
         let needed = std::mem::take(needed_in_round);
@@ -175,11 +157,8 @@ impl State {
         self.rounds.count >= if may_be_batches { SETTLED_WITHOUT_STEPS } else { SETTLED }
     }
 
-    /// Whether work in host memory goes on, and is no accident of one round.
     fn keeps_crossing(&self) -> bool {
-        let crosses = |round: &&Round| round.figures.in_host() > self.fast.capacity() / TRIFLE;
-        let recent = self.rounds.recent();
-        recent.clone().filter(crosses).count() >= recent.count().clamp(1, 2)
+        keeps_crossing(self.rounds.recent_figures(), self.fast.capacity())
     }
 
     fn look_for_news(&mut self) {
@@ -204,39 +183,17 @@ impl State {
     }
 
     pub(super) fn recent(&self) -> Option<Recent> {
-        let rounds = self.rounds.recent();
-        let bytes_needed = rounds.clone().map(|round| round.needed).max()?;
-        let (count, sum) =
-            (rounds.clone().count() as u64, rounds.clone().map(|it| it.figures).sum());
-        let Figures {
-            seconds,
-            stalled,
-            rebuilding,
-            moved,
-            recomputed,
-            tiled,
-            spilled,
-            across_link,
-            ..
-        } = sum;
-        let has_since = (self.totals() - self.rounds.before.0).in_host() > Bytes::ZERO;
-        Some(Recent {
+        let rounds = &self.rounds;
+        let needed = rounds.recent().map(|round| round.needed).max()?;
+        let has_since = (self.totals() - rounds.before.0).in_host() > Bytes::ZERO;
+        let progress = Progress {
             round: if self.counts.steps > 0 { "step" } else { "pass" },
-            first: self.rounds.number + 1 - count,
-            last: self.rounds.number,
-            is_settled: self.rounds.count >= SETTLED,
-            seconds: seconds / count as f64,
-            stall_seconds: stalled / count as f64,
-            rebuild_seconds: rebuilding / count as f64,
-            bytes_moved: moved / count,
-            bytes_recomputed: recomputed / count,
-            bytes_tiled: tiled / count,
-            bytes_spilled: spilled / count,
-            bytes_across_link: across_link / count,
-            bytes_needed,
-            last_in_host: has_since.then_some(self.rounds.number + 1).or(self.rounds.last_in_host),
-            crossing: self.keeps_crossing().then(|| self.explain()),
-        })
+            last: rounds.number,
+            count: rounds.count,
+            last_in_host: has_since.then_some(rounds.number + 1).or(rounds.last_in_host),
+        };
+        let crossing = self.keeps_crossing().then(|| self.explain());
+        Some(Recent::new(progress, rounds.recent_figures(), needed, crossing))
     }
 }
 

@@ -9,6 +9,54 @@ use crate::Bytes;
 
 /// A plan has settled by this round.
 pub(crate) const SETTLED: u64 = 5;
+/// The most rounds that count as recent.
+pub(crate) const MOST_ROUNDS: usize = 10;
+/// Work in host memory is not reported unless it exceeds the budget divided by this.
+const TRIFLE: u64 = 256;
+
+/// What a job has done in one round, or since it began.
+#[derive(Clone, Copy, Default, derive_more::Add, derive_more::Sub, derive_more::Sum)]
+pub(crate) struct Figures {
+    pub seconds: f64,
+    pub stalled: f64,
+    pub rebuilding: f64,
+    pub moved: Bytes,
+    pub recomputed: Bytes,
+    pub tiled: Bytes,
+    pub spilled: Bytes,
+    pub across_link: Bytes,
+    pub remaps: u64,
+}
+
+impl Figures {
+    pub fn in_host(&self) -> Bytes {
+        self.across_link.max(self.spilled)
+    }
+}
+
+/// How far a job has come, whether it is running or was read from a trace.
+pub(crate) struct Progress {
+    /// `step` or `pass`.
+    pub round: &'static str,
+    /// The number of the latest round, and how many rounds have ended under the present settings.
+    pub last: u64,
+    pub count: u64,
+    pub last_in_host: Option<u64>,
+}
+
+/// How many of `count` rounds are recent.
+pub(crate) fn recent_among(count: u64) -> usize {
+    (count as usize / 2).min(MOST_ROUNDS)
+}
+
+/// Whether work in host memory goes on in the recent rounds, and is no accident of one.
+pub(crate) fn keeps_crossing(
+    recent: impl Iterator<Item = Figures> + Clone,
+    capacity: Bytes,
+) -> bool {
+    let crossing = recent.clone().filter(|it| it.in_host() > capacity / TRIFLE);
+    crossing.count() >= recent.count().clamp(1, 2)
+}
 
 /// The means of the later half of the job's rounds, ten at most. A round is a step or, in a job that
 /// marks none, a pass.
@@ -27,7 +75,7 @@ pub struct Recent {
     pub seconds: f64,
     /// Of that, the job's waits for copies.
     pub stall_seconds: f64,
-    /// Of that, an estimate for computing dropped objects again.
+    /// Of that, an estimate for computing dropped objects again. A trace has none, and gives NaN.
     pub rebuild_seconds: f64,
     /// The bytes copied in a round, in both directions.
     pub bytes_moved: Bytes,
@@ -43,6 +91,8 @@ pub struct Recent {
     pub bytes_needed: Bytes,
     /// The number of the latest round that worked in host memory. It is past `last` for work since then.
     pub last_in_host: Option<u64>,
+    /// The same in words, as the end of a sentence.
+    pub when_in_host: Option<String>,
     /// Why the job goes on working in host memory, if it does.
     pub crossing: Option<Crossing>,
 }
@@ -55,7 +105,7 @@ pub struct Crossing {
     pub tensors: Vec<String>,
     /// The source line that did most of it.
     pub line: Option<String>,
-    /// Why they are there.
+    /// Why they are there. A trace does not tell, so there this and the cure are empty.
     pub cause: String,
     /// What the user can do about that.
     pub cure: String,
@@ -164,6 +214,40 @@ impl Display for Crossing {
 }
 
 impl Recent {
+    /// From the figures of the recent rounds, of which there is at least one.
+    pub(crate) fn new(
+        Progress { round, last, count, last_in_host }: Progress,
+        recent: impl Iterator<Item = Figures> + Clone,
+        bytes_needed: Bytes,
+        crossing: Option<Crossing>,
+    ) -> Self {
+        let (rounds, sum) = (recent.clone().count() as u64, recent.sum::<Figures>());
+        let first = last + 1 - rounds;
+        let when = |number| match number {
+            _ if number > last => format!("most recently after the last {round}"),
+            _ if number >= first.min(SETTLED) => format!("most recently in {round} {number}"),
+            _ => "only while it started".into(),
+        };
+        Self {
+            round,
+            first,
+            last,
+            is_settled: count >= SETTLED,
+            seconds: sum.seconds / rounds as f64,
+            stall_seconds: sum.stalled / rounds as f64,
+            rebuild_seconds: sum.rebuilding / rounds as f64,
+            bytes_moved: sum.moved / rounds,
+            bytes_recomputed: sum.recomputed / rounds,
+            bytes_tiled: sum.tiled / rounds,
+            bytes_spilled: sum.spilled / rounds,
+            bytes_across_link: sum.across_link / rounds,
+            bytes_needed,
+            last_in_host,
+            when_in_host: last_in_host.map(when),
+            crossing,
+        }
+    }
+
     /// The line for a job that has settled.
     pub(crate) fn describe(&self) -> String {
         let Self { round, last, bytes_needed, .. } = self;
@@ -195,19 +279,6 @@ impl Recent {
     pub(crate) fn warning(&self) -> Option<String> {
         let (round, bytes, crossing) = (self.round, self.in_host(), self.crossing.as_ref()?);
         Some(format!("each {round} works on {bytes} in host memory, which is slow. {crossing}"))
-    }
-
-    /// When the job last worked in host memory, as the end of a sentence.
-    pub(crate) fn when_in_host(&self) -> String {
-        match (self.last_in_host, self.round) {
-            (Some(number), round) if number > self.last => {
-                format!("most recently after the last {round}")
-            }
-            (Some(number), round) if number >= self.first.min(SETTLED) => {
-                format!("most recently in {round} {number}")
-            }
-            _ => "only while it started".into(),
-        }
     }
 
     fn in_host(&self) -> Bytes {

@@ -45,8 +45,8 @@ impl Display for Stats {
         match self.recent.as_ref().and_then(Recent::warning) {
             Some(warning) => writeln!(f, "  spilled  {} in all; {warning}", self.bytes_spilled)?,
             None if self.bytes_spilled > Bytes::ZERO => {
-                let when =
-                    self.recent.as_ref().map_or("which is slow".into(), Recent::when_in_host);
+                let when = self.recent.as_ref().and_then(|it| it.when_in_host.as_deref());
+                let when = when.unwrap_or("which is slow");
                 writeln!(f, "  spilled  {} used in host memory, {when}", self.bytes_spilled)?;
             }
             None => {}

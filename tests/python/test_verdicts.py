@@ -6,7 +6,7 @@ import sys
 
 import halomem
 import pytest
-from jobs import MIB, REBUILDING, finished, halomem_run, in_child
+from jobs import COPIES_ONLY, MIB, REBUILDING, finished, halomem_run, in_child
 
 import torch
 from torch import nn
@@ -127,6 +127,24 @@ def test_a_rule_is_named_as_the_cause(heavy, report_of, tmp_path):
 def test_a_policy_that_never_evicts_is_named_as_the_cause(machine, report_of):
     report = report_of(lambda: loop(machine.mlp(), machine.batch), policy="prefer-fast")
     assert report["answer"]["verdict"] == "spilled" and "Use the policy halo" in said(report)
+
+
+@pytest.mark.parametrize("policy", ["halo", "prefer-fast"])
+@pytest.mark.parametrize("steps_after", [0, 1, 14])
+def test_a_trace_shows_the_same_recent_steps_as_its_job(machine, report_of, policy, steps_after):
+    def job():
+        model = machine.mlp()
+        loop(model, machine.batch)
+        torch.ones(2 * machine.budget, dtype=torch.uint8, device=machine.device).sum()
+        loop(model, machine.batch, steps_after)
+
+    report = report_of(job, policy=policy, config=COPIES_ONLY)
+    live, read = report["stats"]["recent"], report["trace"]["recent"]
+    assert all(read[key] == live[key] for key in ["first", "last", "is_settled", "when_in_host"])
+    for key in ["bytes_moved", "bytes_spilled"]:
+        assert read[key] == pytest.approx(live[key], rel=0.001), key
+    assert bool(read["crossing"]) == bool(live["crossing"]) == (policy == "prefer-fast")
+    assert read["when_in_host"] and read["rebuild_seconds"] is None
 
 
 def test_a_short_job_is_not_judged(machine, report_of):

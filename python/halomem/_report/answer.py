@@ -89,7 +89,8 @@ class _Job:
         if not (in_host(self.totals) or any(self.totals[key] for key in _WORK)):
             return "fit", f"{job} fit in {limit}, and nothing had to move.{peak}"
         if spilled := in_host(self.totals):
-            peak += f" It worked on {size(spilled)} in host memory{_when_in_host(recent)}."
+            when = f", {recent['when_in_host']}" if recent and recent["when_in_host"] else ""
+            peak += f" It worked on {size(spilled)} in host memory{when}."
         return "moved", f"{job} fit in {limit}, by moving, rebuilding or tiling tensors.{peak}"
 
     def cost(self) -> str:
@@ -142,10 +143,10 @@ class _Job:
         where = f"The tensors come from {'; '.join(crossing['tensors'])}." * bool(
             crossing["tensors"]
         )
-        if line := crossing.get("line"):
+        if line := crossing["line"]:
             where += f" {'They' if where else 'The tensors'} are used most at {line}."
-        cure = crossing.get("cure", f"Use a smaller batch{self.or_raise}.")
-        return [it.strip() for it in (f"{crossing.get('cause', '')} {cure}", where) if it]
+        cure = crossing["cure"] or f"Use a smaller batch{self.or_raise}."
+        return [it.strip() for it in (f"{crossing['cause']} {cure}", where) if it]
 
     def _speed_up(self) -> str:
         if self.trace:
@@ -166,16 +167,6 @@ def _rounds(recent: Data) -> str:
     name, first, last = recent["round"], recent["first"], recent["last"]
     plural = "passes" if name == "pass" else "steps"
     return f"{plural} {first:,} to {last:,}" if first < last else f"{name} {last:,}"
-
-
-def _when_in_host(recent: Data | None) -> str:
-    if not recent or (number := recent["last_in_host"]) is None:
-        return ""
-    if number > recent["last"]:
-        return f", most recently after the last {recent['round']}"
-    if number < min(recent["first"], figures.SETTLED_STEPS):
-        return ", only while it started"
-    return f", most recently in {recent['round']} {number}"
 
 
 def _share(recent: Data, key: str) -> float:
