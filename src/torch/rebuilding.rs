@@ -128,7 +128,9 @@ impl Device {
         storages.claims.entry(id).and_modify(Claim::begin_use);
         let copy = MutexGuard::unlocked(&mut storages, || {
             let original = original;
-            self.runtime.refuse_in_capture(id).and_then(|()| original.storage().copy())
+            let copy = self.runtime.refuse_in_capture(id).and_then(|()| original.storage().copy());
+            // It may last for steps, and all of a model's weights may get one, so it has to move too.
+            copy.inspect(|copy| _ = claims::claim_if_new(copy.storage(), 0, false))
         });
         storages.end_use(id, false);
         let copy = copy?;
@@ -199,17 +201,19 @@ impl Device {
     ) -> Result<Retained> {
         let stream = self.current_stream()?;
         for (&id, Input { storage, copied_on }) in offer.program.inputs.iter().zip(&offer.inputs) {
-            if let Some(other) = *copied_on {
-                self.runtime.follow(stream, other)?;
-                let copy = self.object_at(Addr(storage.storage().view().data));
-                copy.map_or(Ok(()), |copy| self.runtime.record_stream(copy, stream))?;
-                continue;
-            }
-            if claims::claimed(storage.storage()).is_none_or(|(_, now)| now != id) {
+            let claimed = claims::claimed(storage.storage()).map(|(_, id)| id);
+            if copied_on.is_none() && claimed != Some(id) {
                 return Err(Error::Object { id, problem: "was resized while a rebuild needed it" });
             }
-            in_use.push((id, storage.clone()));
-            self.borrow(id, stream)?;
+            copied_on.map_or(Ok(()), |other| self.runtime.follow(stream, other))?;
+            if let Some(id) = claimed {
+                in_use.push((id, storage.clone()));
+                self.borrow(id, stream)?;
+            }
+            if copied_on.is_some() {
+                let copy = self.object_at(Addr(storage.storage().view().data));
+                copy.map_or(Ok(()), |copy| self.runtime.record_stream(copy, stream))?;
+            }
         }
         offer.program.run(&offer.inputs.iter().map(|input| &input.storage).collect::<Vec<_>>())
     }

@@ -526,6 +526,24 @@ def test_an_input_that_changes_between_forward_and_backward(rebuilding, machine,
     rebuilding.like_stock(job)
 
 
+@pytest.mark.parametrize("ahead", [1, 3])
+def test_weights_that_change_while_a_graph_waits_leave_no_copies_in_the_way(heavy, ahead):
+    def job():
+        model = heavy.model()
+        losses = [heavy.loss(model, heavy.width) for _ in range(ahead)]
+        for _ in range(8):
+            losses.append(heavy.loss(model, heavy.width))
+            losses.pop(0).backward()
+            for weight in model.parameters():
+                weight.data.sub_(weight.grad)
+                weight.grad = None
+            halomem.step()
+        return model.state_dict()
+
+    recent = heavy.like_stock(job, config=REBUILDING)["recent"]
+    assert recent["bytes_recomputed"] > 0 and recent["bytes_across_link"] == 0
+
+
 def test_data_inside_torch_func_with_and_without_recipes_on_offer(rebuilding, machine):
     def job():
         model, results = machine.mlp(), []
