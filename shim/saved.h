@@ -80,6 +80,21 @@ inline bool is_result(const at::Tensor& tensor) {
     return node_before_saving != NodeUse() && node_use(tensor) == node_before_saving;
 }
 
+// Hooks switch autograd's own check off.
+inline void check_version(const at::Tensor& kept, uint32_t expected) {
+    const uint32_t version = kept.unsafeGetTensorImpl()->version_counter().current_version();
+    if (version == expected) return;
+    const auto node = torch::autograd::get_current_node();
+    TORCH_CHECK(false,
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation: [",
+                kept.toString(), kept.is_nested() ? "" : c10::str(" ", kept.sizes()), "]",
+                node ? ", which " + node->name() + " needs," : "", " is at version ", version,
+                "; expected version ", expected,
+                " instead. To find the operation, run under "
+                "torch.autograd.set_detect_anomaly(True).");
+}
+
 class Saved final : public SavedVariableHooks {
 public:
     ~Saved() override { let_go(); }
@@ -104,15 +119,7 @@ public:
         if (python_) return python_->call_unpack_hook();
         const auto [input, followed] = own_input();
         const at::Tensor& kept = followed.defined() ? followed : kept_;
-        // Hooks switch autograd's own check off.
-        const uint32_t version = kept.unsafeGetTensorImpl()->version_counter().current_version();
-        TORCH_CHECK(version == version_,
-                    "one of the variables needed for gradient computation has been modified by an "
-                    "inplace operation: [",
-                    kept.toString(), " ", kept.sizes(), "] is at version ", version,
-                    "; expected version ", version_,
-                    " instead. To find the operation, run under "
-                    "torch.autograd.set_detect_anomaly(True).");
+        check_version(kept, version_);
         if (!inputs_.empty()) {
             check_unchanged(input.lock());
             Unpacked::note(input._unsafe_get_target(), kept, node_, requires_grad_);
@@ -321,6 +328,10 @@ inline bool has_gradient(void* tensor) noexcept {
     if (impl == nullptr) return false;
     const auto* const meta = static_cast<torch::autograd::AutogradMeta*>(impl->autograd_meta());
     return meta != nullptr && (meta->grad_.defined() || meta->retains_grad_);
+}
+
+inline Status check_saved(void* tensor, uint32_t version) noexcept {
+    return without_exceptions([&] { check_version(tensor_at(tensor), version); });
 }
 
 inline bool packs_result() noexcept { return std::exchange(is_packing_result, false); }

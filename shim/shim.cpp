@@ -30,7 +30,7 @@ extern "C" __attribute__((visibility("default"))) const halomem::ShimCalls* halo
         copy_storage,  replay,          forget_call,     new_storage,    copy_rows,
         run_on_rows,   forget_row_call, record,          get_segment,    put_segment,
         follow_saved,  replace_saved,   remember_tensor, forget_tensor,  has_gradient,
-        packs_result,  visit_saved,
+        check_saved,   packs_result,    visit_saved,
     };
     if (version != TABLE_VERSION) return nullptr;
     halomem::runtime = runtime;

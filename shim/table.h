@@ -9,7 +9,7 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 11;
+constexpr static const uint32_t TABLE_VERSION = 12;
 
 // Deferred storages have addresses from here on, where no memory can be.
 constexpr static const uint64_t NOWHERE = 4611686018427387904;
@@ -251,6 +251,8 @@ struct ShimCalls {
   void (*forget_tensor)(void *tensor);
   // Whether a tensor has a gradient, or will retain one. False for null.
   bool (*has_gradient)(void *tensor);
+  // Fails as autograd does unless a saved tensor is at this version.
+  Status (*check_saved)(void *tensor, uint32_t version);
   // Whether our pack hook has been given a result of the node that saves it. It answers once for each.
   bool (*packs_result)();
   // Visits the Python objects of the saved inputs that autograd does not keep itself. It needs the GIL,

@@ -83,16 +83,19 @@ pub(crate) fn hides_addresses() -> bool {
 impl Status {
     pub const DONE: Self = Self { outcome: Outcome::Done, message: std::ptr::null() };
 
-    /// For a status that the shim has just returned.
-    pub fn result(self) -> Result<()> {
-        if self.outcome == Outcome::Done {
-            return Ok(());
-        }
+    /// The message of a failure, for a status that the shim has just returned.
+    pub fn failure(self) -> Option<String> {
         // SAFETY: a failure comes with a text, which lasts until this thread's next call.
-        let message = unsafe { CStr::from_ptr(self.message) }.to_string_lossy();
-        Err(match self.outcome {
-            Outcome::OutOfMemory => Error::NoRoomInPyTorch(message.into()),
-            _ => Error::backend("PyTorch", message),
-        })
+        let read = || unsafe { CStr::from_ptr(self.message) }.to_string_lossy().into_owned();
+        (self.outcome != Outcome::Done).then(read)
+    }
+
+    /// As [`failure`](Self::failure), as an error of ours.
+    pub fn result(self) -> Result<()> {
+        match (self.outcome, self.failure()) {
+            (_, None) => Ok(()),
+            (Outcome::OutOfMemory, Some(message)) => Err(Error::NoRoomInPyTorch(message)),
+            (_, Some(message)) => Err(Error::backend("PyTorch", message)),
+        }
     }
 }

@@ -6,7 +6,7 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 11;
+pub const TABLE_VERSION: u32 = 12;
 /// Deferred storages have addresses from here on, where no memory can be.
 pub const NOWHERE: u64 = 0x4000_0000_0000_0000;
 
@@ -560,6 +560,8 @@ pub struct ShimCalls {
     pub forget_tensor: unsafe extern "C" fn(tensor: *mut c_void),
     /// Whether a tensor has a gradient, or will retain one. False for null.
     pub has_gradient: unsafe extern "C" fn(tensor: *mut c_void) -> bool,
+    /// Fails as autograd does unless a saved tensor is at this version.
+    pub check_saved: unsafe extern "C" fn(tensor: *mut c_void, version: u32) -> Status,
     /// Whether our pack hook has been given a result of the node that saves it. It answers once for each.
     pub packs_result: unsafe extern "C" fn() -> bool,
     /// Visits the Python objects of the saved inputs that autograd does not keep itself. It needs the GIL,

@@ -122,6 +122,22 @@ def test_a_change_in_place_raises(machine, saved):
     assert machine.run(job)[0] is machine.stock(job) is True
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("node", ["SinBackward0", "KeepBackward"])
+def test_the_error_for_a_change_in_place_names_the_node_that_needs_the_tensor(machine, node):
+    def job():
+        x = machine.batch().requires_grad_() * 2
+        loss = (x.sin() if node == "SinBackward0" else Keep.apply(x, [], x)).sum()
+        x.add_(1)
+        with pytest.raises(RuntimeError) as caught:
+            loss.backward()
+        return type(caught.value), str(caught.value)
+
+    kind, message = machine.run(job)[0]
+    assert kind is RuntimeError and message.startswith("one of the variables needed")
+    assert f"[{machine.rows}, {WIDTH}]], which {node} needs, is at version 1" in message
+
+
 def test_a_write_that_autograd_cannot_see_is_kept(machine):
     def job():
         seen, tensor = [], machine.batch()

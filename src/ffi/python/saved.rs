@@ -34,7 +34,7 @@ pub(super) struct Packed {
     identity: Identity,
     /// The tensor that an input is a view of, which that would keep alive.
     _base: Option<Arc<Original>>,
-    version: u64,
+    version: u32,
     hold: Option<(&'static Device, ObjectId)>,
     /// Whether a compiled graph has saved it, whose backward can do with a loan.
     is_of_a_graph: bool,
@@ -182,10 +182,8 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
     };
     let (kept, hold) = (own.unwrap_or(kept).bind(py), hold.filter(|_| own.is_none()));
     api.directly_on(kept, || {
-        // Hooks switch autograd's own check off.
-        let (now, expected) = (version(kept)?, packed.get().version);
-        if is_unchanged && now != expected {
-            return Err(modified_in_place(kept, now, expected)?);
+        if is_unchanged {
+            check_version(kept, packed.get().version)?;
         }
         let tensor = if hold.is_some() { detach(kept)? } else { kept.clone() };
         if let Some((device, id)) = hold {
@@ -206,14 +204,8 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
     })
 }
 
-fn modified_in_place(alias: &Bound<'_, PyAny>, now: u64, expected: u64) -> PyResult<PyErr> {
-    let kind = alias.call_method0(intern!(alias.py(), "type"))?;
-    // A nested tensor has no shape.
-    let shape: Vec<i64> =
-        alias.getattr("shape").and_then(|shape| shape.extract()).unwrap_or_default();
-    Ok(PyRuntimeError::new_err(format!(
-        "one of the variables needed for gradient computation has been modified by an inplace \
-         operation: [{kind} {shape:?}] is at version {now}; expected version {expected} instead. \
-         To find the operation, run under torch.autograd.set_detect_anomaly(True)."
-    )))
+fn check_version(tensor: &Bound<'_, PyAny>, version: u32) -> PyResult<()> {
+    // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
+    let status = unsafe { (shim::calls().check_saved)(api().cdata(tensor)? as _, version) };
+    status.failure().map_or(Ok(()), |message| Err(PyRuntimeError::new_err(message)))
 }

@@ -117,7 +117,7 @@ impl Api {
     }
 }
 
-pub(super) fn version(tensor: &Bound<'_, PyAny>) -> PyResult<u64> {
+pub(super) fn version(tensor: &Bound<'_, PyAny>) -> PyResult<u32> {
     tensor.getattr(intern!(tensor.py(), "_version"))?.extract()
 }
 
