@@ -2,6 +2,7 @@
 
 mod common;
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use common::{Job, model, total};
@@ -254,4 +255,45 @@ fn a_forecast_leaves_out_the_stitches_that_later_steps_reuse() {
     });
     assert!(slow[1].remaps > slow[0].remaps);
     assert_eq!(slow[2].forecast.unwrap().queueing, free[2].forecast.unwrap().queueing);
+}
+
+/// Counts the saves in each pass.
+struct Counting(Arc<Mutex<Vec<usize>>>);
+
+impl Policy for Counting {
+    fn observe(&mut self, event: Event, _view: &View<'_>, _moves: &mut Vec<Move>) {
+        let saves = &mut *self.0.lock().unwrap();
+        match event {
+            Event::PassBegan => saves.push(0),
+            Event::Saved(_) => *saves.last_mut().unwrap() += 1,
+            _ => {}
+        }
+    }
+}
+
+/// The saves in each pass of a job that builds each graph before it drops the one before, unused.
+fn passes_of_unused_graphs(graphs: usize, length: usize) -> Vec<usize> {
+    let (saves, mut registry) = (Arc::new(Mutex::new(Vec::new())), Registry::default());
+    let shared = saves.clone();
+    registry.add("counting", move |_| Ok(Counting(shared.clone())));
+    let (_sim, runtime) = common::open(&Config::default().with_policy("counting"), &registry);
+    let save = |_| {
+        let id = runtime.allocate(Bytes(512), Stream::DEFAULT).unwrap().id;
+        runtime.save(id, runtime.site("layer"), Stream::DEFAULT).unwrap();
+        id
+    };
+    let mut graph = Vec::new();
+    for _ in 0..graphs {
+        let older = std::mem::replace(&mut graph, (0..length).map(save).collect());
+        older.into_iter().for_each(|id| runtime.free(id).unwrap());
+    }
+    saves.lock().unwrap().clone()
+}
+
+#[test]
+fn a_pass_of_unused_graphs_that_overlap_does_not_grow_for_ever() {
+    let passes = passes_of_unused_graphs(1000, 5);
+    assert_eq!(passes.iter().sum::<usize>(), 5000);
+    assert!(passes.iter().all(|&saves| saves < 1100), "{passes:?}");
+    assert_eq!(passes_of_unused_graphs(3, 1500), [4500]);
 }

@@ -132,7 +132,8 @@ pub enum Event {
     Freed(Object),
     /// Bound objects can be switched now. Those about to be used have been fetched.
     SwitchPoint,
-    /// A step ended or, if no object is bound, all that the pass saved has been let go.
+    /// A step ended or, if no object is bound, all that the pass saved has been let go. A pass whose
+    /// graphs always overlap is ended after some dozens of them.
     PassEnded,
     #[doc(hidden)]
     TaskDone,

@@ -8,6 +8,12 @@ use crate::policy::Event;
 use crate::trace::Action;
 use crate::{Addr, Error, ObjectId, Result, SiteId, Stream, Tier};
 
+/// A pass with no backward is cut short once it has let go of this many saved objects for each that it
+/// still has, and of this many in all. An evaluation with gradients on keeps each graph until the next
+/// is built, so nothing else would end its pass.
+const UNUSED_PER_SAVED: usize = 64;
+const FEWEST_UNUSED: usize = 1024;
+
 impl State {
     pub(super) fn record_stream(&mut self, id: ObjectId, stream: Stream) -> Result<()> {
         self.note_stream(stream);
@@ -21,6 +27,10 @@ impl State {
     pub(super) fn save(&mut self, id: ObjectId, site: SiteId, stream: Stream) -> Result<()> {
         self.objects.unbound(id)?;
         self.record_stream(id, stream)?;
+        let most_unused = FEWEST_UNUSED.max(self.pass.saved * UNUSED_PER_SAVED);
+        if !self.pass.has_fetched && self.pass.let_go >= most_unused {
+            self.end_pass();
+        }
         if !self.pass.is_open {
             self.afterwards(|state| state.begin_pass(stream));
         }
@@ -146,7 +156,7 @@ impl State {
         self.sites.end_pass(self.clock - self.pass.began);
         self.switching.end_pass();
         self.counts.passes += u64::from(std::mem::take(&mut self.pass.has_fetched));
-        (self.pass.number, self.pass.saved) = (self.pass.number + 1, 0);
+        (self.pass.number, self.pass.saved, self.pass.let_go) = (self.pass.number + 1, 0, 0);
         self.afterwards(|state| state.notify(Event::PassEnded, state.streams[0]));
     }
 
@@ -154,7 +164,7 @@ impl State {
         if saved_in != Some(self.pass.number) {
             return;
         }
-        self.pass.saved -= 1;
+        (self.pass.saved, self.pass.let_go) = (self.pass.saved - 1, self.pass.let_go + 1);
         if self.pass.saved == 0 {
             self.pass.overlaps = 0;
         }

@@ -135,7 +135,9 @@ struct PassState {
     has_fetched: bool,
     number: u64,
     began: u64,
+    /// How many of the objects that it has saved it still has, and how many it has let go of.
     saved: usize,
+    let_go: usize,
     /// How many forwards have followed a backward since a pass last let go of all that it saved.
     overlaps: u32,
     /// Whether the fast tier has ever run out of room.

@@ -34,7 +34,7 @@ impl Device {
         }
         let inputs =
             retained.into_iter().map(|storage| Input { storage, copied_on: None }).collect();
-        let offer = Some(Box::new(Offer { program, inputs }));
+        let offer = Some(Box::new(Offer { program, inputs, outlasts_a_graph: false }));
         storages.claims.entry(id).and_modify(|claim| claim.offer = offer);
         Ok(Vec::new())
     }
@@ -42,6 +42,7 @@ impl Device {
     fn program(&self, storages: &StorageTable, id: ObjectId) -> Option<Program> {
         let standing = |object, value| match storages.claims.get(&object) {
             Some(claim) if claim.value != Some(value) => Standing::Gone,
+            Some(Claim { offer: Some(offer), .. }) if offer.outlasts_a_graph => Standing::Passing,
             Some(claim) if claim.holds > 0 || claim.size < self.min_object => Standing::Kept,
             Some(claim) if claim.born_in != storages.lineage.epoch() => Standing::Lasting,
             Some(_) => Standing::Passing,
@@ -136,7 +137,7 @@ impl Device {
         let copy = copy?;
         for reader in readers(&storages).unwrap_or_default() {
             let offer = storages.claims.get_mut(&reader).and_then(|claim| claim.offer.as_mut());
-            let Some(Offer { program, inputs }) = offer.map(Box::as_mut) else { continue };
+            let Some(Offer { program, inputs, .. }) = offer.map(Box::as_mut) else { continue };
             for (_, input) in program.inputs.iter().zip(inputs).filter(|it| *it.0 == id) {
                 let copy = Input { storage: copy.clone(), copied_on: Some(stream) };
                 replaced.push(std::mem::replace(input, copy));

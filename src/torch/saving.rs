@@ -75,6 +75,8 @@ impl Device {
             if storages.held == 0 {
                 self.end_epoch(storages);
             }
+        } else {
+            storages.note_if_abandoned(id);
         }
         Ok(())
     }

@@ -131,6 +131,9 @@ pub(crate) enum Loan {
 pub(crate) struct Offer {
     pub program: Program,
     pub inputs: Vec<Input>,
+    /// Whether the object, or one that it is rebuilt from, is kept only for the sake of other offers. No new
+    /// offer may build on it, or a loop that feeds its output back in would keep all its graphs.
+    pub outlasts_a_graph: bool,
 }
 
 pub(crate) struct Input {
@@ -277,6 +280,20 @@ impl StorageTable {
             self.let_age(id);
         }
         is_last
+    }
+
+    /// Marks an object's offer and all that build on it, if only other offers still hold the object.
+    pub fn note_if_abandoned(&mut self, id: ObjectId) {
+        let is_abandoned = |it: &Claim| it.offer.is_some() && it.holds as usize == it.readers.len();
+        let mut waiting =
+            Vec::from_iter(self.claims.get(&id).is_some_and(is_abandoned).then_some(id));
+        while let Some(id) = waiting.pop() {
+            if let Some(Claim { offer: Some(offer), readers, .. }) = self.claims.get_mut(&id)
+                && !std::mem::replace(&mut offer.outlasts_a_graph, true)
+            {
+                waiting.extend(&*readers);
+            }
+        }
     }
 
     /// Brings `reachable` up to date with a claim.

@@ -6,9 +6,11 @@ import io
 import threading
 
 import halomem
+import huggingface_hub
 import numpy
 import pytest
 import safetensors.torch
+import torch.distributed.checkpoint as dcp
 from halomem import _native
 from jobs import REBUILDING, Heavy, Machine, borrowing_operator, digest, growth
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -233,9 +235,23 @@ def test_training_on_a_stream_that_is_then_destroyed():
     heavy.like_stock(job)
 
 
+def save_and_load(model, path):
+    safetensors.torch.save_model(model, path / "model")
+    safetensors.torch.load_model(model, path / "model")
+
+
+def save_in_background(model, **where):
+    dcp.async_save(model.state_dict(), **where).result()
+
+
 SAVES = {
     "torch.save": lambda model, _: torch.save(model.state_dict(), io.BytesIO()),
-    "safetensors": lambda model, path: safetensors.torch.save_model(model, path / "model"),
+    "safetensors": save_and_load,
+    "hub": lambda model, path: huggingface_hub.save_torch_model(model, path),
+    "async_save": lambda model, path: save_in_background(model, checkpoint_id=path / "folder"),
+    "a writer": lambda model, path: save_in_background(
+        model, storage_writer=dcp.FileSystemWriter(path / "folder")
+    ),
     "deepcopy": lambda model, _: copy.deepcopy(model.state_dict()),
 }
 

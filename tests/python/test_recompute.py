@@ -14,7 +14,18 @@ import pytest
 import torch.nn.functional as F
 import transformers
 from halomem import _native
-from jobs import COPIES_ONLY, MIB, REBUILDING, WIDTH, Machine, Rebuilding, digest, finished, growth
+from jobs import (
+    COPIES_ONLY,
+    MIB,
+    REBUILDING,
+    WIDTH,
+    Machine,
+    Rebuilding,
+    digest,
+    finished,
+    growth,
+    in_use,
+)
 from torch.utils.checkpoint import checkpoint
 
 import torch
@@ -641,6 +652,21 @@ def test_dropped_graphs_leave_nothing_behind(rebuilding, machine):
             model(machine.batch())
             blocks.append(figure("fast") and figure("fast")["blocks"]["current"])
         return len(set(blocks))
+
+    rebuilding.like_stock(job)
+
+
+@pytest.mark.quick
+def test_a_loop_that_feeds_its_output_back_in_keeps_no_old_graph(rebuilding, machine):
+    def job():
+        model, x, used = machine.mlp(), machine.batch(), []
+        for _ in range(40):
+            y = model(x)
+            x = x + 0.1 * y.detach()
+            used.append(in_use() if _native.open_devices() else 0)
+        assert max(used) <= 2 * 26 * machine.activation + machine.budget
+        y.sum().backward()
+        return x, [it.grad for it in model.parameters()]
 
     rebuilding.like_stock(job)
 

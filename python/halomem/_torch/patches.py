@@ -47,9 +47,14 @@ _TABLE: dict[_Wrap, str] = {
         torch.serialization _save _legacy_save
         torch _C.PyTorchFileReader.get_storage_from_record
         torch.distributed.checkpoint.state_dict_saver _save_state_dict
+        torch.distributed.checkpoint._state_dict_stager StateDictStager._offload_tensor
+        torch.distributed._state_dict_utils _create_cpu_state_dict
+        torch.distributed.checkpoint.staging _create_cpu_state_dict
         torch.distributed.fsdp._fully_shard._fsdp_param FSDPParam.reset_sharded_param
         safetensors.torch save save_file save_model storage_ptr _find_shared_tensors
+        safetensors.torch _remove_duplicate_names
         huggingface_hub.serialization._torch split_torch_state_dict_into_shards storage_ptr
+        huggingface_hub.serialization._torch _remove_duplicate_names
         transformers.modeling_utils PreTrainedModel.save_pretrained
         transformers.trainer Trainer._save
         peft.peft_model PeftModel.save_pretrained
