@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import importlib.util
 import io
 import threading
 
@@ -268,6 +269,22 @@ def test_saving_fixes_no_weight(heavy, tmp_path, how):
         return model.state_dict()
 
     heavy.like_stock(job)
+
+
+@pytest.mark.parametrize("kind", ["adamw_8bit", "adagrad"])
+def test_a_trainer_that_makes_its_optimizer_fixes_no_weight_and_no_state(heavy, tmp_path, kind):
+    def job():
+        from transformers import Trainer, TrainingArguments
+
+        model = nn.Embedding(heavy.width, heavy.width, device=heavy.device)
+        arguments = TrainingArguments(tmp_path, optim=kind, use_cpu=heavy.device == "cpu")
+        optimizer = Trainer(model, arguments).create_optimizer()
+        state = [it["sum"] for it in optimizer.state.values()]
+        return [_native.can_move(it) for it in (model.weight, *state)]
+
+    if kind == "adamw_8bit" and not importlib.util.find_spec("bitsandbytes"):
+        pytest.skip("needs bitsandbytes")
+    assert heavy.run(job)[0] == [True] * (1 + (kind == "adagrad"))
 
 
 @pytest.mark.quick

@@ -52,6 +52,19 @@ def reader_for_loading(function: _Function) -> _Function:
     return getting
 
 
+def reader_for_8_bits(create_optimizer: _Function) -> _Function:
+    """`Trainer` counts an embedding's weights by their addresses, for an optimizer of 8 bits. Other
+    kinds may make their state at once, and what a reader makes is not watched."""
+    reading = reader(create_optimizer)
+
+    @functools.wraps(create_optimizer)
+    def creating(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        counts = "8bit" in str(trainer.args.optim).lower()
+        return (reading if counts else create_optimizer)(trainer, *args, **kwargs)
+
+    return creating
+
+
 def writer(function: _Function) -> _Function:
     """For one that launches a kernel, or resizes a storage, past the dispatcher."""
 

@@ -63,6 +63,7 @@ _TABLE: dict[_Wrap, str] = {
         accelerate.accelerator Accelerator.save_model
     """,
     borrowers.reader_for_loading: "torch.storage TypedStorage._data_ptr",
+    borrowers.reader_for_8_bits: "transformers.trainer Trainer.create_optimizer",
     borrowers.sharer: "torch.storage UntypedStorage._share_cuda_",
     borrowers.settler: """
         torch.cuda.graphs CUDAGraph.capture_begin
