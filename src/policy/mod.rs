@@ -133,7 +133,7 @@ pub enum Event {
     /// Bound objects can be switched now. Those about to be used have been fetched.
     SwitchPoint,
     /// A step ended or, if no object is bound, all that the pass saved has been let go. A pass whose
-    /// graphs always overlap is ended after some dozens of them.
+    /// graphs always overlap is cut short once it has grown long.
     PassEnded,
     #[doc(hidden)]
     TaskDone,

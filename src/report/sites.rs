@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::Timeline;
 use super::places::{Cause, Class, Move, is_access};
+use crate::stats::recent::TENSORS_NAMED;
 use crate::trace::{Event, Object, Trace};
 use crate::{Bytes, SiteId};
 
@@ -91,7 +92,11 @@ impl Sites {
         let in_host = |row: &Site| row.bytes_spilled.max(row.bytes_across_link);
         let mut rows: Vec<_> = self.rows.iter().filter(|row| in_host(row) > 0).collect();
         rows.sort_by_key(|row| Reverse(in_host(row)));
-        rows.iter().take(3).map(|row| row.name.clone()).filter(|it| !it.is_empty()).collect()
+        rows.iter()
+            .take(TENSORS_NAMED)
+            .map(|row| row.name.clone())
+            .filter(|it| !it.is_empty())
+            .collect()
     }
 
     /// The rows that hold the most at the peak, and the number of the others.

@@ -12,11 +12,9 @@ use smallvec::SmallVec;
 use super::{Runtime, State};
 use crate::object::Object;
 use crate::stats::curve::Floor;
-use crate::stats::recent::{Circumstances, Reason};
+use crate::stats::recent::{Circumstances, Reason, TENSORS_NAMED};
 use crate::trace::Action;
 use crate::{Bytes, Crossing, ObjectId, SiteId, Tier};
-
-const TENSORS_NAMED: usize = 3;
 
 /// Flags that say what to report about each operator. They are read without the lock.
 #[derive(Default)]

@@ -11,6 +11,8 @@ use crate::Bytes;
 pub(crate) const SETTLED: u64 = 5;
 /// The most rounds that count as recent.
 pub(crate) const MOST_ROUNDS: usize = 10;
+/// The most tensors that a `Crossing` names.
+pub(crate) const TENSORS_NAMED: usize = 3;
 /// Work in host memory is not reported unless it exceeds the budget divided by this.
 const TRIFLE: u64 = 256;
 

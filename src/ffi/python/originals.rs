@@ -60,7 +60,7 @@ impl WeakTensor {
         let py = tensor.py();
         // Without a callback, Python would hand the script this very reference.
         let object = PyWeakrefReference::new_with(tensor, py.get_type::<PyBool>())?.unbind();
-        let cdata = api().cdata(tensor)?;
+        let cdata = api().cdata_directly(tensor)?;
         // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
         unsafe { (shim::calls().remember_tensor)(cdata as _) };
         Ok(Self { object, address: tensor.as_ptr().addr(), cdata })

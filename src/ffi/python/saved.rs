@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use super::guards::{guarded, report_once};
 use super::originals::{self, Identity, Original};
 use super::sites;
-use super::torch_api::{api, detach, has_attributes, version};
+use super::torch_api::{api, cdata, detach, has_attributes, version};
 use crate::torch::process::{self, Device};
 use crate::torch::table::Saver;
 use crate::torch::{claims, compiled, shim};
@@ -206,6 +206,6 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
 
 fn check_version(tensor: &Bound<'_, PyAny>, version: u32) -> PyResult<()> {
     // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
-    let status = unsafe { (shim::calls().check_saved)(api().cdata(tensor)? as _, version) };
+    let status = unsafe { (shim::calls().check_saved)(cdata(tensor)? as _, version) };
     status.failure().map_or(Ok(()), |message| Err(PyRuntimeError::new_err(message)))
 }

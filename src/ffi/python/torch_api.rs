@@ -49,12 +49,12 @@ impl Api {
             return None;
         }
         // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
-        unsafe { Storage::of(self.cdata(tensor).ok()?) }
+        unsafe { Storage::of(self.cdata_directly(tensor).ok()?) }
     }
 
-    /// The address of a tensor in C++, by which the shim knows it.
-    pub fn cdata(&self, tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
-        self.directly_on(tensor, || tensor.getattr(intern!(tensor.py(), "_cdata"))?.extract())
+    /// As [`cdata`], for a caller that is not inside [`directly_on`](Self::directly_on) yet.
+    pub fn cdata_directly(&self, tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
+        self.directly_on(tensor, || cdata(tensor))
     }
 
     pub fn requires_grad(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
@@ -115,6 +115,11 @@ impl Api {
         guard.call_method1(intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
         result
     }
+}
+
+/// The address of a tensor in C++, by which the shim knows it.
+pub(super) fn cdata(tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
+    tensor.getattr(intern!(tensor.py(), "_cdata"))?.extract()
 }
 
 pub(super) fn version(tensor: &Bound<'_, PyAny>) -> PyResult<u32> {

@@ -47,7 +47,7 @@ fn find_tensor_word(py: Python<'_>) -> PyResult<usize> {
         let options = [("device", "meta")].into_py_dict(py)?;
         py.import("torch")?.call_method("empty", (0,), Some(&options))
     })?;
-    let address = api().cdata(&sample)?;
+    let address = api().cdata_directly(&sample)?;
     let size: usize = sample.get_type().getattr("__basicsize__")?.extract()?;
     // SAFETY: the object is alive, and has that size.
     let holds_it = |&at: &usize| unsafe { *sample.as_ptr().cast::<usize>().add(at) } == address;
