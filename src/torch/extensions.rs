@@ -7,6 +7,7 @@
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use parking_lot::Mutex;
 
@@ -29,6 +30,7 @@ const BORROWERS: [&str; 2] = ["flash_attn_2_cuda", "flash_attn_3"];
 /// The library through which ctypes calls. A function that ends in a call of PyTorch's leaves no frame of
 /// its own, so this one stands in for it.
 const FOREIGN_CALLS: &str = "/libffi";
+const OPERATORS: [&str; 3] = ["/libc10.so", "/libtorch_cpu.so", "/libtorch_cuda.so"];
 
 struct Extensions {
     /// PyTorch's own folders.
@@ -38,8 +40,6 @@ struct Extensions {
     /// How many libraries had been loaded at the last look.
     loads: u64,
     code: Vec<(Range<usize>, Taker)>,
-    /// The code of the interpreter and of halomem. What that asks of PyTorch is for no extension.
-    own_code: Vec<Range<usize>>,
     foreign_calls: Vec<Range<usize>>,
     /// PyTorch's bindings for Python.
     bindings: Vec<Range<usize>>,
@@ -53,11 +53,37 @@ static EXTENSIONS: Mutex<Extensions> = Mutex::new(Extensions {
     borrowers: Vec::new(),
     loads: 0,
     code: Vec::new(),
-    own_code: Vec::new(),
     foreign_calls: Vec::new(),
     bindings: Vec::new(),
     has_plain: false,
     takes_storages: false,
+});
+
+/// Code that is never unloaded. It makes nearly all calls of the accessors, several for each operator, so
+/// those need no look at what has been loaded since.
+#[derive(Default)]
+struct Lasting {
+    /// The interpreter's and halomem's. What that asks of PyTorch is for no extension.
+    own: Vec<Range<usize>>,
+    /// That of PyTorch's operators.
+    operators: Vec<Range<usize>>,
+}
+
+static LASTING: LazyLock<Lasting> = LazyLock::new(|| {
+    let own = [shim::calls().install as usize, trust as *const () as usize];
+    let mut lasting = Lasting::default();
+    libraries::for_each(&mut |library| {
+        let code = || library.segments(libc::PT_LOAD);
+        let path = library.path().to_string_lossy();
+        let is_interpreter = path.is_empty() || path.contains("/libpython");
+        if is_interpreter || code().any(|it| own.iter().any(|own| it.contains(own))) {
+            lasting.own.extend(code());
+        } else if OPERATORS.iter().any(|it| path.ends_with(it)) {
+            lasting.operators.extend(code());
+        }
+        true
+    });
+    lasting
 });
 
 /// Says that the libraries beneath this path do not count as extensions.
@@ -99,6 +125,10 @@ pub(super) fn is_on_the_stack() -> bool {
 /// On whose behalf the code at `caller`, a return address on this thread's stack, takes a tensor's address.
 /// If it only `takes_storage`, as PyTorch does for every view, the stack is not unwound.
 pub(crate) fn find_taker(caller: usize, takes_storage: bool) -> Taker {
+    let is_in = |code: &[Range<usize>]| code.iter().any(|it| it.contains(&caller));
+    if is_in(&LASTING.own) || (takes_storage && is_in(&LASTING.operators)) {
+        return Taker::PyTorch;
+    }
     let find = |it: &Extensions| {
         if it.code.is_empty() {
             return None;
@@ -149,7 +179,7 @@ impl Extensions {
     fn taker_at(&self, address: usize) -> Option<Taker> {
         let is_in = |code: &[Range<usize>]| code.iter().any(|it| it.contains(&address));
         self.extension_at(address)
-            .or_else(|| is_in(&self.own_code).then_some(Taker::PyTorch))
+            .or_else(|| is_in(&LASTING.own).then_some(Taker::PyTorch))
             .or_else(|| is_in(&self.foreign_calls).then_some(Taker::Extension))
     }
 
@@ -158,15 +188,15 @@ impl Extensions {
         if std::mem::replace(&mut self.loads, loads) == loads {
             return;
         }
-        (self.code, self.own_code, self.foreign_calls, self.bindings) = Default::default();
-        let own = [shim::calls().install as usize, trust as *const () as usize];
+        (self.code, self.foreign_calls, self.bindings) = Default::default();
+        let own = &LASTING.own;
         libraries::for_each(&mut |library| {
             let code = || library.segments(libc::PT_LOAD);
             let path = library.path().to_string_lossy();
-            let is_interpreter = path.is_empty() || path.contains("/libpython");
-            if is_interpreter || code().any(|it| own.iter().any(|own| it.contains(own))) {
-                self.own_code.extend(code());
-            } else if path.contains(FOREIGN_CALLS) {
+            if code().any(|it| own.contains(&it)) {
+                return true;
+            }
+            if path.contains(FOREIGN_CALLS) {
                 self.foreign_calls.extend(code());
             } else if path.ends_with("/libtorch_python.so") {
                 self.bindings.extend(code());
