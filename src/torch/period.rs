@@ -7,6 +7,10 @@ use crate::{Bytes, ObjectId};
 
 /// A job that never repeats itself must not grow the record for ever.
 const MOST_TOKENS: usize = 1 << 18;
+/// A job has stopped taking steps once it has run twice the batches of its latest one, and at least this many.
+const FEWEST_BATCHES: u64 = 8;
+/// Likewise before any step. It is more than most jobs accumulate.
+const FEWEST_FIRST_BATCHES: u64 = 64;
 
 /// An operator on bound objects or, with none, the saving of a tensor.
 pub(super) struct Moment<'a> {
@@ -24,6 +28,10 @@ pub(crate) struct Period {
     /// Whether the job has ever marked a step, and the token that usually follows that.
     is_hinted: bool,
     usual_opening: Option<u64>,
+    /// The backwards since the latest step, marked or not, and those of that step.
+    batches: u64,
+    batches_per_step: Option<u64>,
+    awaits_backward: bool,
 }
 
 #[derive(Default)]
@@ -63,11 +71,18 @@ impl Period {
         let only_reads = moment.uses.iter().all(|&(_, writes)| !writes);
         let is_forward = moment.phase == Phase::Forward && (is_save || (repeats && only_reads));
         // While gradients are being accumulated, the step goes on.
-        is_forward
-            && (!pass.updated.is_empty() || (!self.is_hinted && pass.gradient_bytes < capacity / 8))
+        let accumulates = self.is_hinted || pass.gradient_bytes >= capacity / 8;
+        is_forward && (!pass.updated.is_empty() || !accumulates || self.has_stopped_stepping())
+    }
+
+    /// True in a loop of backwards alone, as for attributions or Fisher information.
+    fn has_stopped_stepping(&self) -> bool {
+        let most = |usual: u64| FEWEST_BATCHES.max(2 * usual);
+        self.batches >= self.batches_per_step.map_or(FEWEST_FIRST_BATCHES, most)
     }
 
     pub(super) fn note(&mut self, moment: &Moment<'_>) {
+        self.note_phase(moment.phase);
         let pass = &mut self.pass;
         if pass.seen.len() == MOST_TOKENS {
             pass.seen.clear();
@@ -82,6 +97,14 @@ impl Period {
             } else if pass.has_backward && writes && pass.weights.contains(&id) {
                 pass.updated.insert(id);
             }
+        }
+    }
+
+    fn note_phase(&mut self, phase: Phase) {
+        match phase {
+            Phase::Forward => self.awaits_backward = true,
+            Phase::Backward => self.batches += u64::from(std::mem::take(&mut self.awaits_backward)),
+            Phase::Other => {}
         }
     }
 
@@ -102,6 +125,9 @@ impl Period {
     /// Ends the pass. `is_hint` says that the job itself marked the end of a step.
     pub(super) fn end_pass(&mut self, is_hint: bool) {
         let ended = std::mem::take(&mut self.pass);
+        if self.batches > 0 && (is_hint || !ended.updated.is_empty()) {
+            self.batches_per_step = Some(std::mem::take(&mut self.batches));
+        }
         if is_hint {
             (self.is_hinted, self.pass.follows_hint) = (true, true);
             self.usual_opening =
@@ -183,6 +209,17 @@ mod tests {
         job.train(false).train(false).period.end_pass(true);
         job.train(false).train(false);
         assert_eq!(job.starts, [("forward", 0)]);
+    }
+
+    #[test]
+    fn once_the_steps_have_stopped_each_batch_is_a_pass() {
+        let mut job = Job::default();
+        let mut passes_in = |batches| {
+            (0..batches).for_each(|_| _ = job.train(true));
+            job.period.end_pass(true);
+            std::mem::take(&mut job.starts).len() + 1
+        };
+        assert_eq!([70, 70, 2, 12, 6, 12].map(&mut passes_in), [7, 1, 1, 5, 1, 1]);
     }
 
     #[test]

@@ -99,6 +99,18 @@ def test_a_loop_that_marks_no_steps_and_accumulates_is_planned_as_one_pass_for_e
     heavy.like_stock(job)
 
 
+def test_a_loop_of_backwards_alone_is_planned_after_an_optimizer_has_stepped(heavy):
+    def job():
+        model = heavy.model(16)
+        heavy.train(model, torch.optim.AdamW(model.parameters()))
+        for _ in range(8):
+            heavy.loss(model).backward()
+        settles(lambda: heavy.loss(model).backward())
+        return [it.grad for it in model.parameters()]
+
+    heavy.like_stock(job)
+
+
 @pytest.mark.parametrize("config", [COPIES_ONLY, REBUILDING], ids=["copied", "rebuilt"])
 @pytest.mark.parametrize("keeps_first", [False, True])
 def test_a_loop_that_marks_no_steps_and_whose_graphs_overlap_has_passes(
