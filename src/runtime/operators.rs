@@ -122,6 +122,12 @@ impl Runtime {
         self.state.lock().fast.has_room_for(size)
     }
 
+    /// Whether there would be room for `size` once the parked objects have left.
+    pub(crate) fn can_make_room(&self, size: Bytes) -> bool {
+        let State { fast, objects, .. } = &*self.state.lock();
+        fast.has_room_for(size.saturating_sub(objects.movable.bytes))
+    }
+
     pub(crate) fn capacity(&self) -> Bytes {
         self.state.lock().fast.capacity()
     }

@@ -52,7 +52,7 @@ impl Device {
         let mut storages = self.storages.lock();
         if size >= self.min_object {
             let is_short =
-                storages.reachable.has_lingering() && !self.runtime.has_room_for(size * 2);
+                storages.reachable.has_lingering() && !self.runtime.can_make_room(size * 2);
             self.park_unreachable(&mut storages, is_short)?;
         }
         let object = match request.pool.key() {

@@ -1,15 +1,17 @@
 //! What the shim calls for the saved tensors that it keeps itself. `saved.rs` has the others.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 
 use pyo3::ffi;
 
 use super::guards::{holds_gil, raise_soon, report_once, status, with_gil};
-use super::saved;
+use super::saved::{self, Answers};
 use super::torch_api::api;
+use crate::torch::process::{self, Device};
 use crate::torch::storage::Storage;
 use crate::torch::table::{Keeping, Status};
-use crate::torch::{claims, compiled, process};
+use crate::torch::{claims, compiled, shim};
 
 pub(super) unsafe extern "C" fn how_to_keep(
     object: *mut c_void,
@@ -41,10 +43,20 @@ pub(super) extern "C" fn hold(context: u64) -> Status {
     let Some((device, id)) = claims::decode(context) else { return Status::DONE };
     status(|| {
         device.storages.lock().hold(id);
-        // Only a signal's handler can raise there, and its exception can't pass through the shim.
-        let asked = with_gil(|py| saved::ask_about(py, device).map_err(raise_soon).ok());
-        asked.flatten().map_or(Ok(()), |answers| saved::save(device, id, answers))
+        answers_for(device).map_or(Ok(()), |answers| saved::save(device, id, answers))
     })
+}
+
+/// Asks Python once for all that one node saves, since taking the GIL is slow.
+fn answers_for(device: &Device) -> Option<Answers> {
+    thread_local! {
+        static LATEST: Cell<Option<((usize, u64), Answers)>> = const { Cell::new(None) };
+    }
+    let node = (device.index, shim::next_node());
+    let known = LATEST.get().filter(|latest| latest.0 == node).map(|latest| latest.1);
+    // Only a signal's handler can raise there, and its exception can't pass through the shim.
+    let ask = || with_gil(|py| saved::ask_about(py, device).map_err(raise_soon).ok())?;
+    known.or_else(ask).inspect(|&answers| LATEST.set(Some((node, answers))))
 }
 
 pub(super) extern "C" fn unpack(context: u64) -> Status {

@@ -111,16 +111,14 @@ fn needs_no_alias(tensor: &Bound<'_, PyAny>, base: Option<&Bound<'_, PyAny>>) ->
 }
 
 /// The site of what is being saved, and whether a rule keeps it in fast memory or out of it.
-pub(super) fn ask_about(py: Python<'_>, device: &Device) -> PyResult<(SiteId, Option<bool>)> {
+pub(super) type Answers = (SiteId, Option<bool>);
+
+pub(super) fn ask_about(py: Python<'_>, device: &Device) -> PyResult<Answers> {
     let site = sites::current(py, device)?;
     Ok((site, KEEPS_FAST.get().map_or(Ok(None), |rules| rules.call0(py)?.extract(py))?))
 }
 
-pub(super) fn save(
-    device: &Device,
-    id: ObjectId,
-    (site, keep_fast): (SiteId, Option<bool>),
-) -> Result<()> {
+pub(super) fn save(device: &Device, id: ObjectId, (site, keep_fast): Answers) -> Result<()> {
     if let Some(fast) = keep_fast.filter(|_| !device.is_bound(id)) {
         device.runtime.pin(id, if fast { Tier::Fast } else { Tier::Slow })?;
     }
