@@ -57,4 +57,10 @@ Status without_exceptions(Work work) noexcept {
     return {Outcome::Failed, message.c_str()};
 }
 
+// While one lives, PyTorch's warnings on this thread are dropped.
+class Silence final : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+    const c10::WarningUtils::WarningHandlerGuard guard_{this};
+};
+
 }  // namespace halomem

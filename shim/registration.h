@@ -21,11 +21,8 @@ constexpr std::string_view METADATA =
 inline void add_kernel(const c10::OperatorHandle& op, c10::DispatchKey key,
                        c10::KernelFunction kernel) {
     static auto& handles = *new std::vector<c10::RegistrationHandleRAII>;
-    struct Silence final : c10::WarningHandler {
-        void process(const c10::Warning&) override {}
-    } silence;
     // Taking the place of a kernel is meant.
-    const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+    const Silence silence;
     handles.push_back(c10::Dispatcher::singleton().registerImpl(
         op.operator_name(), key, std::move(kernel), std::nullopt, nullptr, "halomem"));
 }

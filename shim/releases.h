@@ -131,9 +131,6 @@ void for_each_precision(Visit visit) {
     visit(it.userEnabledNNPACK(), [&](bool value) { it.setUserEnabledNNPACK(value); });
     visit(it.benchmarkCuDNN(), [&](bool value) { it.setBenchmarkCuDNN(value); });
     visit(it.deterministicCuDNN(), [&](bool value) { it.setDeterministicCuDNN(value); });
-    visit(it.deterministicAlgorithms(), [&](bool value) {
-        it.setDeterministicAlgorithms(value, it.deterministicAlgorithmsWarnOnly());
-    });
     if constexpr (OUR_DEVICE == c10::kCUDA) {
         visit(it.blasPreferredBackend(),
               [&](at::BlasBackend value) { it.setBlasPreferredBackend(value); });

@@ -54,19 +54,24 @@ public:
 private:
     template <class Visit>
     void each(Visit visit) const {
+        at::Context& it = at::globalContext();
         if constexpr (OUR_DEVICE == c10::kCPU) {
-            at::Context& it = at::globalContext();
             visit(at::get_num_threads(), at::set_num_threads);
             visit(it.userEnabledMkldnn(), [&](bool value) { it.setUserEnabledMkldnn(value); });
         }
         // The host rounds the numbers among a GPU kernel's arguments too.
-        visit(_MM_GET_FLUSH_ZERO_MODE() != 0,
-              [](bool value) { at::globalContext().setFlushDenormal(value); });
+        visit(_MM_GET_FLUSH_ZERO_MODE() != 0, [&](bool value) { it.setFlushDenormal(value); });
+        // Together these fill what an operator leaves unwritten, as in the result of `empty`.
+        visit(it.deterministicAlgorithms(), [&](bool value) {
+            it.setDeterministicAlgorithms(value, it.deterministicAlgorithmsWarnOnly());
+        });
+        visit(it.deterministicFillUninitializedMemory(),
+              [&](bool value) { it.setDeterministicFillUninitializedMemory(value); });
         if (has_all_) for_each_precision(visit);
     }
 
     bool has_all_;
-    c10::SmallVector<int, 16> values_;
+    c10::SmallVector<int, 20> values_;
 };
 
 // A tensor without its storage.
@@ -161,6 +166,8 @@ public:
     bool follows_default_dtype() const { return may_use_default_dtype_; }
 
     void replay(void* const* inputs, void** results, size_t result_count) const {
+        // The script has had the operator's warnings, under the filters of that time.
+        const Silence silence;
         c10::SmallVector<at::Tensor, 4> tensors;
         for (const Input& input : inputs_) tensors.push_back(input.on(as_storage(*inputs++)));
         for (const c10::IValue& result : run(tensors)) {

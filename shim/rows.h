@@ -96,6 +96,7 @@ private:
 
 inline Status run_on_rows(void* call, const Place* places, uint64_t rows, void** result) noexcept {
     return without_exceptions([&] {
+        const Silence silence;
         const at::Tensor tile = static_cast<RowCall*>(call)->run(places, int64_t(rows));
         TORCH_CHECK(tile.is_contiguous() && tile.storage_offset() == 0, "a tile is out of order");
         *result = StrongStorage::reclaim_copy(our_storage(tile)).release();

@@ -5,6 +5,7 @@ import json
 import random
 import sys
 import time
+import warnings
 from contextlib import contextmanager
 from functools import partial
 from operator import methodcaller
@@ -307,6 +308,14 @@ def without_nnpack():
     return torch.backends.nnpack.flags(enabled=False)
 
 
+def filling_nothing(is_on):
+    torch.utils.deterministic.fill_uninitialized_memory = not is_on
+
+
+def plus_the_fill(x, *_):
+    return x + torch.empty(x.shape, device=x.device).nan_to_num(0.5)
+
+
 # Each with something that depends on it, and is made of `x`, some counts, and a kernel.
 SETTINGS = {
     "a fraction of integers": (in_bfloat16, lambda x, counts, _: x + counts * 0.003),
@@ -315,6 +324,11 @@ SETTINGS = {
     "a new tensor": (in_bfloat16, lambda x, *_: x + torch.full(x.shape, 0.3, device=x.device)),
     "oneDNN": (partial(torch.backends.mkldnn.flags, enabled=False), lambda x, *_: F.gelu(x)),
     "NNPACK": (without_nnpack, lambda x, _, it: F.conv2d(x.view(-1, 8, 4, 4), it, padding=1)),
+    "determinism": (
+        partial(setting, torch.use_deterministic_algorithms, True, False),
+        plus_the_fill,
+    ),
+    "the fill": (partial(setting, filling_nothing, False, True), plus_the_fill),
     "denormals": (
         partial(setting, torch.set_flush_denormal, False, True),
         lambda x, *_: x + x.detach() * 1e-39 * 1e30 * 1e9,
@@ -351,6 +365,24 @@ def test_a_precision_that_is_inherited_still_is_after_a_rebuild(rebuilding, mach
         return [it.matmul.fp32_precision for it in (torch.backends.mkldnn, torch.backends.cuda)]
 
     rebuilding.like_stock(job, budget=12 * machine.activation)
+
+
+def test_an_operator_warns_once(rebuilding, machine):
+    def job():
+        torch.set_warn_always(True)
+        counts = []
+        for _ in range(3):
+            x = first = machine.batch().requires_grad_()
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                for _ in range(24):
+                    x = (x * (x.detach() * 1j).exp().float()).sin()
+                x.sum().backward()
+            counts.append(sum("imaginary part" in str(it.message) for it in caught))
+        assert counts == [24] * 3
+        return first.grad
+
+    rebuilding.like_stock(job, budget=24 * machine.activation)
 
 
 def test_side_effects_happen_once(rebuilding, machine):
