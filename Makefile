@@ -100,6 +100,6 @@ wheel: shims
 	rm -rf dist target/wheels
 	$(VENV)/bin/maturin build --release --locked --zig --compatibility manylinux_2_28 --out target/wheels
 	$(VENV)/bin/auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
-		--exclude 'libc10*.so' --exclude libtorch_cpu.so --wheel-dir dist target/wheels/*.whl
+		--exclude 'libc10*.so' --exclude 'libtorch_c*.so' --wheel-dir dist target/wheels/*.whl
 
 include kernels/kernels.mk

@@ -78,8 +78,30 @@ struct Precisions {
 template struct Reach<Precisions, &at::Context::fp32_precision>;
 #endif
 
-// Calls `visit(value, set)` for each global setting on which the bits of a matrix product or a
-// convolution depend.
+// From 2.13 a script can change the sizes of cuBLAS's workspaces. Their header needs cuBLAS's own.
+[[gnu::weak]] size_t blas_workspace() asm("_ZN2at4cuda22getChosenWorkspaceSizeEv");
+[[gnu::weak]] void set_blas_workspace(size_t) asm("_ZN2at4cuda22setChosenWorkspaceSizeEm");
+[[gnu::weak]] size_t lt_workspace() asm("_ZN2at4cuda26getCUDABlasLtWorkspaceSizeEv");
+[[gnu::weak]] void set_lt_workspace(size_t) asm("_ZN2at4cuda26setCUDABlasLtWorkspaceSizeEm");
+
+// Calls `visit(value, set)` for each global setting on which the bits of any operator may depend.
+template <class Visit>
+void for_each_setting(Visit visit) {
+    at::Context& it = at::globalContext();
+    // Together these fill what an operator leaves unwritten, as in the result of `empty`.
+    visit(it.deterministicAlgorithms(), [&](bool value) {
+        it.setDeterministicAlgorithms(value, it.deterministicAlgorithmsWarnOnly());
+    });
+    visit(it.deterministicFillUninitializedMemory(),
+          [&](bool value) { it.setDeterministicFillUninitializedMemory(value); });
+    if_release_has(it, [&](auto& it) -> decltype(void(it.maskUnconditionalNativeAot())) {
+        visit(it.allowNativeAot(), [&](bool value) { it.setAllowNativeAot(value); });
+        visit(it.maskUnconditionalNativeAot(),
+              [&](bool value) { it.setMaskUnconditionalNativeAot(value); });
+    });
+}
+
+// Likewise for the further ones of a matrix product or a convolution.
 template <class Visit>
 void for_each_precision(Visit visit) {
     at::Context& it = at::globalContext();
@@ -131,9 +153,18 @@ void for_each_precision(Visit visit) {
     visit(it.userEnabledNNPACK(), [&](bool value) { it.setUserEnabledNNPACK(value); });
     visit(it.benchmarkCuDNN(), [&](bool value) { it.setBenchmarkCuDNN(value); });
     visit(it.deterministicCuDNN(), [&](bool value) { it.setDeterministicCuDNN(value); });
+    visit(it.deterministicMkldnn(), [&](bool value) { it.setDeterministicMkldnn(value); });
     if constexpr (OUR_DEVICE == c10::kCUDA) {
         visit(it.blasPreferredBackend(),
               [&](at::BlasBackend value) { it.setBlasPreferredBackend(value); });
+        visit(it._SMCarveout_EXPERIMENTAL().value_or(-1), [&](int32_t count) {
+            it._setSMCarveout_EXPERIMENTAL(count < 0 ? std::nullopt : std::optional(count));
+        });
+        if_release_has(it, [&](auto& it) -> decltype(void(it.cudnnDepthwiseKernel())) {
+            visit(it.cudnnDepthwiseKernel(), [&](auto kind) { it.setCuDNNDepthwiseKernel(kind); });
+        });
+        if (&set_blas_workspace != nullptr) visit(blas_workspace(), set_blas_workspace);
+        if (&set_lt_workspace != nullptr) visit(lt_workspace(), set_lt_workspace);
     }
 }
 

@@ -40,13 +40,13 @@ inline std::atomic<bool> has_tuned = false;
 class Precision {
 public:
     explicit Precision(Shape shape) : has_all_(shape >= Shape::Product) {
-        each([&](auto value, auto) { values_.push_back(int(value)); });
+        each([&](auto value, auto) { values_.push_back(int64_t(value)); });
     }
 
     void apply() const {
-        const int* wanted = values_.data();
+        const int64_t* wanted = values_.data();
         each([&](auto value, auto set) {
-            if (*wanted != int(value)) set(decltype(value)(*wanted));
+            if (*wanted != int64_t(value)) set(decltype(value)(*wanted));
             wanted++;
         });
     }
@@ -61,17 +61,12 @@ private:
         }
         // The host rounds the numbers among a GPU kernel's arguments too.
         visit(_MM_GET_FLUSH_ZERO_MODE() != 0, [&](bool value) { it.setFlushDenormal(value); });
-        // Together these fill what an operator leaves unwritten, as in the result of `empty`.
-        visit(it.deterministicAlgorithms(), [&](bool value) {
-            it.setDeterministicAlgorithms(value, it.deterministicAlgorithmsWarnOnly());
-        });
-        visit(it.deterministicFillUninitializedMemory(),
-              [&](bool value) { it.setDeterministicFillUninitializedMemory(value); });
+        for_each_setting(visit);
         if (has_all_) for_each_precision(visit);
     }
 
     bool has_all_;
-    c10::SmallVector<int, 20> values_;
+    c10::SmallVector<int64_t, 20> values_;
 };
 
 // A tensor without its storage.

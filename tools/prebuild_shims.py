@@ -62,12 +62,14 @@ def find_wheel(version: str) -> RemoteFile:
 
 def fetch(version: str) -> Torch:
     folder, about = DOWNLOADS / version, "torch/version.py"
-    if not (main_library := folder / "torch/lib/libtorch_cpu.so").exists():
+    large = [folder / f"torch/lib/libtorch_{it}.so" for it in ("cpu", "cuda")]
+    if not large[-1].exists():
         with zipfile.ZipFile(io.BufferedReader(find_wheel(version), 1 << 20)) as wheel:
             needed = [name for name in wheel.namelist() if name.startswith((*NEEDED, about))]
             wheel.extractall(folder, needed)
-        # It is most of the wheel, and the linker needs only its name.
-        subprocess.run(["cc", "-shared", "-xc", "/dev/null", "-o", main_library], check=True)
+        # They are most of the wheel, and the linker needs only their names.
+        for library in large:
+            subprocess.run(["cc", "-shared", "-xc", "/dev/null", "-o", library], check=True)
     return Torch(folder / "torch", version, runpy.run_path(str(folder / about))["git_version"])
 
 

@@ -329,6 +329,10 @@ SETTINGS = {
         plus_the_fill,
     ),
     "the fill": (partial(setting, filling_nothing, False, True), plus_the_fill),
+    "fewer multiprocessors": (
+        partial(setting, torch._C._set_sm_carveout_experimental, 100, None),
+        lambda x, *_: F.linear(x, x[:WIDTH].detach() / WIDTH, x[0].detach()),
+    ),
     "denormals": (
         partial(setting, torch.set_flush_denormal, False, True),
         lambda x, *_: x + x.detach() * 1e-39 * 1e30 * 1e9,

@@ -77,7 +77,7 @@ def build(torch: Torch, is_cuda: bool, output: Path, flags: Sequence[str] = ()) 
         *(str(SOURCE / "shim.cpp"), "-o", str(output)),
         # The process has loaded these by the time that it loads the shim.
         *(f"-L{torch.root / 'lib'}", "-Wl,--no-as-needed", "-ltorch_cpu", "-lc10"),
-        *(["-lc10_cuda"] if is_cuda else []),
+        *(["-lc10_cuda", "-ltorch_cuda"] if is_cuda else []),
     ]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode != 0:
