@@ -86,6 +86,10 @@ static LASTING: LazyLock<Lasting> = LazyLock::new(|| {
     lasting
 });
 
+fn is_in(code: &[Range<usize>], address: usize) -> bool {
+    code.iter().any(|it| it.contains(&address))
+}
+
 /// Says that the libraries beneath this path do not count as extensions.
 pub(crate) fn trust(path: PathBuf) {
     EXTENSIONS.lock().trusted.extend(path.canonicalize());
@@ -125,8 +129,7 @@ pub(super) fn is_on_the_stack() -> bool {
 /// On whose behalf the code at `caller`, a return address on this thread's stack, takes a tensor's address.
 /// If it only `takes_storage`, as PyTorch does for every view, the stack is not unwound.
 pub(crate) fn find_taker(caller: usize, takes_storage: bool) -> Taker {
-    let is_in = |code: &[Range<usize>]| code.iter().any(|it| it.contains(&caller));
-    if is_in(&LASTING.own) || (takes_storage && is_in(&LASTING.operators)) {
+    if is_in(&LASTING.own, caller) || (takes_storage && is_in(&LASTING.operators, caller)) {
         return Taker::PyTorch;
     }
     let find = |it: &Extensions| {
@@ -134,8 +137,7 @@ pub(crate) fn find_taker(caller: usize, takes_storage: bool) -> Taker {
             return None;
         }
         if takes_storage {
-            let is_handed_on =
-                it.takes_storages && it.bindings.iter().any(|it| it.contains(&caller));
+            let is_handed_on = it.takes_storages && is_in(&it.bindings, caller);
             return it.extension_at(caller).or(is_handed_on.then_some(Taker::Extension));
         }
         let mut has_met_caller = false;
@@ -177,10 +179,9 @@ impl Extensions {
 
     /// `None` for code that works on behalf of its caller, such as PyTorch's.
     fn taker_at(&self, address: usize) -> Option<Taker> {
-        let is_in = |code: &[Range<usize>]| code.iter().any(|it| it.contains(&address));
         self.extension_at(address)
-            .or_else(|| is_in(&LASTING.own).then_some(Taker::PyTorch))
-            .or_else(|| is_in(&self.foreign_calls).then_some(Taker::Extension))
+            .or_else(|| is_in(&LASTING.own, address).then_some(Taker::PyTorch))
+            .or_else(|| is_in(&self.foreign_calls, address).then_some(Taker::Extension))
     }
 
     fn look(&mut self) {
