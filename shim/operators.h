@@ -47,6 +47,8 @@ public:
         keys = keys & BENEATH_WATCHERS;
         const bool is_replaced = schema_.is_built_in && replacement_.is_active(op, keys);
         if (is_unwatched && !is_replaced) return op.redispatchBoxed(keys, stack);
+        // The threads of a parallel loop work for an operator that has passed already.
+        if (!is_forked && !c10::ParallelGuard::is_enabled()) runtime->pass_gate();
         if (has_new_operators && !is_forked) watch_new_operators();
         // The version check catches this, unless the script resets the counter.
         if (schema_.reshapes && is_watching)

@@ -103,7 +103,7 @@ void for_each_setting(Visit visit) {
 
 // Likewise for the further ones of a matrix product or a convolution.
 template <class Visit>
-void for_each_precision(Visit visit) {
+void for_each_product_setting(Visit visit) {
     at::Context& it = at::globalContext();
 #if HALOMEM_TORCH >= 210
     using Reduction = at::CuBLASReductionOption;

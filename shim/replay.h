@@ -1,18 +1,17 @@
 // Recording an operator's call, and making it again on other storages.
 #pragma once
 
-#include <ATen/Parallel.h>
 #include <ATen/ScalarOps.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/accumulate.h>
 #include <c10/util/hash.h>
 #include <c10/util/strides.h>
-#include <xmmintrin.h>
 
 #include <memory>
 
 #include "kernels.h"
 #include "schemas.h"
+#include "settings.h"
 #include "storages.h"
 
 namespace halomem {
@@ -35,39 +34,6 @@ inline std::recursive_mutex generator_mutex;
 
 // Whether cuDNN may have chosen an algorithm by timing. It keeps those for the rest of the job.
 inline std::atomic<bool> has_tuned = false;
-
-// The global settings on which an operator's bits may depend.
-class Precision {
-public:
-    explicit Precision(Shape shape) : has_all_(shape >= Shape::Product) {
-        each([&](auto value, auto) { values_.push_back(int64_t(value)); });
-    }
-
-    void apply() const {
-        const int64_t* wanted = values_.data();
-        each([&](auto value, auto set) {
-            if (*wanted != int64_t(value)) set(decltype(value)(*wanted));
-            wanted++;
-        });
-    }
-
-private:
-    template <class Visit>
-    void each(Visit visit) const {
-        at::Context& it = at::globalContext();
-        if constexpr (OUR_DEVICE == c10::kCPU) {
-            visit(at::get_num_threads(), at::set_num_threads);
-            visit(it.userEnabledMkldnn(), [&](bool value) { it.setUserEnabledMkldnn(value); });
-        }
-        // The host rounds the numbers among a GPU kernel's arguments too.
-        visit(_MM_GET_FLUSH_ZERO_MODE() != 0, [&](bool value) { it.setFlushDenormal(value); });
-        for_each_setting(visit);
-        if (has_all_) for_each_precision(visit);
-    }
-
-    bool has_all_;
-    c10::SmallVector<int64_t, 20> values_;
-};
 
 // A tensor without its storage.
 struct Geometry {
@@ -200,10 +166,8 @@ public:
             number.unsafeGetTensorImpl()->set_wrapped_number(true);
             stack[index] = std::move(number);
         }
-        const Precision now(shape_);
-        const auto restore = c10::make_scope_exit([&] { now.apply(); });
-        precision_.apply();
-        generator_ ? run_seeded(stack) : kernel_.callBoxed(op_, keys_, &stack);
+        settings_.run(
+            [&] { generator_ ? run_seeded(stack) : kernel_.callBoxed(op_, keys_, &stack); });
         return stack;
     }
 
@@ -222,7 +186,7 @@ private:
           kernel_(kernel_for(op, keys)),
           shape_(schema.shape),
           fills_last_(schema.fills_last),
-          precision_(schema.shape) {
+          settings_(schema.shape) {
         arguments_.reserve(schema.accesses.size());
     }
 
@@ -369,7 +333,7 @@ private:
     c10::impl::LocalDispatchKeySet local_keys_ = c10::impl::tls_local_dispatch_key_set();
     Shape shape_;
     bool fills_last_;
-    Precision precision_;
+    Settings settings_;
     bool may_use_default_dtype_ = false;
     // With None in place of the inputs.
     torch::jit::Stack arguments_;

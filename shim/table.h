@@ -9,7 +9,7 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 12;
+constexpr static const uint32_t TABLE_VERSION = 13;
 
 // Deferred storages have addresses from here on, where no memory can be.
 constexpr static const uint64_t NOWHERE = 4611686018427387904;
@@ -392,6 +392,10 @@ struct RuntimeCalls {
   // Before `end_operator`, for a collective that may go on after it. The runtime owns `work`, which
   // is null if there is none to ask.
   Status (*outlast_operator)(const Operand *operands, size_t count, void *work, bool is_async);
+  // Before an operator, waits while another thread runs `alone`.
+  void (*pass_gate)();
+  // Calls `work` while no other thread runs Python or an operator.
+  Status (*alone)(void (*work)(void*), void *argument);
   // The bytes of the pieces in which an operator on lists should run, or zero to run it whole.
   uint64_t (*piece_size)(uint32_t device, uint64_t new_bytes);
   // How many of the last bytes of an optimizer's update to offer for postponing.

@@ -40,6 +40,7 @@ pub(crate) mod storage;
 pub(crate) mod storage_table;
 mod streams;
 pub(crate) mod table;
+pub(crate) mod threads;
 pub(crate) mod tiles;
 pub(crate) mod triton;
 mod widths;

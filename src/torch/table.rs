@@ -6,7 +6,7 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 12;
+pub const TABLE_VERSION: u32 = 13;
 /// Deferred storages have addresses from here on, where no memory can be.
 pub const NOWHERE: u64 = 0x4000_0000_0000_0000;
 
@@ -391,6 +391,13 @@ pub struct RuntimeCalls {
         count: usize,
         work: *mut c_void,
         is_async: bool,
+    ) -> Status,
+    /// Before an operator, waits while another thread runs `alone`.
+    pub pass_gate: extern "C" fn(),
+    /// Calls `work` while no other thread runs Python or an operator.
+    pub alone: unsafe extern "C" fn(
+        work: unsafe extern "C" fn(*mut c_void),
+        argument: *mut c_void,
     ) -> Status,
     /// The bytes of the pieces in which an operator on lists should run, or zero to run it whole.
     pub piece_size: extern "C" fn(device: u32, new_bytes: u64) -> u64,

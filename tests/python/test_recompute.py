@@ -4,8 +4,10 @@ import _thread
 import json
 import random
 import sys
+import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from operator import methodcaller
@@ -353,6 +355,36 @@ def test_a_setting_that_holds_only_around_the_forward(rebuilding, machine, name)
                 for _ in range(24):
                     x = operator(x, counts, kernel).view_as(x).cos().cos()
             gradients.append(digest(torch.autograd.grad(x.sum(), first)))
+        return gradients
+
+    rebuilding.like_stock(job, budget=24 * machine.activation)
+
+
+@pytest.mark.quick
+def test_another_thread_never_sees_the_settings_of_a_rebuild(rebuilding, machine):
+    def job():
+        torch.use_deterministic_algorithms(False)
+        # Its backward runs without the GIL, and raises an error if it has to be deterministic.
+        other, gradients = torch.ones(8, requires_grad=True), []
+        for _ in range(200):
+            other = other.put(torch.arange(4), torch.ones(4))
+
+        def keep_busy(is_over):
+            while not is_over.is_set():
+                other.sum().backward(retain_graph=True)
+
+        for _ in range(3):
+            x = first = machine.batch().requires_grad_()
+            with setting(torch.use_deterministic_algorithms, True, False):
+                for _ in range(24):
+                    x = x.cos().cos()
+            with ThreadPoolExecutor() as pool:
+                busy = pool.submit(keep_busy, is_over := threading.Event())
+                try:
+                    gradients.append(digest(torch.autograd.grad(x.sum(), first)))
+                finally:
+                    is_over.set()
+                busy.result()
         return gradients
 
     rebuilding.like_stock(job, budget=24 * machine.activation)

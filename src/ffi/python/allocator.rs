@@ -23,7 +23,7 @@ use crate::torch::table::{
     CopyRequest, Count, JobStream, Operand, Outcome, Piece, PoolId, PoolSetting, Recording,
     Request, RuntimeCalls, Segment, Shared, Statistics, Status, Taker,
 };
-use crate::torch::{blocks, claims, deferred, extensions, pools, postponed};
+use crate::torch::{blocks, claims, deferred, extensions, pools, postponed, threads};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, GraphPool, Result, Runtime, Stream, Tier};
 
@@ -33,6 +33,8 @@ pub(super) static CALLS: RuntimeCalls = RuntimeCalls {
     begin_operator,
     end_operator,
     outlast_operator,
+    pass_gate,
+    alone,
     piece_size,
     tail_of_update: deferring::tail_of_update,
     postpone: deferring::postpone,
@@ -161,6 +163,21 @@ unsafe extern "C" fn outlast_operator(
     let (operands, work) =
         unsafe { (std::slice::from_raw_parts(operands, count), Work::adopt(work)) };
     status(|| operators::outlast(operands, work, is_async))
+}
+
+extern "C" fn pass_gate() {
+    threads::pass_gate();
+}
+
+unsafe extern "C" fn alone(
+    work: unsafe extern "C" fn(*mut c_void),
+    argument: *mut c_void,
+) -> Status {
+    status(|| {
+        // SAFETY: the shim passes a function and its own argument.
+        threads::alone(|| unsafe { work(argument) });
+        Ok(())
+    })
 }
 
 extern "C" fn piece_size(device: u32, new_bytes: u64) -> u64 {
