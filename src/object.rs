@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use smallvec::SmallVec;
 
 use crate::backend::Fingerprint;
-use crate::heap::{Block, Place};
+use crate::heap::{Block, Placement};
 use crate::hotness::Heat;
 use crate::ids::ObjectMap;
 use crate::lifetime::Birth;
@@ -128,10 +128,10 @@ impl Object {
     }
 
     /// Where its fast block is, if it has one.
-    pub fn place(&self) -> Option<Place> {
+    pub fn place(&self) -> Option<Placement> {
         let block = self.fast.as_ref()?;
         let span = Span::new(block.addr()?, block.len());
-        Some(Place { span, requested: self.requested, stream: self.home, pool: block.pool() })
+        Some(Placement { span, requested: self.requested, stream: self.home, pool: block.pool() })
     }
 
     pub fn is_idle(&self) -> bool {

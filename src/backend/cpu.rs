@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex, RwLock};
 
 use super::limits::{Room, host_room};
 use super::mapping::{self, HUGE_PAGE, pointer};
-use super::numa::{Chain, Nodes};
+use super::numa::{NodeChain, Nodes};
 use super::{Backend, Event, Fingerprint, Signal, Spec, Stopwatch, Stream};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, Result};
@@ -169,7 +169,7 @@ impl Backend for Cpu {
         &self.spec
     }
 
-    fn chain(&self) -> Option<Arc<dyn Chain>> {
+    fn chain(&self) -> Option<Arc<dyn NodeChain>> {
         Some(self.chain.clone()?)
     }
 

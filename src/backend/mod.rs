@@ -156,7 +156,7 @@ pub(crate) trait Backend: Send + Sync {
         None
     }
     /// The levels of memory, if pages move between them in place.
-    fn chain(&self) -> Option<Arc<dyn numa::Chain>> {
+    fn chain(&self) -> Option<Arc<dyn numa::NodeChain>> {
         None
     }
 

@@ -8,7 +8,7 @@ use crate::{Bytes, ObjectId, Stream};
 
 /// An object's place in fast memory, or in a private pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct Placement {
     pub span: Span,
     pub requested: Bytes,
     pub stream: Stream,
@@ -17,7 +17,7 @@ pub(crate) struct Place {
 
 /// Why a range of addresses starts or stops being one that objects are placed in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Cause {
+pub(crate) enum MappingCause {
     /// The driver mapped or released it.
     Driver,
     /// The same memory goes on under other addresses or another owner: a stitch's, or a pool's.
@@ -29,13 +29,13 @@ pub(crate) enum Cause {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Change {
     /// A new object, with its place unless it was put in the slow tier.
-    Allocated(ObjectId, Option<Place>),
-    Arrived(ObjectId, Place),
+    Allocated(ObjectId, Option<Placement>),
+    Arrived(ObjectId, Placement),
     /// The object was evicted or dropped, and lives on.
     Left(ObjectId),
     Freed(ObjectId),
-    Gained(Span, Option<GraphPool>, Cause),
-    Lost(Span, Option<GraphPool>, Cause),
+    Gained(Span, Option<GraphPool>, MappingCause),
+    Lost(Span, Option<GraphPool>, MappingCause),
 }
 
 /// Hears of each change to the fast tier. It is called under the runtime's lock, on any thread.
@@ -56,7 +56,10 @@ impl Changes {
 
     /// Tells that the memory of the ranges `from` is now reached through `to`.
     pub fn hand_over(&self, from: (&[Span], Option<GraphPool>), to: (&[Span], Option<GraphPool>)) {
-        from.0.iter().for_each(|&span| self.tell(|| Change::Lost(span, from.1, Cause::Handover)));
-        to.0.iter().for_each(|&span| self.tell(|| Change::Gained(span, to.1, Cause::Handover)));
+        from.0
+            .iter()
+            .for_each(|&span| self.tell(|| Change::Lost(span, from.1, MappingCause::Handover)));
+        to.0.iter()
+            .for_each(|&span| self.tell(|| Change::Gained(span, to.1, MappingCause::Handover)));
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::free_list::FreeList;
 use super::{Block, PagedHeap, PinnedHeap, Source, Usage};
-use crate::backend::numa::Chain;
+use crate::backend::numa::NodeChain;
 use crate::hotness::Score;
 use crate::units::{Span, Spans, prefix};
 use crate::{Addr, Bytes, Error, ObjectId, Result};
@@ -77,7 +77,7 @@ impl Transit {
 }
 
 pub(crate) struct Extents {
-    chain: Arc<dyn Chain>,
+    chain: Arc<dyn NodeChain>,
     window: Span,
     unit: Bytes,
     unbacked: FreeList,
@@ -95,7 +95,7 @@ impl Block {
 
 impl Extents {
     /// Reserves addresses for extents of at most `most` bytes in all, each a multiple of `unit`.
-    pub fn new(chain: Arc<dyn Chain>, most: Bytes, unit: Bytes) -> Result<Self> {
+    pub fn new(chain: Arc<dyn NodeChain>, most: Bytes, unit: Bytes) -> Result<Self> {
         // Spare addresses cost nothing, and keep their fragmentation from mattering.
         let mut len = (most * 4).round_up(unit);
         let window = loop {

@@ -1,6 +1,6 @@
 //! Free ranges, merged with their neighbours and indexed by size.
 
-use super::sorted::{Pair, Place, Sorted};
+use super::sorted::{Pair, Position, Sorted};
 use crate::units::{Span, Spans, prefix};
 use crate::{Addr, Bytes};
 
@@ -108,7 +108,7 @@ impl FreeList {
 
     /// Shrinks `hole`, which is at `place` in `by_len`, to `rest`.
     #[inline(always)]
-    fn shrink(&mut self, place: Place, hole: Span, rest: Span) {
+    fn shrink(&mut self, place: Position, hole: Span, rest: Span) {
         self.total -= hole.len - rest.len;
         let in_order = self.by_start.find(by_start(hole));
         if rest.len == Bytes::ZERO {

@@ -12,7 +12,7 @@ mod sorted;
 mod stitches;
 mod tiers;
 
-pub(crate) use changes::{Cause, Change, Changes, Observer, Place};
+pub(crate) use changes::{Change, Changes, MappingCause, Observer, Placement};
 pub(crate) use extents::{Extent, Extents, Tiers, Transit};
 pub(crate) use free_list::FreeList;
 pub(crate) use paged::PagedHeap;

@@ -16,7 +16,7 @@ use super::free_list::FreeList;
 use super::pools::Pools;
 use super::quick::{self, QuickPools};
 use super::stitches::Stitches;
-use super::{ALIGNMENT, Block, Cause, Change, Changes, Release, Source, Usage};
+use super::{ALIGNMENT, Block, Change, Changes, MappingCause, Release, Source, Usage};
 use crate::backend::Backend;
 use crate::config::PoolSettings;
 use crate::order::Order;
@@ -288,7 +288,7 @@ impl PagedHeap {
             self.main.of(stream).take(run);
             self.unbacked.give(run);
             self.usage.reserved.remove(run.len.0);
-            self.changes.tell(|| Change::Lost(run, None, Cause::Driver));
+            self.changes.tell(|| Change::Lost(run, None, MappingCause::Driver));
         }
         Ok(())
     }
@@ -424,7 +424,7 @@ impl PagedHeap {
             self.unbacked.take(run);
             self.main.of(stream).give(run);
             self.usage.reserved.add(run.len.0);
-            self.changes.tell(|| Change::Gained(run, None, Cause::Driver));
+            self.changes.tell(|| Change::Gained(run, None, MappingCause::Driver));
         }
         Ok(true)
     }

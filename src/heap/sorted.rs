@@ -10,7 +10,7 @@ const LONGEST: usize = 32;
 
 /// An item's array, and its index there. The end is one past the last array's last item.
 #[derive(Clone, Copy)]
-pub(super) struct Place(usize, usize);
+pub(super) struct Position(usize, usize);
 
 /// The set. It always has an array, which can be empty only if it is the only one. A pair is packed into
 /// one number, which compares without a branch.
@@ -29,42 +29,42 @@ impl Default for Sorted {
 impl Sorted {
     /// The place of the first item that is not below `pair`.
     #[inline]
-    pub fn find(&self, pair: Pair) -> Place {
+    pub fn find(&self, pair: Pair) -> Position {
         let key = pack(pair);
         let array = self.bounds.partition_point(|&bound| bound < key);
-        Place(array, self.arrays[array].partition_point(|&item| item < key))
+        Position(array, self.arrays[array].partition_point(|&item| item < key))
     }
 
     #[inline]
-    pub fn get(&self, Place(array, index): Place) -> Option<Pair> {
+    pub fn get(&self, Position(array, index): Position) -> Option<Pair> {
         self.arrays[array].get(index).copied().map(unpack)
     }
 
     #[inline]
-    pub fn before(&self, Place(array, index): Place) -> Option<(Place, Pair)> {
+    pub fn before(&self, Position(array, index): Position) -> Option<(Position, Pair)> {
         let place = match index.checked_sub(1) {
-            Some(index) => Place(array, index),
-            None => Place(array.checked_sub(1)?, self.arrays[array - 1].len() - 1),
+            Some(index) => Position(array, index),
+            None => Position(array.checked_sub(1)?, self.arrays[array - 1].len() - 1),
         };
         Some((place, self.get(place)?))
     }
 
     /// The items from `place` on.
-    pub fn from(&self, Place(array, index): Place) -> impl DoubleEndedIterator<Item = Pair> {
+    pub fn from(&self, Position(array, index): Position) -> impl DoubleEndedIterator<Item = Pair> {
         let later = self.arrays[array + 1..].iter().flatten();
         self.arrays[array][index..].iter().chain(later).copied().map(unpack)
     }
 
     /// Replaces an item with one that has the same neighbours.
     #[inline]
-    pub fn set(&mut self, Place(array, index): Place, pair: Pair) {
+    pub fn set(&mut self, Position(array, index): Position, pair: Pair) {
         self.arrays[array][index] = pack(pair);
         self.update_bound(array);
     }
 
     /// Replaces an item with any other.
     #[inline]
-    pub fn replace(&mut self, place @ Place(array, index): Place, pair: Pair) {
+    pub fn replace(&mut self, place @ Position(array, index): Position, pair: Pair) {
         let (items, key) = (&mut self.arrays[array], pack(pair));
         let follows = if index > 0 { items[index - 1] < key } else { array == 0 || items[0] < key };
         let precedes = items.get(index + 1).map(|&next| key < next);
@@ -76,14 +76,14 @@ impl Sorted {
     }
 
     #[inline(never)]
-    fn relocate(&mut self, place: Place, pair: Pair) {
+    fn relocate(&mut self, place: Position, pair: Pair) {
         self.remove(place);
         self.insert(self.find(pair), pair);
     }
 
     /// Inserts a pair at the place where [`find`](Self::find) says that it belongs.
     #[inline]
-    pub fn insert(&mut self, Place(array, index): Place, pair: Pair) {
+    pub fn insert(&mut self, Position(array, index): Position, pair: Pair) {
         let items = &mut self.arrays[array];
         items.insert(index, pack(pair));
         if items.len() > LONGEST {
@@ -94,7 +94,7 @@ impl Sorted {
     }
 
     #[inline]
-    pub fn remove(&mut self, Place(array, index): Place) {
+    pub fn remove(&mut self, Position(array, index): Position) {
         self.arrays[array].remove(index);
         if self.arrays[array].is_empty() && self.arrays.len() > 1 {
             self.arrays.remove(array);

@@ -9,7 +9,7 @@ use crate::trace::stacks::StackId;
 const LAST_DISTINCT_STEP: u64 = 3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Figures {
+pub(super) struct Measures {
     /// The steps that have ended.
     pub step: u8,
     /// The bits in the number of earlier allocations.
@@ -29,10 +29,10 @@ pub(super) struct History {
 }
 
 impl History {
-    pub fn allocate(&mut self, stack: StackId, size: Bytes) -> Figures {
+    pub fn allocate(&mut self, stack: StackId, size: Bytes) -> Measures {
         let index = stack.0 as usize;
         self.by_stack.resize(self.by_stack.len().max(index + 1), 0);
-        let figures = Figures {
+        let figures = Measures {
             step: self.steps.min(LAST_DISTINCT_STEP) as u8,
             time: bits(self.allocations),
             frequency: bits(self.by_stack[index]),

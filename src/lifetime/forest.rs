@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::features::Figures;
+use super::features::Measures;
 
 const TREES: u64 = 64;
 const DEEPEST: usize = 32;
@@ -25,7 +25,7 @@ pub(super) enum Question {
 
 impl Question {
     /// `frames` is sorted.
-    fn holds(self, frames: &[u32], figures: Figures) -> bool {
+    fn holds(self, frames: &[u32], figures: Measures) -> bool {
         match self {
             Self::Frame(frame) => frames.binary_search(&frame).is_ok(),
             Self::Step(limit) => figures.step > limit,
@@ -38,32 +38,32 @@ impl Question {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(untagged)]
-pub(super) enum Node {
+pub(super) enum TreeNode {
     /// A leaf, with the share of its objects that are permanent.
     Leaf(f32),
     /// For no, go on to the next node. For yes, go to the one with this index.
     Split(Question, usize),
 }
 
-pub(super) type Tree = Vec<Node>;
+pub(super) type Tree = Vec<TreeNode>;
 
 /// Whether every walk through the tree ends at a leaf.
 pub(super) fn is_sound(tree: &Tree) -> bool {
-    let is_sound = |(index, node): (usize, &Node)| match *node {
-        Node::Leaf(share) => (0.0..=1.0).contains(&share),
-        Node::Split(_, yes) => (index + 1..tree.len()).contains(&yes),
+    let is_sound = |(index, node): (usize, &TreeNode)| match *node {
+        TreeNode::Leaf(share) => (0.0..=1.0).contains(&share),
+        TreeNode::Split(_, yes) => (index + 1..tree.len()).contains(&yes),
     };
     !tree.is_empty() && tree.iter().enumerate().all(is_sound)
 }
 
-pub(super) fn vote(trees: &[Tree], frames: &[u32], figures: Figures) -> bool {
+pub(super) fn vote(trees: &[Tree], frames: &[u32], figures: Measures) -> bool {
     let share = |tree: &Tree| {
         let mut index = 0;
         loop {
             index = match tree[index] {
-                Node::Leaf(share) => return share,
-                Node::Split(question, yes) if question.holds(frames, figures) => yes,
-                Node::Split(..) => index + 1,
+                TreeNode::Leaf(share) => return share,
+                TreeNode::Split(question, yes) if question.holds(frames, figures) => yes,
+                TreeNode::Split(..) => index + 1,
             }
         }
     };
@@ -74,7 +74,7 @@ pub(super) fn vote(trees: &[Tree], frames: &[u32], figures: Figures) -> bool {
 #[derive(Clone, Copy)]
 pub(super) struct Row<'a> {
     pub frames: &'a [u32],
-    pub figures: Figures,
+    pub figures: Measures,
     /// How many are temporary, and how many permanent.
     pub counts: [f64; 2],
 }
@@ -118,14 +118,14 @@ impl Grower {
         let may_split = depth < DEEPEST && total.iter().all(|&count| count > 0.0);
         let Some((question, gain)) = may_split.then(|| self.best(&rows, total)).flatten() else {
             let share = total[1] / (total[0] + total[1]).max(f64::MIN_POSITIVE);
-            return self.tree.push(Node::Leaf(share as f32));
+            return self.tree.push(TreeNode::Leaf(share as f32));
         };
         self.gains.push((question, gain));
         let (yes, no) = rows.into_iter().partition(|row| question.holds(row.frames, row.figures));
         let index = self.tree.len();
-        self.tree.push(Node::Leaf(0.0));
+        self.tree.push(TreeNode::Leaf(0.0));
         self.grow(no, depth + 1);
-        self.tree[index] = Node::Split(question, self.tree.len());
+        self.tree[index] = TreeNode::Split(question, self.tree.len());
         self.grow(yes, depth + 1);
     }
 
@@ -136,7 +136,7 @@ impl Grower {
             for &frame in row.frames {
                 by_frame[frame as usize] = plus(by_frame[frame as usize], row.counts);
             }
-            let Figures { step, time, frequency, size } = row.figures;
+            let Measures { step, time, frequency, size } = row.figures;
             for (counts, value) in by_figure.iter_mut().zip([step, time, frequency, size]) {
                 counts[usize::from(value)] = plus(counts[usize::from(value)], row.counts);
             }

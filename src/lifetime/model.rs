@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::features::Figures;
+use super::features::Measures;
 use super::forest::{self, Tree};
 use crate::trace::read_file;
 use crate::{Bytes, Error, Result, text};
@@ -76,7 +76,7 @@ impl Model {
         encode(&self.0.frames, stack)
     }
 
-    pub(super) fn is_permanent(&self, frames: &[u32], figures: Figures) -> bool {
+    pub(super) fn is_permanent(&self, frames: &[u32], figures: Measures) -> bool {
         forest::vote(&self.0.trees, frames, figures)
     }
 }

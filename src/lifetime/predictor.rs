@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::features::{Figures, History, size_class};
+use super::features::{History, Measures, size_class};
 use super::{Model, Origin};
 use crate::Bytes;
 use crate::trace::stacks::{StackId, Stacks, is_of_a_pass};
@@ -61,7 +61,7 @@ struct Consulted {
     model: Arc<Model>,
     stacks: Arc<Mutex<Stacks>>,
     history: History,
-    verdicts: FxHashMap<(StackId, Figures), bool>,
+    verdicts: FxHashMap<(StackId, Measures), bool>,
 }
 
 impl Predictor {

@@ -6,7 +6,7 @@ use std::fmt;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::features::{Figures, History};
+use super::features::{History, Measures};
 use super::forest::{self, Question, Row};
 use super::model::encode;
 use super::{Model, Score};
@@ -47,7 +47,7 @@ pub struct Importance {
 
 /// An allocation whose class is known.
 struct Sample {
-    figures: Figures,
+    figures: Measures,
     permanent: bool,
 }
 
@@ -59,7 +59,7 @@ impl Training {
         let names: Vec<String> = names.into_iter().map(String::from).collect();
 
         let mut table: FxHashMap<Vec<&str>, [u64; 2]> = FxHashMap::default();
-        let mut groups: BTreeMap<Vec<u32>, FxHashMap<Figures, [f64; 2]>> = BTreeMap::new();
+        let mut groups: BTreeMap<Vec<u32>, FxHashMap<Measures, [f64; 2]>> = BTreeMap::new();
         for trace in traces {
             for (stack, samples) in by_stack(trace) {
                 let counts = table.entry(trace.stacks.names(stack).collect()).or_default();

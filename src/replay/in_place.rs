@@ -2,19 +2,19 @@
 
 use std::sync::{Arc, Weak};
 
-use super::machine::{Machine, UNLIMITED};
+use super::machine::{ReplayMachine, UNLIMITED};
 use crate::backend::Backend;
-use crate::backend::numa::{Chain, Nodes, Outcome};
+use crate::backend::numa::{MoveOutcome, NodeChain, Nodes};
 use crate::units::Span;
 use crate::{Bytes, Result, Stream};
 
 struct TwoLevels {
-    machine: Weak<Machine>,
+    machine: Weak<ReplayMachine>,
     link: Bytes,
 }
 
 /// The machine, with its two tiers as a chain.
-pub(super) fn chained(mut machine: Machine, link: Bytes) -> Arc<Machine> {
+pub(super) fn chained(mut machine: ReplayMachine, link: Bytes) -> Arc<ReplayMachine> {
     Arc::new_cyclic(|weak| {
         machine.chain = Some(Arc::new(TwoLevels { machine: weak.clone(), link }));
         machine
@@ -22,12 +22,12 @@ pub(super) fn chained(mut machine: Machine, link: Bytes) -> Arc<Machine> {
 }
 
 impl TwoLevels {
-    fn machine(&self) -> Arc<Machine> {
+    fn machine(&self) -> Arc<ReplayMachine> {
         self.machine.upgrade().expect("the runtime keeps its backend")
     }
 }
 
-impl Chain for TwoLevels {
+impl NodeChain for TwoLevels {
     fn nodes(&self) -> Option<&Nodes> {
         None
     }
@@ -52,8 +52,8 @@ impl Chain for TwoLevels {
 
     fn release(&self, _span: Span) {}
 
-    fn relocate(&self, span: Span, _level: usize) -> (Outcome, Bytes) {
+    fn relocate(&self, span: Span, _level: usize) -> (MoveOutcome, Bytes) {
         self.machine().work(Stream::DEFAULT, span.len.0 as f64 / self.link.0 as f64);
-        (Outcome::Arrived, span.len)
+        (MoveOutcome::Arrived, span.len)
     }
 }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::Speeds;
 use crate::backend::limits::Room;
-use crate::backend::numa::Chain;
+use crate::backend::numa::NodeChain;
 use crate::backend::{Backend, Event, Fingerprint, Signal, Spec};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, Result, Stream};
@@ -19,7 +19,7 @@ use crate::{Addr, Bytes, Error, Result, Stream};
 /// More than any trace needs of either tier.
 pub(super) const UNLIMITED: Bytes = Bytes(1 << 50);
 
-pub(super) struct Machine {
+pub(super) struct ReplayMachine {
     spec: Spec,
     /// The link's speed in bytes a second.
     link: f64,
@@ -27,7 +27,7 @@ pub(super) struct Machine {
     fast: f64,
     clock: Arc<Mutex<Clock>>,
     next_address: Mutex<u64>,
-    pub chain: Option<Arc<dyn Chain>>,
+    pub chain: Option<Arc<dyn NodeChain>>,
 }
 
 /// The simulated time of the host and of each stream, in seconds.
@@ -44,7 +44,7 @@ impl Clock {
     }
 }
 
-impl Machine {
+impl ReplayMachine {
     pub fn new(fast_name: &'static str, granularity: Bytes, speeds: Speeds) -> Self {
         let spec = Spec {
             name: "a replay".into(),
@@ -122,7 +122,7 @@ impl Fingerprint for Unchanged {
     }
 }
 
-impl Backend for Machine {
+impl Backend for ReplayMachine {
     fn is_model(&self) -> bool {
         true
     }
@@ -131,7 +131,7 @@ impl Backend for Machine {
         &self.spec
     }
 
-    fn chain(&self) -> Option<Arc<dyn Chain>> {
+    fn chain(&self) -> Option<Arc<dyn NodeChain>> {
         self.chain.clone()
     }
 

@@ -12,7 +12,7 @@ mod player;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use machine::{Machine, UNLIMITED};
+use machine::{ReplayMachine, UNLIMITED};
 pub use outcome::{Outcome, Step};
 use player::Player;
 
@@ -133,7 +133,7 @@ impl Replay {
     }
 
     /// The settings with every size made exact, the machine, and the budget if there is one.
-    fn prepare(&self, trace: &Trace) -> (Config, Arc<Machine>, Option<Bytes>) {
+    fn prepare(&self, trace: &Trace) -> (Config, Arc<ReplayMachine>, Option<Bytes>) {
         let mut config = self.config.clone();
         let is_cpu = trace.run.as_ref().is_some_and(|run| run.fast_name == "hbm");
         let (mut tier, other) =
@@ -161,7 +161,7 @@ impl Replay {
         config.pool.trace = None;
         config.pool.predict &= self.lifetimes == Lifetimes::Predicted;
         let fast_name = if is_cpu { "hbm" } else { "device" };
-        let machine = Machine::new(fast_name, granularity, self.speeds);
+        let machine = ReplayMachine::new(fast_name, granularity, self.speeds);
         if self.pool == Pool::Numa {
             return (config, in_place::chained(machine, self.speeds.link), budget);
         }

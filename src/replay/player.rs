@@ -1,6 +1,6 @@
 //! Makes a trace's calls, and charges its accesses to the clock.
 
-use super::machine::Machine;
+use super::machine::ReplayMachine;
 use super::outcome::{Outcome, Step};
 use super::{Lifetimes, Pool, Replay};
 use crate::lifetime::Origin;
@@ -11,7 +11,7 @@ pub(super) struct Player<'a> {
     replay: &'a Replay,
     trace: &'a Trace,
     runtime: &'a Runtime,
-    machine: &'a Machine,
+    machine: &'a ReplayMachine,
     streams: Vec<Stream>,
     labels: Vec<Option<bool>>,
     objects: Vec<Played>,
@@ -55,7 +55,7 @@ impl<'a> Player<'a> {
         replay: &'a Replay,
         trace: &'a Trace,
         runtime: &'a Runtime,
-        machine: &'a Machine,
+        machine: &'a ReplayMachine,
     ) -> Result<Self> {
         let mut streams = vec![Stream::DEFAULT];
         for _ in 1..trace.streams {

@@ -18,7 +18,7 @@ use crate::trace::{Action, Refusal, Trace};
 use crate::{Bytes, Recent};
 use lifetimes::Lifetimes;
 use places::{Cause, Class, Places};
-use sites::{Site, Sites};
+use sites::{Site, SiteRows};
 use window::{Painter, Window};
 
 const MOST_STEPS: usize = 1000;
@@ -142,7 +142,7 @@ impl<'a> Analysis<'a> {
     pub fn of(trace: &'a Trace) -> Self {
         let (timeline, permanence) = (Timeline::of(trace), trace.permanence());
         let mut places = Places::new(trace, &permanence);
-        let mut sites = Sites::new(&timeline, &places.classes, &permanence);
+        let mut sites = SiteRows::new(&timeline, &places.classes, &permanence);
         let mut painter = Painter::new(&timeline);
         let (mut moves, mut of_step, mut peak_by_kind) = <(Moves, Moves, _)>::default();
         let (mut steps, mut step_count) = (Vec::new(), 0);

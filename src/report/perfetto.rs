@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::Timeline;
 use super::places::Places;
-use super::sites::Sites;
+use super::sites::SiteRows;
 use crate::trace::{Action, Trace};
 
 /// The most events exported. Each takes about 150 bytes, and a browser has to load them all.
@@ -18,7 +18,7 @@ const MOVES: u32 = 2;
 pub(crate) fn export(trace: &Trace) -> String {
     let (timeline, permanence) = (Timeline::of(trace), trace.permanence());
     let mut places = Places::new(trace, &permanence);
-    let sites = Sites::new(&timeline, &places.classes, &permanence);
+    let sites = SiteRows::new(&timeline, &places.classes, &permanence);
     let scale = if timeline.has_times { 1e6 } else { 1.0 };
     let micros = |event: usize| (timeline.time(event) * scale * 1e3).round() / 1e3;
 

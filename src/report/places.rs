@@ -9,7 +9,7 @@ use crate::{Bytes, Kind, Tier};
 
 /// Where an object is. One with a copy in both tiers counts as in the fast one.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum Whereabouts {
     Fast,
     Slow,
     /// It will be computed again.
@@ -73,7 +73,7 @@ pub(super) enum Cause {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Move {
+pub(super) struct TracedMove {
     pub cause: Cause,
     pub object: Option<usize>,
     pub size: Bytes,
@@ -82,7 +82,7 @@ pub(super) struct Move {
 #[derive(Clone, Copy, Default)]
 struct State {
     /// Where the object is, or `None` unless it is alive.
-    place: Option<Place>,
+    place: Option<Whereabouts>,
     has_slow_copy: bool,
     is_bound: bool,
     /// The latest call that asked for it.
@@ -120,7 +120,7 @@ impl<'a> Places<'a> {
         }
     }
 
-    pub fn of(&self, object: usize) -> Option<Place> {
+    pub fn of(&self, object: usize) -> Option<Whereabouts> {
         self.states[object].place
     }
 
@@ -130,7 +130,7 @@ impl<'a> Places<'a> {
     }
 
     /// Applies one event, and returns the move that it shows, if any. Call it for each event in order.
-    pub fn apply(&mut self, index: usize) -> Option<Move> {
+    pub fn apply(&mut self, index: usize) -> Option<TracedMove> {
         let events = &self.trace.events;
         let (event, next) = (events[index], events.get(index + 1));
         match event.action {
@@ -144,13 +144,13 @@ impl<'a> Places<'a> {
         let before = self.states[object];
         let (mut state, mut cause) = (before, None);
         let is_read = matches!(event.action, Action::Fetch | Action::Copy(_));
-        if is_read && before.place == Some(Place::Dropped) {
-            (state.place, cause) = (Some(Place::Fast), Some(Cause::Rebuilt));
+        if is_read && before.place == Some(Whereabouts::Dropped) {
+            (state.place, cause) = (Some(Whereabouts::Fast), Some(Cause::Rebuilt));
         }
         match event.action {
-            Action::Allocate(Tier::Fast) => state.place = Some(Place::Fast),
+            Action::Allocate(Tier::Fast) => state.place = Some(Whereabouts::Fast),
             Action::Allocate(Tier::Slow) => {
-                (state.place, state.has_slow_copy) = (Some(Place::Slow), true);
+                (state.place, state.has_slow_copy) = (Some(Whereabouts::Slow), true);
             }
             Action::Free => state.place = None,
             Action::UseInHost => cause = Some(Cause::UsedInHost),
@@ -158,24 +158,24 @@ impl<'a> Places<'a> {
             Action::Use { .. } => state.needed_by = Some(self.call),
             Action::Fetch => {
                 state.needed_by = Some(self.call);
-                state.has_slow_copy = state.place == Some(Place::Slow);
+                state.has_slow_copy = state.place == Some(Whereabouts::Slow);
             }
             Action::Copy(Tier::Fast) => {
                 let is_late = state.needed_by == Some(self.call);
-                (state.place, state.has_slow_copy) = (Some(Place::Fast), !is_late);
+                (state.place, state.has_slow_copy) = (Some(Whereabouts::Fast), !is_late);
                 cause = Some(if is_late { Cause::FetchedOnDemand } else { Cause::FetchedAhead });
             }
             Action::Copy(Tier::Slow) => {
                 let is_late =
                     next.is_some_and(|it| (it.action, it.object) == (Action::Evict, event.object));
                 state.has_slow_copy = true;
-                state.place = if self.copies_move { Some(Place::Slow) } else { state.place };
+                state.place = if self.copies_move { Some(Whereabouts::Slow) } else { state.place };
                 cause = Some(if is_late { Cause::WrittenOnDemand } else { Cause::WrittenAhead });
             }
             Action::Evict if state.has_slow_copy || state.is_bound => {
-                state.place = Some(Place::Slow);
+                state.place = Some(Whereabouts::Slow);
             }
-            Action::Evict => state.place = Some(Place::Dropped),
+            Action::Evict => state.place = Some(Whereabouts::Dropped),
             _ => {}
         }
         self.states[object] = state;
@@ -186,11 +186,11 @@ impl<'a> Places<'a> {
         if let Some(place) = state.place {
             self.bytes[place as usize][class] += size.0;
         }
-        cause.map(|cause| Move { cause, object: Some(object), size })
+        cause.map(|cause| TracedMove { cause, object: Some(object), size })
     }
 
     /// The move for a spill, whose event names no object: it is the next event's, or the current fetch's.
-    fn spill(&self, index: usize, size: Bytes) -> Move {
+    fn spill(&self, index: usize, size: Bytes) -> TracedMove {
         let object_if = |event: usize, action: Action| {
             let event = self.trace.events.get(event).filter(|event| event.action == action)?;
             event.object.map(|object| object as usize)
@@ -198,10 +198,10 @@ impl<'a> Places<'a> {
         match object_if(index + 1, Action::Allocate(Tier::Slow)) {
             None => {
                 let fetched = object_if(self.call, Action::Fetch);
-                let object = fetched.filter(|&object| self.of(object) == Some(Place::Slow));
-                Move { cause: Cause::SpilledUse, object, size }
+                let object = fetched.filter(|&object| self.of(object) == Some(Whereabouts::Slow));
+                TracedMove { cause: Cause::SpilledUse, object, size }
             }
-            object => Move { cause: Cause::SpilledNew, object, size },
+            object => TracedMove { cause: Cause::SpilledNew, object, size },
         }
     }
 }

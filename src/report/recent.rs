@@ -2,7 +2,7 @@
 
 use super::Step;
 use super::places::Cause::{self, *};
-use super::sites::Sites;
+use super::sites::SiteRows;
 use crate::stats::recent::{Figures, MOST_ROUNDS, Progress, keeps_crossing, recent_among};
 use crate::trace::Trace;
 use crate::{Bytes, Crossing, Recent};
@@ -14,7 +14,7 @@ pub(super) fn of(
     trace: &Trace,
     steps: &[Step],
     last_in_host: Option<u64>,
-    sites: &Sites,
+    sites: &SiteRows,
 ) -> Option<Recent> {
     let count = steps.last()?.number as u64;
     let budget = trace.run.as_ref().filter(|_| recent_among(count) > 0)?.budget;

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::Timeline;
-use super::places::{Cause, Class, Move, is_access};
+use super::places::{Cause, Class, TracedMove, is_access};
 use crate::stats::recent::TENSORS_NAMED;
 use crate::trace::{Event, Object, Trace};
 use crate::{Bytes, SiteId};
@@ -32,13 +32,13 @@ pub(super) struct Site {
     mispredicted: u64,
 }
 
-pub(super) struct Sites {
+pub(super) struct SiteRows {
     rows: Vec<Site>,
     /// The index of each object's row.
     row_of: Vec<usize>,
 }
 
-impl Sites {
+impl SiteRows {
     pub fn new(timeline: &Timeline<'_>, classes: &[Class], permanence: &[Option<bool>]) -> Self {
         let trace = timeline.trace;
         let (mut rows, mut row_of) = (Vec::<Site>::new(), Vec::new());
@@ -71,11 +71,11 @@ impl Sites {
         &self.rows[self.row_of[object]].name
     }
 
-    pub fn count(&mut self, event: &Event, moved: Option<Move>) {
+    pub fn count(&mut self, event: &Event, moved: Option<TracedMove>) {
         if let Some(object) = event.object.filter(|_| is_access(event.action)) {
             self.rows[self.row_of[object as usize]].accesses += 1;
         }
-        if let Some(Move { cause, object: Some(object), size }) = moved {
+        if let Some(TracedMove { cause, object: Some(object), size }) = moved {
             let row = &mut self.rows[self.row_of[object]];
             let total = match cause {
                 Cause::Rebuilt => &mut row.bytes_rebuilt,

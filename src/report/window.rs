@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::Timeline;
-use super::places::{Class, Place, Places, is_access};
-use super::sites::Sites;
+use super::places::{Class, Places, Whereabouts, is_access};
+use super::sites::SiteRows;
 use crate::trace::{Action, Object};
 use crate::{Bytes, Tier};
 
@@ -95,9 +95,9 @@ impl<'a> Painter<'a> {
             for (&object, cells) in &mut self.rows {
                 cells.push(match places.of(object) {
                     None => Cell::Absent,
-                    Some(Place::Dropped) => Cell::Dropped,
-                    Some(Place::Slow) => Cell::Slow,
-                    Some(Place::Fast) => Cell::Fast,
+                    Some(Whereabouts::Dropped) => Cell::Dropped,
+                    Some(Whereabouts::Slow) => Cell::Slow,
+                    Some(Whereabouts::Fast) => Cell::Fast,
                 });
             }
         }
@@ -127,7 +127,7 @@ impl<'a> Painter<'a> {
         }
     }
 
-    pub fn finish(self, classes: &[Class], sites: &Sites) -> Window {
+    pub fn finish(self, classes: &[Class], sites: &SiteRows) -> Window {
         let mut rows: Vec<_> = self.rows.into_iter().collect();
         rows.sort_by_key(|row| row.0);
         let row = |(object, cells): (usize, Vec<Cell>)| Row {

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::{Runtime, State};
 use crate::object::Object;
 use crate::stats::curve::Floor;
-use crate::stats::recent::{Circumstances, Reason, TENSORS_NAMED};
+use crate::stats::recent::{Circumstances, CrossingReason, TENSORS_NAMED};
 use crate::trace::Action;
 use crate::{Bytes, Crossing, ObjectId, SiteId, Tier};
 
@@ -35,7 +35,7 @@ impl Alarms {
 #[derive(Default)]
 pub(super) struct Crossings {
     /// The bytes used, by the reason, the object's site and the operator's line.
-    bytes: FxHashMap<(Reason, Option<SiteId>, Option<SiteId>), Bytes>,
+    bytes: FxHashMap<(CrossingReason, Option<SiteId>, Option<SiteId>), Bytes>,
     /// The latest operator, and the one that has needed the most.
     latest: Operator,
     largest: Operator,
@@ -135,9 +135,9 @@ impl State {
             return;
         }
         let reason = match object.pin {
-            Some(Tier::Slow) => Reason::Rule,
-            _ if is_fixed && object.size <= self.fast.capacity() => Reason::Fixed,
-            _ => Reason::NoRoom,
+            Some(Tier::Slow) => CrossingReason::Rule,
+            _ if is_fixed && object.size <= self.fast.capacity() => CrossingReason::Fixed,
+            _ => CrossingReason::NoRoom,
         };
         let line = self.crossings.latest.line;
         *self.crossings.bytes.entry((reason, site, line)).or_default() += size;
@@ -180,7 +180,7 @@ impl State {
         let rounds = self.rounds.recent_crossings();
         let all = || rounds.clone().flat_map(|round| &round.bytes);
         let reason = ranked(all().map(|(key, &bytes)| (key.0, bytes))).next();
-        let reason = reason.unwrap_or(Reason::NoRoom);
+        let reason = reason.unwrap_or(CrossingReason::NoRoom);
         let ours = || all().filter(|(key, _)| key.0 == reason);
         let named = |site: Option<SiteId>, bytes| Some((self.sites.name(site?), bytes));
         let tensors = ranked(ours().filter_map(|(key, &bytes)| named(key.1, bytes)));

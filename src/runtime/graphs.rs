@@ -8,13 +8,13 @@ use std::any::Any;
 use rustc_hash::FxHashMap;
 
 use super::owner::At;
-use super::private_pools::{Pool, misuse};
+use super::private_pools::{PrivatePool, misuse};
 use super::{GraphPool, Owner, Runtime, State};
 use crate::{Error, ObjectId, Result, Stream};
 
 #[derive(Default)]
 pub(super) struct Graphs {
-    pub pools: FxHashMap<GraphPool, Pool>,
+    pub pools: FxHashMap<GraphPool, PrivatePool>,
     /// The pools of the running captures.
     pub capturing: Vec<GraphPool>,
     /// The pool that a capturing stream allocates from, unless its caller names one each time.

@@ -27,7 +27,7 @@ pub(super) struct Lending {
 }
 
 /// The sizes that a borrower has to plan for.
-pub(crate) struct Terms {
+pub(crate) struct LendingTerms {
     pub page: Bytes,
     pub budget: Bytes,
     pub host_budget: Bytes,
@@ -38,10 +38,10 @@ impl Runtime {
         &self.backend
     }
 
-    pub(crate) fn terms(&self) -> Terms {
+    pub(crate) fn terms(&self) -> LendingTerms {
         let State { fast, slow, .. } = &*self.state.lock();
         let host_budget = slow.budget().min(self.backend.spec().slow_total);
-        Terms { page: fast.page(), budget: fast.largest_budget(), host_budget }
+        LendingTerms { page: fast.page(), budget: fast.largest_budget(), host_budget }
     }
 
     /// Registers a borrower. Call it before any of the methods below.

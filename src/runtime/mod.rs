@@ -49,7 +49,7 @@ pub use owner::Owner;
 #[cfg(feature = "python")]
 pub(crate) use private_pools::PoolOption;
 use recompute::Rebuilding;
-pub(crate) use residency::Levels;
+pub(crate) use residency::NumaTiers;
 use residency::{Copying, InPlace, NumaThreads, Residency, Switching};
 #[cfg(feature = "python")]
 pub(crate) use rounds::Notice;
@@ -116,7 +116,7 @@ struct State {
     residency: &'static dyn Residency,
     /// The state of `Copying` and of `InPlace`, respectively.
     switching: Switching,
-    levels: Option<Levels>,
+    levels: Option<NumaTiers>,
     rebuilding: Rebuilding,
     timer: Timer,
     forecasts: Forecasts,
@@ -210,7 +210,7 @@ impl Runtime {
         if sizes.budget < sizes.largest_budget {
             fast.set_budget(sizes.budget)?;
         }
-        let levels = Levels::new(config, &*backend, &sizes)?;
+        let levels = NumaTiers::new(config, &*backend, &sizes)?;
         let alarms = Arc::new(Alarms::new(observers.is_recording(), levels.is_none()));
         let state = State {
             backend: backend.clone(),

@@ -6,14 +6,14 @@
 
 use super::owner::At;
 use super::{Allocation, GraphPool, Runtime, State};
-use crate::heap::{ALIGNMENT, Backing, Block, Cause, Change, PrivateHeap, Release, Wait};
+use crate::heap::{ALIGNMENT, Backing, Block, Change, MappingCause, PrivateHeap, Release, Wait};
 use crate::lifetime::{Birth, Origin};
 use crate::policy::Need;
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, ObjectId, Result, Stream, Tier};
 
 #[derive(Default)]
-pub(super) struct Pool {
+pub(super) struct PrivatePool {
     pub heap: PrivateHeap,
     /// The number of the pool's graphs, and of others that have retained it.
     pub users: usize,
@@ -108,7 +108,7 @@ impl Runtime {
             .flat_map(|(&key, pool)| pool.spare_segments.drain(..).map(move |span| (key, span)))
             .collect();
         for &(key, span) in &spare {
-            state.fast.changes.tell(|| Change::Lost(span, Some(key), Cause::Outside));
+            state.fast.changes.tell(|| Change::Lost(span, Some(key), MappingCause::Outside));
         }
         state.shed_pools();
         Ok(spare)
@@ -116,7 +116,7 @@ impl Runtime {
 }
 
 impl State {
-    fn pool(&mut self, key: GraphPool) -> Result<&mut Pool> {
+    fn pool(&mut self, key: GraphPool) -> Result<&mut PrivatePool> {
         self.graphs.pools.get_mut(&key).ok_or_else(|| misuse("the pool has been released"))
     }
 
@@ -165,7 +165,9 @@ impl State {
         stream: Stream,
     ) -> Result<Option<Block>> {
         let is_capturing = self.graphs.is_capturing();
-        let Some(Pool { heap, .. }) = self.graphs.pools.get_mut(&key) else { return Ok(None) };
+        let Some(PrivatePool { heap, .. }) = self.graphs.pools.get_mut(&key) else {
+            return Ok(None);
+        };
         if is_capturing {
             heap.join_capture(stream);
         } else {
@@ -188,7 +190,7 @@ impl State {
         if is_fast {
             self.fast.changes.hand_over((&[span], None), (&[span], Some(key)));
         } else {
-            self.fast.changes.tell(|| Change::Gained(span, Some(key), Cause::Outside));
+            self.fast.changes.tell(|| Change::Gained(span, Some(key), MappingCause::Outside));
         }
         Ok(())
     }
@@ -251,7 +253,7 @@ impl State {
                         blocks.push((Some(block), None));
                     }
                     Backing::Slow(block) => {
-                        changes.tell(|| Change::Lost(span, Some(key), Cause::Outside));
+                        changes.tell(|| Change::Lost(span, Some(key), MappingCause::Outside));
                         blocks.push((None, Some(block)));
                     }
                     Backing::Foreign(span) => pool.spare_segments.push(span),

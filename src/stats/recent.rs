@@ -115,7 +115,7 @@ pub struct Crossing {
 
 /// Why an object was in host memory when it was used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Reason {
+pub(crate) enum CrossingReason {
     NoRoom,
     Fixed,
     Rule,
@@ -137,7 +137,7 @@ pub(crate) struct Circumstances<'a> {
     pub fixed: Bytes,
 }
 
-impl Reason {
+impl CrossingReason {
     /// The cause and the cure.
     pub fn explain(self, job: &Circumstances<'_>) -> (String, String) {
         let &Circumstances { capacity, policy, largest_operator, fixed, .. } = job;
@@ -304,7 +304,7 @@ mod tests {
             largest_operator,
             fixed,
         };
-        Reason::NoRoom.explain(&job).0
+        CrossingReason::NoRoom.explain(&job).0
     }
 
     #[test]

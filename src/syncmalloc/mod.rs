@@ -43,7 +43,7 @@ use launchers::Launchers;
 pub use layout::Handle;
 use layout::{Layout, SLAB};
 use ring::{Ring, Unit};
-use server::{RequestServer, Shared};
+use server::{RequestServer, SharedServer};
 use space::Space;
 use spares::Recall;
 
@@ -103,7 +103,7 @@ pub struct KernelHeapStats {
 /// Dropping the heap waits for the device, and frees them all.
 pub struct KernelHeap {
     runtime: SharedRuntime,
-    shared: Arc<Shared>,
+    shared: Arc<SharedServer>,
     slab_kernels: Option<Arc<dyn SlabKernels>>,
     layout: Layout,
     handle: Handle,
@@ -145,7 +145,7 @@ impl KernelHeap {
             slab_kernels.clone().map(|slab_kernels| Recall::new(slab_kernels, handle, &*backend));
         let recall = recall.transpose().inspect_err(|_| space.close())?;
         let server = Mutex::new(RequestServer::new(ring, space, recall));
-        let shared = Arc::new(Shared { server, expects_work: false.into() });
+        let shared = Arc::new(SharedServer { server, expects_work: false.into() });
         let heap = Self {
             runtime,
             shared,

@@ -81,7 +81,7 @@ pub(super) enum Ask {
     Unknown,
 }
 
-pub(super) struct Request {
+pub(super) struct RingRequest {
     index: usize,
     number: u8,
     pub ask: Ask,
@@ -106,7 +106,7 @@ impl<W: Word> Ring<W> {
 
     /// The new requests, with those that give memory back first. Each must be answered before the
     /// next call.
-    pub fn collect(&mut self) -> Vec<Request> {
+    pub fn collect(&mut self) -> Vec<RingRequest> {
         let mut batch = self.scan(|_| true);
         if batch.iter().any(|request| matches!(request.ask, Ask::Take(..))) {
             // A free that came before one of these may lie in a box that the scan had passed.
@@ -124,7 +124,7 @@ impl<W: Word> Ring<W> {
             .all(|(word, latest)| (word.read() >> 56) as u8 == latest.0)
     }
 
-    pub fn collect_frees(&mut self) -> Vec<Request> {
+    pub fn collect_frees(&mut self) -> Vec<RingRequest> {
         self.scan(|op| op == GIVE_SLAB || op == GIVE_BLOCK)
     }
 
@@ -145,7 +145,7 @@ impl<W: Word> Ring<W> {
         &self.words[2 * self.latest.len() + HAS_SPARES]
     }
 
-    fn scan(&mut self, wanted: impl Fn(u64) -> bool) -> Vec<Request> {
+    fn scan(&mut self, wanted: impl Fn(u64) -> bool) -> Vec<RingRequest> {
         let mut batch = Vec::new();
         for (index, (word, latest)) in self.words.iter().zip(&mut self.latest).enumerate() {
             let word = word.read();
@@ -163,13 +163,13 @@ impl<W: Word> Ring<W> {
                 CANCEL => Ask::Cancel(granted.filter(|_| before.wrapping_add(1) == number)),
                 _ => Ask::Unknown,
             };
-            batch.push(Request { index, number, ask });
+            batch.push(RingRequest { index, number, ask });
         }
         batch
     }
 
     /// Answers with an offset, or with a reason.
-    pub fn answer(&mut self, request: Request, outcome: Result<u64, Reason>) {
+    pub fn answer(&mut self, request: RingRequest, outcome: Result<u64, Reason>) {
         if let (Ask::Take(unit, _), Ok(offset)) = (request.ask, outcome) {
             self.latest[request.index].1 = Some((unit, offset));
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::layout::SLAB;
-use super::ring::{Ask, Request, Ring, Unit};
+use super::ring::{Ask, Ring, RingRequest, Unit};
 use super::space::Space;
 use super::spares::Recall;
 use crate::backend::Event;
@@ -130,7 +130,7 @@ impl RequestServer {
         self.serve_frees();
     }
 
-    fn take_back(&mut self, request: Request) {
+    fn take_back(&mut self, request: RingRequest) {
         self.counts.cancelled += u64::from(matches!(request.ask, Ask::Cancel(_)));
         let outcome = match request.ask {
             Ask::Cancel(Some((Unit::Slab, granted))) => {
@@ -150,8 +150,8 @@ impl RequestServer {
         freed.inspect_err(|&reason| self.ring.report_free(reason, start.0))
     }
 
-    fn hand_out(&mut self, requests: Vec<Request>) {
-        let sized = |request: Request| match request.ask {
+    fn hand_out(&mut self, requests: Vec<RingRequest>) {
+        let sized = |request: RingRequest| match request.ask {
             Ask::Take(Unit::Block, len) => (Bytes(len & !ONLY_FAST), Unit::Block, request),
             _ => (run_in(&request).max(SLAB), Unit::Slab, request),
         };
@@ -199,14 +199,14 @@ impl RequestServer {
 
     /// Refuses the runs that would give slabs more than half of the room, and returns the other requests. A run
     /// may be twice as large as its block, which the device then asks for at its own size.
-    fn ration_runs(&mut self, mut requests: Vec<Request>) -> Vec<Request> {
+    fn ration_runs(&mut self, mut requests: Vec<RingRequest>) -> Vec<RingRequest> {
         if requests.iter().all(|request| run_in(request) == Bytes::ZERO) {
             return requests;
         }
         let region = self.space.region(Unit::Slab);
         let room = self.space.frames.runtime.fast_room() + region.ready();
         let mut left = room.saturating_sub(region.used()) / 2;
-        let is_too_much = |request: &mut Request| {
+        let is_too_much = |request: &mut RingRequest| {
             let fits = run_in(request) <= left;
             left -= if fits { run_in(request) } else { Bytes::ZERO };
             !fits
@@ -285,7 +285,7 @@ impl RequestServer {
 }
 
 /// The size of the run of slabs that a request asks for, or zero.
-fn run_in(request: &Request) -> Bytes {
+fn run_in(request: &RingRequest) -> Bytes {
     match request.ask {
         Ask::Take(Unit::Slab, value) => SLAB * (value & RUN_LENGTH),
         _ => Bytes::ZERO,
@@ -293,12 +293,12 @@ fn run_in(request: &Request) -> Bytes {
 }
 
 /// A request server, as the service and the runtime see it.
-pub(super) struct Shared {
+pub(super) struct SharedServer {
     pub server: Mutex<RequestServer>,
     pub expects_work: AtomicBool,
 }
 
-impl Client for Shared {
+impl Client for SharedServer {
     fn attend(&self) -> Duration {
         // A host caller that has the server may be waiting for the service.
         let Some(mut server) = self.server.try_lock() else { return SHORTEST_SLEEP };
@@ -311,7 +311,7 @@ impl Client for Shared {
     }
 }
 
-impl Borrower for Shared {
+impl Borrower for SharedServer {
     fn surrender(&self) -> Spans {
         let Some(mut server) = self.server.try_lock_for(SHORT_WAIT) else { return Spans::new() };
         server.recall_spares();

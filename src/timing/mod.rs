@@ -18,7 +18,7 @@ use crate::backend::{Backend, Stopwatch};
 use crate::order::ForeignStreams;
 pub use times::Cost;
 use times::{HEAD_START, Measurement};
-pub(crate) use times::{Times, Work};
+pub(crate) use times::{Times, WorkKey};
 
 /// The most laps in one spell of timing, in case the job's passes never end.
 const MOST_LAPS: usize = 1 << 17;
@@ -43,7 +43,7 @@ pub(crate) struct Timer {
     /// Whether the latest activation was fetched. A checkpoint makes a forward's marks in backward.
     pub is_backward: bool,
     /// The work that the latest mark ended.
-    pub latest: Work,
+    pub latest: WorkKey,
     /// The stream of the latest mark, while timing.
     stream: Option<Stream>,
     laps_left: usize,
@@ -117,8 +117,12 @@ impl Timer {
             }
             None => self.unnamed = self.unnamed.wrapping_add(1),
         }
-        self.latest =
-            Work(FxBuildHasher.hash_one((before, self.named[2], self.unnamed, self.is_backward)));
+        self.latest = WorkKey(FxBuildHasher.hash_one((
+            before,
+            self.named[2],
+            self.unnamed,
+            self.is_backward,
+        )));
         self.pause();
         let cost = Cost { device: 0.0, host: std::mem::take(&mut self.host) };
         if self.stream.is_some() {

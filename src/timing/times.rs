@@ -31,10 +31,10 @@ impl Cost {
 
 /// Identifies the work between two marks. Equal values had the same marks before and after them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Work(pub(super) u64);
+pub(crate) struct WorkKey(pub(super) u64);
 
 pub(super) struct Measurement {
-    pub work: Work,
+    pub work: WorkKey,
     /// The number of the pass in which it was taken.
     pub pass: u64,
     /// The host's time is infinite if it may have been waiting for room in the queue.
@@ -49,7 +49,7 @@ struct Known {
 
 #[derive(Default)]
 pub(crate) struct Times {
-    known: FxHashMap<Work, Known>,
+    known: FxHashMap<WorkKey, Known>,
     /// The host's seconds in the recent measurements, and what they would have been at each one's best.
     host_sums: (f64, f64),
     /// Bumped whenever measurements are added, since that could change a time.
@@ -85,13 +85,13 @@ impl Times {
     }
 
     /// The work's best times.
-    pub fn cost(&self, work: Work) -> Option<Cost> {
+    pub fn cost(&self, work: WorkKey) -> Option<Cost> {
         self.known.get(&work).map(|it| Cost { host: it.best.host_time(), ..it.best })
     }
 
     /// The seconds for which the host kept the device idle to set this work up, as cuDNN does for each
     /// new shape. It is 0 once the work has come again in another pass.
-    pub fn setup(&self, work: Work) -> f64 {
+    pub fn setup(&self, work: WorkKey) -> f64 {
         self.known.get(&work).map_or(0.0, |it| it.setup)
     }
 
@@ -109,12 +109,12 @@ mod tests {
     /// One work's device and host times in a pass, in milliseconds.
     fn pass(times: &mut Times, pass: u64, laps: &[(f64, f64)]) -> (f64, f64) {
         let measurement = |&(device, host): &(f64, f64)| Measurement {
-            work: Work(1),
+            work: WorkKey(1),
             pass,
             cost: Cost { device: device / 1e3, host: host / 1e3 },
         };
         times.add(&laps.iter().map(measurement).collect::<Vec<_>>());
-        ((times.setup(Work(1)) * 1e3).round(), (times.host_pace() * 100.0).round())
+        ((times.setup(WorkKey(1)) * 1e3).round(), (times.host_pace() * 100.0).round())
     }
 
     #[test]

@@ -35,7 +35,7 @@ type Saved = FxHashMap<usize, (Life, SiteId)>;
 static LEARNED: Mutex<Option<FxHashMap<u64, Arc<Saved>>>> = Mutex::new(None);
 
 /// One call of a graph.
-pub(crate) struct Run {
+pub(crate) struct GraphCall {
     key: u64,
     device: &'static Device,
     site: SiteId,
@@ -50,7 +50,7 @@ pub(crate) struct Run {
 
 /// A call that has returned, until autograd has saved what it wants of its results.
 struct Ended {
-    run: Run,
+    run: GraphCall,
     /// The sequence number of autograd's next node. What is saved before that exists is the graph's.
     next_node: u64,
     /// How many of the results lie on each storage and have not been saved.
@@ -61,7 +61,7 @@ thread_local! {
     static ENDED: RefCell<Option<Ended>> = const { RefCell::new(None) };
 }
 
-impl Run {
+impl GraphCall {
     pub fn begin(
         key: u64,
         device: &'static Device,

@@ -13,7 +13,7 @@ use super::operators::{self, Manner};
 use super::process::{self, Device};
 use super::storage::{Claimed, Retained, Storage};
 use super::table::{Access, Content, NOWHERE, Operand, Phase, RowKind, RowWise, Rows};
-use super::tiles::{Chain, Leaf, Node, Output, RowCall, Source, Work};
+use super::tiles::{Chain, Leaf, Node, Output, RowCall, RowWork, Source};
 use super::{extensions, postponed, shim};
 use crate::{Addr, Bytes, Error, ObjectId, Result, Stream};
 
@@ -161,12 +161,12 @@ fn take_over(
         device.storages.lock().widths.note_loss(wise.width);
     }
     let work = match (wise.kind, call) {
-        (RowKind::Spread, _) => Work::Spread(wise.spread_rows, wise.spread),
+        (RowKind::Spread, _) => RowWork::Spread(wise.spread_rows, wise.spread),
         (RowKind::InPlace, Some(call)) if is_all_of_a_node(&sources[0], wise) => {
-            Work::InPlace(call)
+            RowWork::InPlace(call)
         }
         (RowKind::InPlace, _) | (_, None) => return Ok(None),
-        (_, Some(call)) => Work::Call(call),
+        (_, Some(call)) => RowWork::Call(call),
     };
     let node =
         Node { work, inputs: sources, rows: wise.rows, row_size: wise.row_size, has_softmax };

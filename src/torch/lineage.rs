@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use smallvec::{SmallVec, smallvec};
 
-use super::program::{Place, Program, Step};
+use super::program::{Instruction, Program, Variable};
 use crate::{Bytes, ObjectId};
 
 /// The most calls in a recipe. More would cost more than a copy.
@@ -35,7 +35,7 @@ struct Value {
 }
 
 /// One call of an operator.
-pub(crate) struct Node<C> {
+pub(crate) struct CallNode<C> {
     pub call: Arc<C>,
     pub operator: u64,
     /// The call's cost, as in `Recording::work`.
@@ -61,7 +61,7 @@ pub(crate) enum Standing {
 pub(crate) struct Lineage<C> {
     epoch: u32,
     values: Vec<Value>,
-    nodes: Vec<Node<C>>,
+    nodes: Vec<CallNode<C>>,
     casts: FxHashMap<(ValueId, u64), ValueId>,
     /// The epoch in which each cuDNN plan (`Recording::plan`) was first seen, and the earliest such epoch.
     plans: FxHashMap<u64, u32>,
@@ -113,7 +113,7 @@ impl<C> Lineage<C> {
     }
 
     /// Adds a call, all of whose inputs are [known](Self::knows).
-    pub fn add(&mut self, node: Node<C>) {
+    pub fn add(&mut self, node: CallNode<C>) {
         self.nodes.push(node);
     }
 
@@ -129,11 +129,11 @@ impl<C> Lineage<C> {
 
     /// Adds a call that undoes the latest, of which `result` is the one result.
     pub fn add_inverse(&mut self, call: Arc<C>, result: ValueId) {
-        let Some(&Node { operator, work, ref inputs, .. }) = self.nodes.last() else { return };
+        let Some(&CallNode { operator, work, ref inputs, .. }) = self.nodes.last() else { return };
         let value = &mut self.values[inputs[0].index as usize];
         value.inverse = Some(self.nodes.len());
         let (inputs, results) = (smallvec![result], smallvec![Some((value.object, value.size))]);
-        self.nodes.push(Node { call, operator, work, inputs, results });
+        self.nodes.push(CallNode { call, operator, work, inputs, results });
     }
 
     /// The calls that lead to `target` from values that can be kept for it.
@@ -182,13 +182,13 @@ impl<C> Lineage<C> {
         let mut place = |&id: &ValueId| {
             let object = value(id).object;
             if !is_input(id) {
-                return Place::Scratch(object);
+                return Variable::Scratch(object);
             }
             inputs.extend((!inputs.contains(&object)).then_some(object));
-            Place::Input(inputs.iter().position(|&input| input == object).unwrap_or_default())
+            Variable::Input(inputs.iter().position(|&input| input == object).unwrap_or_default())
         };
         let nodes = || nodes.iter().map(|&node| &self.nodes[node]);
-        let step = |node: &Node<C>| Step {
+        let step = |node: &CallNode<C>| Instruction {
             call: node.call.clone(),
             reads: node.inputs.iter().map(&mut place).collect(),
             results: node.results.clone(),
@@ -196,7 +196,7 @@ impl<C> Lineage<C> {
         let steps = nodes().map(step).collect();
         let signature = nodes().fold(0, |hash, node| hash_of((hash, node.operator)));
         let work = nodes().map(|node| node.work).sum();
-        Some(Program { steps, inputs, target: Place::Scratch(object), size, signature, work })
+        Some(Program { steps, inputs, target: Variable::Scratch(object), size, signature, work })
     }
 }
 
@@ -225,7 +225,7 @@ mod tests {
             let is_new = !inputs.contains(&target);
             let inputs = inputs.iter().map(value).collect();
             let results = [is_new.then_some((ObjectId(target), size))].into_iter().collect();
-            lineage.add(Node { call: Arc::new(name), operator: 0, work: 1, inputs, results });
+            lineage.add(CallNode { call: Arc::new(name), operator: 0, work: 1, inputs, results });
             current.insert(target, lineage.result(ObjectId(target), size, cast));
         }
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::table::{Count, Event, EventKind, Piece, PoolId, Statistics};
-use crate::heap::{Cause, Change, FreeList, Observer, Place};
+use crate::heap::{Change, FreeList, MappingCause, Observer, Placement};
 use crate::ids::ObjectMap;
 use crate::units::Span;
 use crate::{Addr, Bytes, GraphPool, ObjectId};
@@ -23,7 +23,7 @@ pub(crate) struct Occupancy {
 
 #[derive(Default)]
 struct State {
-    places: ObjectMap<Place>,
+    places: ObjectMap<Placement>,
     /// The addresses that each pool has of the heap, and those that no pool has.
     mapped: FxHashMap<Option<GraphPool>, FreeList>,
     /// The segments from outside the heap, each with its number.
@@ -34,7 +34,7 @@ struct State {
 }
 
 /// A range of addresses, and the pieces that cover it.
-pub(crate) struct Layout {
+pub(crate) struct SegmentLayout {
     pub pool: PoolId,
     pub number: u32,
     pub pieces: Vec<Piece>,
@@ -51,8 +51,8 @@ impl Count {
     }
 }
 
-fn piece(id: ObjectId, place: &Place) -> Piece {
-    let Place { span, requested, stream, .. } = *place;
+fn piece(id: ObjectId, place: &Placement) -> Piece {
+    let Placement { span, requested, stream, .. } = *place;
     Piece { object: id.0, requested: requested.0, stream: stream.raw(), ..free_piece(span) }
 }
 
@@ -108,7 +108,7 @@ impl Occupancy {
     }
 
     /// The segments of one pool, or all, in the order of their addresses.
-    pub fn layout(&self, only: Option<GraphPool>) -> Vec<Layout> {
+    pub fn layout(&self, only: Option<GraphPool>) -> Vec<SegmentLayout> {
         let state = self.state.lock();
         let is_wanted = |pool| only.is_none() || pool == only;
         let of_heap = state
@@ -129,7 +129,7 @@ impl Occupancy {
             }
             pieces.push(free_piece(Span::new(next, span.end() - next)));
             pieces.retain(|piece| piece.size > 0);
-            Layout { pool: PoolId::of(pool), number, pieces }
+            SegmentLayout { pool: PoolId::of(pool), number, pieces }
         };
         segments.into_iter().map(cover).collect()
     }
@@ -140,7 +140,7 @@ impl State {
     fn count(
         &mut self,
         id: ObjectId,
-        place: Option<Place>,
+        place: Option<Placement>,
         comes: bool,
     ) -> (Piece, Option<GraphPool>) {
         let Some(place) = place else { return (Piece { object: id.0, ..Piece::default() }, None) };
@@ -154,18 +154,18 @@ impl State {
         &mut self,
         span: Span,
         pool: Option<GraphPool>,
-        cause: Cause,
+        cause: MappingCause,
         is_gained: bool,
     ) -> EventKind {
         let statistics = &mut self.statistics;
-        if cause != Cause::Handover {
+        if cause != MappingCause::Handover {
             statistics.reserved.change(span.len.0, is_gained);
             *(if is_gained { &mut statistics.maps } else { &mut statistics.unmaps }) += 1;
         }
         if let Some(pool) = pool {
             self.reserved_by_pool.entry(pool).or_default().change(span.len.0, is_gained);
         }
-        if cause == Cause::Outside {
+        if cause == MappingCause::Outside {
             statistics.segments.change(1, is_gained);
             if !is_gained {
                 self.outside.remove(&span.start);

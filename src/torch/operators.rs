@@ -10,7 +10,7 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::collectives::{self, Work};
-use super::compiled::Run;
+use super::compiled::GraphCall;
 use super::lines::{self, Line};
 use super::process::{self, Device};
 use super::recording::{self, Inputs, Recorded, Use};
@@ -54,7 +54,7 @@ struct Running {
     /// The operator's inputs, if it is being recorded in the lineage.
     inputs: Option<Inputs>,
     /// The state of the call, for a compiled graph whose saved tensors may leave while it runs.
-    run: Option<Box<Run>>,
+    run: Option<Box<GraphCall>>,
     /// The operator's source line, while lines are being collected.
     line: Option<Line>,
 }
@@ -177,7 +177,7 @@ pub(super) fn apart<T>(work: impl FnOnce() -> T) -> T {
     outcome
 }
 
-pub(crate) fn begin_graph(run: Option<Run>) -> Result<()> {
+pub(crate) fn begin_graph(run: Option<GraphCall>) -> Result<()> {
     begin(0, Manner::Graph, &[], false)?;
     // A graph that runs inside another operator has none of its buffers watched.
     let keep =
@@ -187,8 +187,11 @@ pub(crate) fn begin_graph(run: Option<Run>) -> Result<()> {
 }
 
 /// Ends this thread's innermost operator, and watches those of `results` that are new. For a compiled
-/// graph, returns the `Run` that `begin_graph` was given.
-pub(crate) fn end(results: &[Option<Storage>], recorded: Option<Recorded>) -> Option<Box<Run>> {
+/// graph, returns the `GraphCall` that `begin_graph` was given.
+pub(crate) fn end(
+    results: &[Option<Storage>],
+    recorded: Option<Recorded>,
+) -> Option<Box<GraphCall>> {
     let mut running = with_running(Vec::pop).flatten()?;
     let Running { first_block, is_passing, .. } = running;
     let born =

@@ -13,7 +13,7 @@ use super::storage_table::{Reach, StorageTable};
 use crate::backend::limits::LOCAL_RANKS;
 use crate::policy::Registry;
 use crate::policy::halo::Halo;
-use crate::policy::halo::plan::{Question, Ranking};
+use crate::policy::halo::plan::{Ranking, RankingRequest};
 use crate::{Bytes, Config, Error, Result, Runtime, Sim, Size};
 
 pub(crate) const MOST_DEVICES: usize = 64;
@@ -69,7 +69,7 @@ pub(crate) struct Device {
     pub is_capturing: AtomicBool,
     pub occupancy: Arc<Occupancy>,
     pub min_object: Bytes,
-    pub questions: Arc<Mutex<Vec<Question>>>,
+    pub questions: Arc<Mutex<Vec<RankingRequest>>>,
 }
 
 impl Device {

@@ -73,25 +73,25 @@ impl Call {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Place {
+pub(crate) enum Variable {
     /// An index into the program's inputs, which it only reads.
     Input(usize),
     /// What an earlier step has made in place of this object.
     Scratch(ObjectId),
 }
 
-pub(crate) struct Step<C> {
+pub(crate) struct Instruction<C> {
     pub call: Arc<C>,
-    pub reads: SmallVec<[Place; 3]>,
+    pub reads: SmallVec<[Variable; 3]>,
     /// For each result, the object that it stands for, unless it is no new storage.
     pub results: SmallVec<[Option<(ObjectId, Bytes)>; 2]>,
 }
 
 pub(crate) struct Program<C = Call> {
-    pub steps: Vec<Step<C>>,
+    pub steps: Vec<Instruction<C>>,
     pub inputs: Vec<ObjectId>,
-    /// Where the result is. It is a `Place::Input` if the program only copies that input.
-    pub target: Place,
+    /// Where the result is. It is a `Variable::Input` if the program only copies that input.
+    pub target: Variable,
     pub size: Bytes,
     /// Equal for programs with the same operators.
     pub signature: u64,
@@ -101,7 +101,7 @@ pub(crate) struct Program<C = Call> {
 
 impl<C> Program<C> {
     pub fn copy_of(input: ObjectId, size: Bytes) -> Self {
-        let (steps, inputs, target) = (Vec::new(), vec![input], Place::Input(0));
+        let (steps, inputs, target) = (Vec::new(), vec![input], Variable::Input(0));
         Self { steps, inputs, target, size, signature: 0, work: 2 * size.0 }
     }
 
@@ -117,7 +117,7 @@ impl<C> Program<C> {
     }
 
     fn needs_after(&self, index: usize, object: ObjectId) -> bool {
-        let place = Place::Scratch(object);
+        let place = Variable::Scratch(object);
         place == self.target || self.steps[index + 1..].iter().any(|it| it.reads.contains(&place))
     }
 }
@@ -128,9 +128,9 @@ impl Program {
         let astray = || Error::backend("rebuilding", "an operator gave another result than before");
         let mut scratch: FxHashMap<ObjectId, Retained> = FxHashMap::default();
         for (index, step) in self.steps.iter().enumerate() {
-            let storage = |place: &Place| match *place {
-                Place::Input(index) => Some(inputs[index]),
-                Place::Scratch(object) => scratch.get(&object),
+            let storage = |place: &Variable| match *place {
+                Variable::Input(index) => Some(inputs[index]),
+                Variable::Scratch(object) => scratch.get(&object),
             };
             let reads: Option<SmallVec<[_; 4]>> = step.reads.iter().map(storage).collect();
             let results = step.call.run(&reads.ok_or_else(astray)?, step.results.len())?;
@@ -140,8 +140,8 @@ impl Program {
             scratch.retain(|&object, _| self.needs_after(index, object));
         }
         match self.target {
-            Place::Input(index) => inputs[index].storage().copy(),
-            Place::Scratch(object) => scratch.remove(&object).ok_or_else(astray),
+            Variable::Input(index) => inputs[index].storage().copy(),
+            Variable::Scratch(object) => scratch.remove(&object).ok_or_else(astray),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::lineage::{Node, ValueId};
+use super::lineage::{CallNode, ValueId};
 use super::process::{self, Device};
 use super::program::Call;
 use super::storage_table::StorageTable;
@@ -102,7 +102,13 @@ impl Inputs {
         }
         let StorageTable { lineage, claims, .. } = &mut *storages;
         let results = born.iter().map(|it| it.map(|it| (it.1, it.2))).collect();
-        lineage.add(Node { call: Arc::new(call), operator, work, inputs: self.values, results });
+        lineage.add(CallNode {
+            call: Arc::new(call),
+            operator,
+            work,
+            inputs: self.values,
+            results,
+        });
         for id in born.iter().flatten().map(|it| it.1).chain(self.written) {
             if let Some(claim) = claims.get_mut(&id) {
                 claim.value = Some(lineage.result(id, claim.size, cast));
@@ -123,7 +129,7 @@ impl StorageTable {
     /// Adds an uninitialised value for an object that the next call overwrites whole.
     fn blank(&mut self, device: usize, id: ObjectId, size: Bytes) -> ValueId {
         let (call, results) = (Arc::new(Call::Blank(device, size)), smallvec![Some((id, size))]);
-        self.lineage.add(Node { call, operator: 0, work: 0, inputs: SmallVec::new(), results });
+        self.lineage.add(CallNode { call, operator: 0, work: 0, inputs: SmallVec::new(), results });
         self.lineage.result(id, size, 0)
     }
 

@@ -58,7 +58,7 @@ pub(super) enum Source {
     Node(Arc<Node>),
 }
 
-pub(super) enum Work {
+pub(super) enum RowWork {
     Call(RowCall),
     /// A call that overwrites its first input.
     InPlace(RowCall),
@@ -68,7 +68,7 @@ pub(super) enum Work {
 
 /// A contiguous matrix that has not been computed.
 pub(super) struct Node {
-    pub work: Work,
+    pub work: RowWork,
     pub inputs: Vec<(Source, Rows)>,
     pub rows: u64,
     pub row_size: u64,
@@ -163,7 +163,7 @@ impl Chain {
         let (mut inputs, mut waiting) = (Vec::new(), vec![last]);
         let mut seen = FxHashSet::default();
         while let Some(node) = waiting.pop() {
-            if node.rows != last.rows || matches!(node.work, Work::Spread(1.., _)) {
+            if node.rows != last.rows || matches!(node.work, RowWork::Spread(1.., _)) {
                 return None;
             }
             for (source, at) in &node.inputs {
@@ -230,9 +230,9 @@ struct TileRun<'a> {
 impl TileRun<'_> {
     fn compute(&mut self, node: &Node, rows: Range<u64>) -> Result<Tile> {
         let (call, overwrites) = match &node.work {
-            Work::Call(call) => (call, false),
-            Work::InPlace(call) => (call, true),
-            &Work::Spread(count, to) => return self.spread(node, count, to, rows),
+            RowWork::Call(call) => (call, false),
+            RowWork::InPlace(call) => (call, true),
+            &RowWork::Spread(count, to) => return self.spread(node, count, to, rows),
         };
         let input = |(place, input): (usize, &(Source, Rows))| {
             self.input(input, rows.clone(), overwrites && place == 0)

@@ -10,7 +10,7 @@ use cudarc::driver::sys::{self, CUcontext, CUdevice, CUevent, CUevent_flags, CUr
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::library::{Release, answer, check, cu, describe};
+use super::library::{CudaVersion, answer, check, cu, describe};
 use crate::backend::Signal;
 use crate::{Bytes, Error, Result, Stream};
 
@@ -22,7 +22,7 @@ pub(super) fn handle(stream: Stream) -> CUstream {
 
 /// Starts the driver and counts the GPUs that this process may use.
 pub(in crate::backend) fn device_count() -> Result<u32> {
-    let (_, mut count) = (Release::of_driver()?, 0);
+    let (_, mut count) = (CudaVersion::of_driver()?, 0);
     // SAFETY: the pointer is to a local.
     unsafe {
         match answer!(cuInit(0)) {

@@ -12,14 +12,14 @@ use libloading::Library;
 use crate::{Error, Result};
 
 /// The CUDA release of the oldest driver that can load the PTX in `kernels/`.
-const OLDEST_DRIVER: Release = Release(12010);
+const OLDEST_DRIVER: CudaVersion = CudaVersion(12010);
 
 /// Calls a driver function and gives its answer, which is "not found" if the driver lacks it.
 /// The caller supplies the `unsafe` block.
 macro_rules! answer {
     (@type $argument:expr) => { _ };
     ($call:ident($($argument:expr),*)) => {{
-        use $crate::backend::cuda::library::{self, Signature};
+        use $crate::backend::cuda::library::{self, DriverFunction};
         static ADDRESS: std::sync::OnceLock<Option<usize>> = std::sync::OnceLock::new();
         let declared: unsafe fn($(library::answer!(@type $argument)),*) -> _ =
             cudarc::driver::sys::$call;
@@ -43,7 +43,7 @@ macro_rules! cu {
 pub(super) use cu;
 
 /// The type of a function that cudarc declares.
-pub(super) trait Signature {
+pub(super) trait DriverFunction {
     type InC;
     /// # Safety
     /// `address` is that of a C function with these parameters.
@@ -57,7 +57,7 @@ macro_rules! signatures {
         signatures!($($rest)*);
     };
     (@one $($parameter:ident)*) => {
-        impl<$($parameter),*> Signature for unsafe fn($($parameter),*) -> CUresult {
+        impl<$($parameter),*> DriverFunction for unsafe fn($($parameter),*) -> CUresult {
             type InC = unsafe extern "C" fn($($parameter),*) -> CUresult;
             unsafe fn at(self, address: usize) -> Self::InC {
                 // SAFETY: the caller vouches for the address.
@@ -106,9 +106,9 @@ pub(super) fn describe(error: CUresult) -> String {
 
 /// A release of CUDA, as the driver numbers them: 12020 is 12.2.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(super) struct Release(pub c_int);
+pub(super) struct CudaVersion(pub c_int);
 
-impl Release {
+impl CudaVersion {
     /// The newest release that the driver supports. Asking does not start CUDA.
     pub fn of_driver() -> Result<Self> {
         let missing = || Error::NoGpu("NVIDIA's driver (libcuda.so.1) is not installed".into());
@@ -129,7 +129,7 @@ impl Release {
     }
 }
 
-impl std::fmt::Display for Release {
+impl std::fmt::Display for CudaVersion {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}.{}", self.0 / 1000, self.0 % 1000 / 10)
     }

@@ -29,7 +29,7 @@ use crate::{Addr, Bytes, Result, Tier};
 use driver::{Context, Device, handle};
 use fingerprint::Kernels;
 use gate::Gate;
-use library::{Release, cu};
+use library::{CudaVersion, cu};
 use pages::Pages;
 use pinned::{Pinned, PinnedWords};
 
@@ -37,7 +37,7 @@ use pinned::{Pinned, PinnedWords};
 /// load at their first launch.
 const LIBRARY_MARGIN: Bytes = Bytes::mib(768);
 /// The release that added mapped pages of host memory, and the calls that steer managed memory.
-const CUDA_12_2: Release = Release(12020);
+const CUDA_12_2: CudaVersion = CudaVersion(12020);
 
 pub(super) struct Cuda {
     spec: Spec,

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUevent, CUresult};
 
 use super::driver::{Context, handle};
-use super::library::{Release, answer, cu};
+use super::library::{CudaVersion, answer, cu};
 use crate::backend::Stopwatch;
 use crate::{Result, Stream};
 
 /// The first release to have `cuEventElapsedTime_v2`.
-const FIRST_DRIVER: Release = Release(12080);
+const FIRST_DRIVER: CudaVersion = CudaVersion(12080);
 
 pub(super) struct EventPair {
     context: Arc<Context>,
@@ -24,7 +24,7 @@ unsafe impl Send for EventPair {}
 
 impl EventPair {
     pub fn start(context: Arc<Context>, stream: Stream) -> Option<Self> {
-        let version = Release::of_driver().ok()?;
+        let version = CudaVersion::of_driver().ok()?;
         let mut pair = Self { context, stream, events: [null_mut(); 2] };
         (version >= FIRST_DRIVER && pair.record(0).is_ok()).then_some(pair)
     }

@@ -17,7 +17,7 @@ pub(crate) use nodes::Nodes;
 
 /// How an attempt to move a range ended, by where its pages are now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Outcome {
+pub(crate) enum MoveOutcome {
     Arrived,
     /// The level has no room for the rest.
     Full,
@@ -28,7 +28,7 @@ pub(crate) enum Outcome {
 /// Levels of memory, fastest first, between which pages move at an unchanged address.
 ///
 /// Addresses are not checked: callers pass ranges from [`reserve`](Self::reserve).
-pub(crate) trait Chain: Send + Sync {
+pub(crate) trait NodeChain: Send + Sync {
     /// The real nodes behind the chain. A replay has none, and no threads: its job waits for each move.
     fn nodes(&self) -> Option<&Nodes>;
     fn depth(&self) -> usize;
@@ -42,7 +42,7 @@ pub(crate) trait Chain: Send + Sync {
     /// Gives the pages back, and with them their content.
     fn release(&self, span: Span);
     /// Moves a range's pages to a level while other threads use them. Also says how much moved.
-    fn relocate(&self, span: Span, level: usize) -> (Outcome, Bytes);
+    fn relocate(&self, span: Span, level: usize) -> (MoveOutcome, Bytes);
 }
 
 /// The machine's nodes. None if the kernel has no NUMA.

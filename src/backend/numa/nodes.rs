@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::ranking::Levels;
 use super::samplers::{self, Sampler};
-use super::{Chain, Node, Outcome, format_list, pages, sysfs};
+use super::{MoveOutcome, Node, NodeChain, format_list, pages, sysfs};
 use crate::backend::mapping::{self, HUGE_PAGE, SMALL_PAGE};
 use crate::backend::sysfs::root;
 use crate::config::numa::{Numa, SamplerKind};
@@ -129,7 +129,7 @@ impl Nodes {
     }
 }
 
-impl Chain for Nodes {
+impl NodeChain for Nodes {
     fn nodes(&self) -> Option<&Nodes> {
         Some(self)
     }
@@ -165,9 +165,9 @@ impl Chain for Nodes {
         mapping::advise(span, libc::MADV_DONTNEED);
     }
 
-    fn relocate(&self, span: Span, level: usize) -> (Outcome, Bytes) {
+    fn relocate(&self, span: Span, level: usize) -> (MoveOutcome, Bytes) {
         let Some(mut astray) = self.astray(span.pages(SMALL_PAGE).collect(), level) else {
-            return (Outcome::Stuck, Bytes::ZERO);
+            return (MoveOutcome::Stuck, Bytes::ZERO);
         };
         let (at_first, mut is_full) = (astray.len(), true);
         for target in astray.first().map_or_else(Vec::new, |&(_, from)| self.nearest(level, from)) {
@@ -191,9 +191,9 @@ impl Chain for Nodes {
             }
         }
         let outcome = match (astray.is_empty(), is_full) {
-            (true, _) => Outcome::Arrived,
-            (false, true) => Outcome::Full,
-            (false, false) => Outcome::Stuck,
+            (true, _) => MoveOutcome::Arrived,
+            (false, true) => MoveOutcome::Full,
+            (false, false) => MoveOutcome::Stuck,
         };
         (outcome, SMALL_PAGE * (at_first - astray.len()) as u64)
     }

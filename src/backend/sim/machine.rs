@@ -13,12 +13,12 @@ use crate::{Addr, Bytes, Error, Result, Stream};
 
 /// A moment: its virtual time, and how many operations of each stream are known to precede it.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Moment {
+pub(super) struct VectorClock {
     pub time: Duration,
     counts: Vec<u64>,
 }
 
-impl Moment {
+impl VectorClock {
     pub fn join(&mut self, other: &Self) {
         self.time = self.time.max(other.time);
         self.counts.resize(self.counts.len().max(other.counts.len()), 0);
@@ -60,8 +60,8 @@ struct Frame {
 
 #[derive(Default)]
 pub(super) struct Machine {
-    pub host: Moment,
-    streams: Vec<Moment>,
+    pub host: VectorClock,
+    streams: Vec<VectorClock>,
     /// The GPU of each stream.
     pub stream_owners: Vec<u32>,
     pub destroyed: Vec<Stream>,
@@ -76,12 +76,12 @@ pub(super) struct Machine {
 impl Machine {
     pub fn add_stream(&mut self, gpu: u32) -> Stream {
         self.stream_owners.push(gpu);
-        self.streams.push(Moment::default());
+        self.streams.push(VectorClock::default());
         Stream(self.streams.len() as u64 - 1)
     }
 
     /// The end of what is queued on `stream`. Work queued now also follows what the host has seen.
-    pub fn tail(&mut self, stream: Stream) -> Result<&mut Moment> {
+    pub fn tail(&mut self, stream: Stream) -> Result<&mut VectorClock> {
         let tail = self.streams.get_mut(stream.0 as usize);
         let tail = tail.ok_or_else(|| Error::backend("sim", "no such stream"))?;
         tail.join(&self.host);
@@ -98,7 +98,7 @@ impl Machine {
         Ok(())
     }
 
-    pub fn end_of_all(&self) -> Moment {
+    pub fn end_of_all(&self) -> VectorClock {
         let mut end = self.host.clone();
         self.streams.iter().for_each(|tail| end.join(tail));
         end

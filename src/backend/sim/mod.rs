@@ -17,7 +17,7 @@ use super::limits::Room;
 use super::{Backend, Event, Fingerprint, Peering, Signal, Spec, Stopwatch, Stream};
 use crate::units::Span;
 use crate::{Addr, Bytes, Result};
-use machine::{Machine, Mode, Moment};
+use machine::{Machine, Mode, VectorClock};
 
 /// The machine that a [`Sim`] stands for.
 #[derive(Clone, Copy, Debug)]
@@ -207,7 +207,7 @@ impl Sim {
 }
 
 struct SimEvent {
-    moment: Moment,
+    moment: VectorClock,
     sim: Sim,
 }
 

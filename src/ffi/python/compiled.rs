@@ -10,7 +10,7 @@ use super::borrowing::storages;
 use super::guards::guarded;
 use super::sites;
 use super::torch_api::api;
-use crate::torch::compiled::Run;
+use crate::torch::compiled::GraphCall;
 use crate::torch::operators::{self, Manner};
 use crate::torch::program::Call;
 use crate::torch::recording::Recorded;
@@ -25,7 +25,7 @@ fn object_on(device: usize, storage: Storage) -> Option<ObjectId> {
 
 /// Begins to follow a call of a compiled graph.
 /// `None` unless it is a forward that saves through our hooks.
-fn follow(code: &str, arguments: &Bound<'_, PyTuple>) -> PyResult<Option<Run>> {
+fn follow(code: &str, arguments: &Bound<'_, PyTuple>) -> PyResult<Option<GraphCall>> {
     if shim::current_saver() != Saver::Us || !process::is_watching() {
         return Ok(None);
     }
@@ -35,7 +35,7 @@ fn follow(code: &str, arguments: &Bound<'_, PyTuple>) -> PyResult<Option<Run>> {
     let Some(device) = device.filter(|it| !it.is_capturing()) else { return Ok(None) };
     let inputs: Vec<_> = inputs.into_iter().map(|it| object_on(device.index, it)).collect();
     let (key, site) = (FxBuildHasher.hash_one(code), sites::current(arguments.py(), device)?);
-    Ok(Some(guarded(|| Run::begin(key, device, site, &inputs))?))
+    Ok(Some(guarded(|| GraphCall::begin(key, device, site, &inputs))?))
 }
 
 /// Calls a compiled graph, whose kernels each say what they use. With a name for its `code`, what it

@@ -12,7 +12,7 @@ use crate::object::Object;
 use crate::policy::{Event, Task};
 use crate::{Bytes, ObjectId, Result, Stream, Tier};
 pub(super) use copying::{Copying, Switching};
-pub(crate) use in_place::Levels;
+pub(crate) use in_place::NumaTiers;
 pub(super) use in_place::{InPlace, NumaThreads};
 
 /// A way to move objects: `Copying` or `InPlace`. Only one of them needs each method with a default.

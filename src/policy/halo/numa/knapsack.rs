@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::cycle::{Cycle, Item};
-use crate::policy::halo::plan::Levels;
+use crate::policy::halo::plan::MemoryProfile;
 use crate::{Bytes, Tier};
 
 /// The powers of its lifetime by which an object's accesses are divided to rank it. 0 suits memory that is
@@ -36,7 +36,7 @@ pub(super) fn choose(
         let key = |index| (fixed(&items[index]).is_some(), worth(index), stays(&items[index]));
         let mut order: Vec<_> = (0..items.len()).map(|index| (key(index), index)).collect();
         order.sort_by(|(a, _), (b, _)| b.0.cmp(&a.0).then(b.1.total_cmp(&a.1)).then(b.2.cmp(&a.2)));
-        let mut left = Levels::new(vec![limit.0 as i64; peaks.len()]);
+        let mut left = MemoryProfile::new(vec![limit.0 as i64; peaks.len()]);
         let mut is_fast = vec![false; items.len()];
         for (_, index) in order {
             let (item, size) = (&items[index], items[index].size.0 as i64);

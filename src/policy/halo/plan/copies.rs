@@ -5,8 +5,8 @@
 //! Only optimizer state may be held back, by `ending` and `backlog`.
 
 use super::ending::Ending;
-use super::levels::Levels;
 use super::moves::{Plan, Prefetch};
+use super::profile::MemoryProfile;
 use crate::Bytes;
 use crate::policy::halo::record::{Gap, Habit, PassRecord};
 
@@ -21,7 +21,7 @@ const WEIGHT_LEAD: u64 = 8;
 /// For each interval, the bytes left under the limit.
 struct Room<'a> {
     record: &'a PassRecord,
-    left: Levels,
+    left: MemoryProfile,
 }
 
 impl Room<'_> {
@@ -74,7 +74,7 @@ pub(crate) fn plan(
     let choose = |spare: Bytes| {
         let offset = ceiling - spare.0 as i64;
         let left = record.demand.iter().map(|demand| offset - demand.0 as i64).collect();
-        let mut room = Room { record, left: Levels::new(left) };
+        let mut room = Room { record, left: MemoryProfile::new(left) };
         let chosen = room.choose(order);
         room.left.add(0..record.demand.len(), spare.0 as i64);
         (room.left, chosen)

@@ -1,7 +1,7 @@
 //! Chooses the saved objects to drop and rebuild, cheapest first, and leaves the rest to copies.
 
-use super::levels::Levels;
 use super::moves::Dropped;
+use super::profile::MemoryProfile;
 use crate::Bytes;
 use crate::policy::halo::record::{Gap, PassRecord, Rebuild};
 use crate::timing::Cost;
@@ -36,9 +36,9 @@ struct Chooser<'a> {
     gaps_of_slot: Vec<Vec<usize>>,
     is_dropped: Vec<bool>,
     /// For each interval, the bytes left under the limit.
-    left: Levels,
+    left: MemoryProfile,
     /// For each interval, how many more bytes may be back before their own fetch.
-    early_left: Levels,
+    early_left: MemoryProfile,
 }
 
 impl Chooser<'_> {
@@ -131,8 +131,10 @@ pub(crate) fn choose(
         gaps: record.gaps.clone(),
         gaps_of_slot,
         is_dropped: vec![false; record.gaps.len()],
-        left: Levels::new(record.demand.iter().map(|demand| ceiling - demand.0 as i64).collect()),
-        early_left: Levels::new(vec![early; record.demand.len()]),
+        left: MemoryProfile::new(
+            record.demand.iter().map(|demand| ceiling - demand.0 as i64).collect(),
+        ),
+        early_left: MemoryProfile::new(vec![early; record.demand.len()]),
     };
 
     let weighed = |chooser: &Chooser<'_>, gap, host_weight: f64| {

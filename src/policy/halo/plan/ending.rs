@@ -6,8 +6,8 @@
 
 use std::cmp::Reverse;
 
-use super::levels::Levels;
 use super::moves::Plan;
+use super::profile::MemoryProfile;
 use crate::Bytes;
 use crate::policy::halo::record::{Gap, Habit, PassRecord};
 
@@ -25,7 +25,7 @@ impl Ending {
 
     /// Amends a plan that has `left` bytes of room in each interval and sends the `chosen` gaps away. Call
     /// it before scheduling prefetches, which would take all the room.
-    pub fn apply(self, plan: &mut Plan, chosen: &[Gap], left: &mut Levels, spare: Bytes) {
+    pub fn apply(self, plan: &mut Plan, chosen: &[Gap], left: &mut MemoryProfile, spare: Bytes) {
         let Self::Deferred { gradients } = self else { return };
         let record = &plan.course;
         let size = |gap: &Gap| record.slots[gap.slot].size.0 as i64;

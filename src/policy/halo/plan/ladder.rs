@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::drops::{EXPOSED_COPY, HIDDEN_COPY};
-use super::levels::Levels;
 use super::moves::{Plan, Rung};
+use super::profile::MemoryProfile;
 use crate::Bytes;
 use crate::policy::halo::record::{Gap, Habit, PassRecord};
 
@@ -29,7 +29,7 @@ pub(super) fn rungs(
 
     let rebuilding: FxHashMap<usize, f64> =
         plan.drops.iter().map(|it| (it.slot, it.cost.device * link / it.size.0 as f64)).collect();
-    let mut hidden = Levels::new(vec![plan.hidden.0 as i64; record.demand.len()]);
+    let mut hidden = MemoryProfile::new(vec![plan.hidden.0 as i64; record.demand.len()]);
     let mut cost = |gap: &Gap| {
         if is_copied(gap) {
             hidden.add(gap.start..gap.end, -(size(gap).0 as i64));
@@ -54,11 +54,11 @@ pub(super) fn rungs(
 
 /// The demand in each interval, negated.
 #[derive(Clone)]
-struct Demand(Levels);
+struct Demand(MemoryProfile);
 
 impl Demand {
     fn of(record: &PassRecord) -> Self {
-        Self(Levels::new(record.demand.iter().map(|demand| -(demand.0 as i64)).collect()))
+        Self(MemoryProfile::new(record.demand.iter().map(|demand| -(demand.0 as i64)).collect()))
     }
 
     fn peak(&self, gap: &Gap) -> Bytes {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::levels::Levels;
+use super::profile::MemoryProfile;
 use crate::Bytes;
 use crate::policy::halo::record::{Habit, PassRecord};
 use crate::timing::Cost;
@@ -47,7 +47,7 @@ impl Plan {
         let record = &self.course;
         let written: FxHashSet<usize> = record.writes.iter().map(|write| write.1).collect();
         let (mut away, mut kept) =
-            (Levels::new(vec![0; record.demand.len()]), FxHashSet::default());
+            (MemoryProfile::new(vec![0; record.demand.len()]), FxHashSet::default());
         for gap in record
             .gaps
             .iter()

@@ -20,7 +20,7 @@ pub(crate) enum Ranking {
     /// The objects that live longest.
     LifetimeOnly,
     /// By scores from outside, such as a policy in Python. Until they arrive, as `Halo`.
-    Delegated(Arc<Mutex<Vec<Question>>>),
+    Delegated(Arc<Mutex<Vec<RankingRequest>>>),
 }
 
 /// One gap, as it is shown to whoever scores it. Times are in passes.
@@ -38,7 +38,7 @@ pub(crate) struct Candidate {
 
 /// A new pass's gaps, and the place for their scores.
 #[cfg_attr(not(feature = "python"), expect(dead_code))]
-pub(crate) struct Question {
+pub(crate) struct RankingRequest {
     pub candidates: Vec<Candidate>,
     pub scores: Scores,
 }
@@ -74,8 +74,10 @@ impl Ranking {
                 let mut questions = questions.lock();
                 // Nobody may be answering, and a pass that has been forgotten needs no answer.
                 questions.retain(|question| Arc::strong_count(&question.scores) > 1);
-                questions
-                    .push(Question { candidates: candidates.collect(), scores: scores.clone() });
+                questions.push(RankingRequest {
+                    candidates: candidates.collect(),
+                    scores: scores.clone(),
+                });
             }
         }
         scores

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
-use crate::timing::{Cost, Times, Work};
+use crate::timing::{Cost, Times, WorkKey};
 use crate::{Bytes, Kind, ObjectId, SiteId};
 
 /// A time in which an object was out of use.
@@ -100,7 +100,7 @@ pub(crate) struct PassRecord {
     /// The accesses that fetch an activation, with its slot.
     pub fetches: Vec<(usize, usize)>,
     /// The job's work before the first access, and then in each interval.
-    pub works: Vec<Work>,
+    pub works: Vec<WorkKey>,
     pub length: u64,
     /// Whether the fast tier ran out of room.
     pub overflowed: bool,
@@ -131,7 +131,7 @@ impl PassRecord {
     /// The host's seconds in each interval for setting up work that was new to the job.
     pub fn setups(&self, times: &Times) -> Vec<f64> {
         let mut seen = FxHashSet::default();
-        let setup = |&work: &Work| if seen.insert(work) { times.setup(work) } else { 0.0 };
+        let setup = |&work: &WorkKey| if seen.insert(work) { times.setup(work) } else { 0.0 };
         self.works.iter().skip(1).map(setup).collect()
     }
 }

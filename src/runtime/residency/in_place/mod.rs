@@ -14,7 +14,7 @@ use crossbeam_channel::Sender;
 
 use super::Residency;
 use crate::backend::Backend;
-use crate::backend::numa::{Chain, Nodes};
+use crate::backend::numa::{NodeChain, Nodes};
 use crate::heap::{Block, Extent, Extents, Tiers};
 use crate::object::Object;
 use crate::policy::{self, Event, Need, Task};
@@ -27,8 +27,8 @@ pub(in crate::runtime) use threads::NumaThreads;
 
 const HUGE_PAGE: Bytes = Bytes::mib(2);
 
-pub(crate) struct Levels {
-    chain: Arc<dyn Chain>,
+pub(crate) struct NumaTiers {
+    chain: Arc<dyn NodeChain>,
     pub extents: Extents,
     /// The smallest object that gets an extent.
     pub least: Bytes,
@@ -41,7 +41,7 @@ pub(crate) struct Levels {
     pub stats: NumaStats,
 }
 
-impl Levels {
+impl NumaTiers {
     /// Sets up the levels, or returns `None` if the backend has no chain of nodes.
     pub(in crate::runtime) fn new(
         config: &Config,
@@ -295,7 +295,7 @@ impl State {
         self.levels.as_mut()?.extents.at_mut(block.addr()?)
     }
 
-    fn parts(&mut self) -> (&mut Levels, Tiers<'_>) {
+    fn parts(&mut self) -> (&mut NumaTiers, Tiers<'_>) {
         let levels = self.levels.as_mut().expect("the backend has a chain of nodes");
         (levels, Tiers { fast: &mut self.fast, slow: &mut self.slow })
     }

@@ -5,7 +5,7 @@
 //! whole object on to the next level.
 
 use crate::backend::Event;
-use crate::backend::numa::{Chain, Outcome};
+use crate::backend::numa::{MoveOutcome, NodeChain};
 use crate::heap::{Tiers, Transit};
 use crate::policy::Move;
 use crate::runtime::State;
@@ -23,23 +23,23 @@ pub(super) struct Journey {
     id: ObjectId,
     transit: Transit,
     began: Option<Event>,
-    outcome: Outcome,
+    outcome: MoveOutcome,
     moved: Bytes,
 }
 
 impl Journey {
     /// Has the kernel move the pages in batches, which needs no lock. After each batch, `goes_on` is given
     /// the bytes moved, and can stop the move.
-    pub fn travel(&mut self, chain: &dyn Chain, mut goes_on: impl FnMut(Bytes) -> bool) {
+    pub fn travel(&mut self, chain: &dyn NodeChain, mut goes_on: impl FnMut(Bytes) -> bool) {
         let Transit { span, to, .. } = self.transit;
         for start in span.pages(BATCH) {
             let batch = Span::new(start, span.end() - start).prefix(BATCH);
             let (outcome, moved) = chain.relocate(batch, to);
             (self.outcome, self.moved) = (outcome, self.moved + moved);
             if !goes_on(moved) && batch.end() < span.end() {
-                self.outcome = Outcome::Stuck;
+                self.outcome = MoveOutcome::Stuck;
             }
-            if self.outcome != Outcome::Arrived {
+            if self.outcome != MoveOutcome::Arrived {
                 return;
             }
         }
@@ -113,14 +113,14 @@ impl State {
             transit => transit,
         };
         self.extent(id)?.is_moving = transit.is_some();
-        let (began, outcome) = (self.engine.now(), Outcome::Stuck);
+        let (began, outcome) = (self.engine.now(), MoveOutcome::Stuck);
         Some(Journey { id, transit: transit?, began, outcome, moved: Bytes::ZERO })
     }
 
     /// Records a move's outcome, and says whether the object arrived.
     pub(super) fn end_journey(&mut self, journey: Journey) -> bool {
         let Journey { id, transit, began, outcome, moved } = journey;
-        let (Transit { from, to, .. }, has_arrived) = (transit, outcome == Outcome::Arrived);
+        let (Transit { from, to, .. }, has_arrived) = (transit, outcome == MoveOutcome::Arrived);
         if moved > Bytes::ZERO {
             self.engine.note_move(moved, to <= from, began);
         }
@@ -129,7 +129,7 @@ impl State {
         };
         let block = objects.get(id).ok().and_then(|object| Some(object.live()?.0));
         levels.extents.end_move(transit, has_arrived, block, &mut Tiers { fast, slow });
-        if outcome == Outcome::Full {
+        if outcome == MoveOutcome::Full {
             levels.extents.note_full(to);
         }
         if moved > Bytes::ZERO && block.is_some() && transit.changes_tier() {
@@ -150,9 +150,9 @@ impl State {
         }
 
         let next = match outcome {
-            Outcome::Arrived => None,
+            MoveOutcome::Arrived => None,
             // If the level is full, an object that can't stay where it is goes to the next.
-            Outcome::Full if to >= from && to + 1 < levels.extents.depth() => Some(to + 1),
+            MoveOutcome::Full if to >= from && to + 1 < levels.extents.depth() => Some(to + 1),
             // Move back the pages that did move, since their new level does not count them.
             _ => (to != from && moved > Bytes::ZERO).then_some(from),
         };

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
-use crate::backend::numa::Chain;
+use crate::backend::numa::NodeChain;
 use crate::backend::numa::samplers::Sampler;
 use crate::policy::Need;
 use crate::runtime::State;

@@ -8,7 +8,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, select_biased};
 use parking_lot::Mutex;
 
 use super::sampling;
-use crate::backend::numa::{Chain, Nodes, thread_time};
+use crate::backend::numa::{NodeChain, Nodes, thread_time};
 use crate::backend::spawn;
 use crate::runtime::State;
 use crate::{Bytes, Config, ObjectId, Result};
@@ -74,7 +74,7 @@ impl Drop for NumaThreads {
 
 struct Worker {
     state: Arc<Mutex<State>>,
-    chain: Arc<dyn Chain>,
+    chain: Arc<dyn NodeChain>,
     stop: Receiver<()>,
 }
 

@@ -5,13 +5,13 @@ use std::ops::Range;
 const BLOCK: usize = 64;
 
 #[derive(Clone)]
-pub(crate) struct Levels {
+pub(crate) struct MemoryProfile {
     values: Vec<i64>,
     /// For each block of values: what has been added to all of them, and the least without that.
     blocks: Vec<(i64, i64)>,
 }
 
-impl Levels {
+impl MemoryProfile {
     pub fn new(values: Vec<i64>) -> Self {
         let blocks = values.chunks(BLOCK).map(|block| (0, least(block))).collect();
         Self { values, blocks }
@@ -72,7 +72,7 @@ mod tests {
         #[test]
         fn it_agrees_with_a_plain_array(ops in prop::collection::vec((0..=500usize, 0..=500usize, -9..9i64), 1..50)) {
             let mut plain: Vec<i64> = (0..500).map(|i| i * 7 % 31).collect();
-            let mut levels = Levels::new(plain.clone());
+            let mut levels = MemoryProfile::new(plain.clone());
             for (start, end, amount) in ops {
                 let expected = plain.get(start..end).map_or(i64::MAX, least);
                 prop_assert_eq!(levels.min(start..end), expected);
