@@ -19,8 +19,8 @@ pub struct Resident {
     pub level: usize,
     /// Its use, as sampled.
     pub score: Score,
-    /// Whether it is neither moving nor resting after a move.
-    /// An object that keeps moving rests ever longer.
+    /// Whether it may move now: it is not moving, and the cooldown after its last move has ended. That
+    /// cooldown grows for an object that keeps moving.
     pub is_settled: bool,
 }
 

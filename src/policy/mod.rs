@@ -33,8 +33,8 @@ pub trait Policy: Send {
         None
     }
 
-    /// At a switch point: how much of the fast tier should be free. Bound objects are evicted for
-    /// it, since they can't leave before the next one. By default nothing until the tier has been
+    /// At a switch point: how much of the fast tier should be free. Bound objects are evicted to free it,
+    /// since they can't leave until the next switch point. The default is nothing until the tier has been
     /// full, then about half of it, and after a whole pass what that pass needed.
     fn room(&mut self, view: &View<'_>) -> Bytes {
         view.cautious_room
@@ -61,7 +61,7 @@ pub trait Policy: Send {
         false
     }
 
-    /// What the running pass is expected to take.
+    /// The forecast time of the running pass.
     #[doc(hidden)]
     fn forecast(&self) -> Option<Forecast> {
         None
@@ -73,7 +73,7 @@ pub trait Policy: Send {
         true
     }
 
-    /// What the passes from number `since` on would take under other budgets.
+    /// Forecasts the time of the passes from number `since` on under other budgets.
     #[doc(hidden)]
     fn outlook(&self, _since: u64, _view: &View<'_>) -> Option<Outlook> {
         None

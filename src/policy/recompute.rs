@@ -20,7 +20,7 @@ pub struct Quote {
 pub struct Answer {
     /// Whether the object may be dropped, so that its recipe has to be kept.
     pub is_accepted: bool,
-    /// Whether that recipe was not known.
+    /// Whether the recipe differs from the one that the policy knew for this object.
     pub is_news: bool,
 }
 

@@ -22,7 +22,7 @@ pub struct Object {
     pub born: u64,
     /// When it was last allocated, saved or fetched.
     pub last_access: u64,
-    /// Its saves and fetches, with those of earlier passes fading.
+    /// The number of its saves and fetches, with those of earlier passes decayed.
     pub heat: f64,
     /// Whether it holds fast memory.
     pub in_fast: bool,
@@ -139,7 +139,7 @@ impl View<'_> {
         self.fast.used() + self.fast.assured_room()
     }
 
-    /// Whether `demand` is within [`usable`](Self::usable). This is far quicker.
+    /// Whether `demand` is within [`usable`](Self::usable), which this avoids the cost of computing.
     pub(crate) fn holds(&self, demand: Bytes) -> bool {
         self.fast.has_room_for(demand.saturating_sub(self.fast.used()))
     }
@@ -198,6 +198,6 @@ pub(crate) struct Placed<'a> {
     pub extents: &'a Extents,
     /// The smallest object that gets an extent.
     pub least: Bytes,
-    /// The clock by which an extent rests after a move.
+    /// The current round, which times an extent's cooldown after a move.
     pub round: u64,
 }

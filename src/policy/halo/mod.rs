@@ -27,7 +27,7 @@ pub(crate) struct Halo {
     headroom: Size,
     prefetch: bool,
     recompute: bool,
-    /// How many passes rebuilding has made spill, up to `MOST_SPILLS`.
+    /// How many passes have spilled under a plan that rebuilds, up to `MOST_SPILLS`.
     spills: u32,
     /// The link's speed in bytes a second, if the user has set it.
     link: Option<f64>,
@@ -129,7 +129,7 @@ impl Recomputer for Halo {
         let inputs = quote.iter().flat_map(|it| &it.inputs).filter_map(|&id| recorder.slot(id));
         let is_news = (self.rebuild_costs.wants(name) || (is_planned && !is_as_known))
             && self.rebuild_costs.record(&recorder.record, slot, inputs, quote);
-        // A plan counts on each of its drops, and on no other.
+        // An exact plan lists all its drops. Only other passes keep spare recipes for unplanned drops.
         let is_spare =
             quote.is_some_and(|it| !pass.is_exact() && pass.add_recipe(id, it, link, view));
         Answer { is_accepted: is_spare || (is_planned && is_as_known && quote.is_some()), is_news }
@@ -247,7 +247,8 @@ impl Policy for Halo {
                     let shortfall = pass.shortfall;
                     self.spills =
                         MOST_SPILLS.min(self.spills + u32::from(pass.spilled_by_rebuilding(view)));
-                    // Passes from before tiles began needed more than any will again.
+                    // Tiling lowers the peak, so the passes recorded before it began would
+                    // overstate the demand.
                     if !std::mem::replace(&mut self.has_tiles, view.has_tiles) && view.has_tiles {
                         self.plans.forget();
                     }

@@ -1,4 +1,4 @@
-//! The pass that is running: following its plan, stretching that to other sizes, or doing without.
+//! Carries out moves in the running pass: by its plan, by a plan scaled to other sizes, or with no plan.
 
 mod pass;
 mod prefetches;

@@ -14,9 +14,9 @@ use crate::policy::recompute::Quote;
 use crate::policy::{Move, Object, View};
 use crate::{Bytes, Kind, ObjectId};
 
-/// How many releases one switch point asks for. Copies end in order, so only the oldest are worth it.
+/// The most releases that one switch point asks for. Copies end in order, so only the oldest can be done.
 const RELEASES_AT_ONCE: usize = 2;
-/// How many times the headroom is left free in a pass whose sizes are only predicted.
+/// A pass whose sizes are only predicted leaves this multiple of the headroom free.
 const PREDICTED_HEADROOMS: u64 = 3;
 /// Recipes are kept once the predicted peak leaves less free than the budget divided by this.
 const DOUBT: u64 = 16;
@@ -25,7 +25,7 @@ const DOUBT: u64 = 16;
 pub(crate) struct RunningPass {
     pub recorder: PassRecorder,
     pub course: Option<Course>,
-    /// The known pass that it will follow once a task has planned that.
+    /// The matching known pass, while a task is still making its plan.
     pub awaited: Option<Match>,
     pub(super) headroom: Bytes,
     pub(super) size_estimate: SizeEstimate,
@@ -33,20 +33,22 @@ pub(crate) struct RunningPass {
     pub(super) prefetches: Prefetches,
     /// The objects that the plan counts as gone but still have fast memory, in the order of their copies.
     pub(super) written: VecDeque<ObjectId>,
-    /// The state and frozen weights that are waiting to be written back after those.
+    /// The optimizer state and frozen weights whose write-backs have yet to start.
     pub(super) backlog: Backlog<ObjectId>,
-    /// The bound objects that an earlier plan left in the slow tier, and this one counts on having.
+    /// The bound objects that an earlier plan left in the slow tier, and the current plan expects
+    /// in fast memory.
     left_out: Vec<ObjectId>,
     /// The slots of the plan's rereads that have ended.
     reread: FxHashSet<usize>,
     pub largest: Bytes,
     /// What was evicted because the plan did not make enough room, and is still away.
     pub(super) off_plan: Vec<ObjectId>,
-    /// If the pass's exact plan made too little room, the most extra evicted bytes that still fell short.
+    /// If this pass's own plan made too little room: the most bytes evicted beyond the plan that were still
+    /// not enough.
     pub shortfall: Option<Bytes>,
-    /// Whether passes like it do not fit as they are.
+    /// Whether passes like this one exceed the budget unless something moves.
     pub is_tight: bool,
-    /// The bytes that had been spilled when it began.
+    /// The runtime's total of spilled bytes when the pass began.
     spilled: Bytes,
 }
 
@@ -60,7 +62,7 @@ impl RunningPass {
         }
     }
 
-    /// Whether it has been just like the pass that its plan was made for.
+    /// Whether the pass so far matches the one that its plan was made for, sizes included.
     pub fn is_exact(&self) -> bool {
         self.course.as_ref().is_some_and(|course| course.known.exact)
     }
@@ -71,7 +73,7 @@ impl RunningPass {
         is_activation && self.course.as_ref().is_some_and(|course| !course.known.exact)
     }
 
-    /// Whether its own plan rebuilt objects, and something found no room at all.
+    /// Whether the pass spilled while following its own plan, and that plan drops objects.
     pub fn spilled_by_rebuilding(&self, view: &View<'_>) -> bool {
         let rebuilt = self.course.as_ref().is_some_and(|course| !course.plan.drops.is_empty());
         view.spilled > self.spilled && self.is_exact() && rebuilt
@@ -134,7 +136,7 @@ impl RunningPass {
         }
     }
 
-    /// The access that is expected to need an idle object.
+    /// The number of the access that is expected to need an idle object, or `usize::MAX` if none is.
     pub(super) fn next_use(&self, id: ObjectId) -> usize {
         let known = self.recorder.slot(id).zip(self.course.as_ref());
         let Some((slot, Course { plan, .. })) = known else { return usize::MAX };
@@ -142,7 +144,7 @@ impl RunningPass {
         if let Some(&needed) = plan.dropped_slots.get(&slot).filter(|_| !was_fetched) {
             return needed;
         }
-        // A gap that the plan lacks is either a last one, or too short to count.
+        // A gap that the plan does not list is either the object's last, or too short to have been recorded.
         let is_last = plan.course.slots.get(slot).is_none_or(|known| gap.1 >= known.accesses);
         plan.next_uses.get(&gap).copied().unwrap_or(if is_last { usize::MAX } else { 0 })
     }
@@ -191,13 +193,14 @@ impl RunningPass {
         }
     }
 
-    /// Keeps a recipe for the moment of need, if it is worth that. `link` is in bytes a second.
+    /// Makes an object a candidate for an unplanned drop, unless a copy is cheaper. `link` is in
+    /// bytes a second.
     pub fn add_recipe(&mut self, id: ObjectId, quote: &Quote, link: f64, view: &View<'_>) -> bool {
         self.recipes.add(id, quote, link, view)
     }
 
-    /// Starts the write-backs that are due. As much waits as has yet to come in, or a change of plan would
-    /// pin host memory for what both plans send away.
+    /// Starts the write-backs that are due, but holds back as many bytes as `left_out` has yet to bring in.
+    /// Otherwise a change of plan would pin host memory for what both plans evict.
     pub fn work_off_backlog(&mut self, view: &View<'_>, moves: &mut Vec<Move>) {
         let pace = self.course.as_ref().map_or(&[][..], |course| &course.plan.pace);
         let away = |id: &ObjectId| view.object(*id).filter(|object| !object.in_fast);
@@ -252,7 +255,7 @@ impl RunningPass {
     }
 
     /// Releases the fast memory of bound objects whose copies have ended. Left until their room is needed,
-    /// they would fill every hole, and most allocations would have to be stitched.
+    /// they would fill every hole, and most allocations would need a remap.
     pub fn release_written(&mut self, view: &View<'_>, moves: &mut Vec<Move>) {
         self.written.retain(|&id| view.object(id).is_some_and(|object| object.in_fast));
         let present = self.written.iter().filter_map(|&id| view.object(id));
@@ -260,7 +263,7 @@ impl RunningPass {
         moves.extend(bound.take(RELEASES_AT_ONCE).map(|object| Move::Release(object.id)));
     }
 
-    /// Notes that an object is in use or due back, so that it is no longer a free victim.
+    /// Takes an object that is in use or due back off the lists of planned victims.
     pub(super) fn keep(&mut self, id: ObjectId) {
         self.written.retain(|&written| written != id);
         self.backlog.retain(|&waiting| waiting != id);

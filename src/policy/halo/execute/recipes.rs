@@ -1,7 +1,7 @@
 //! The saved objects that have recipes, for choosing what to drop at the moment of need.
 //!
-//! A drop needs no lead time, unlike a copy. So a pass that no plan foresees can drop what is cheapest
-//! for each byte, as its room is needed.
+//! A drop needs no lead time, unlike a copy. So a pass with no exact plan can wait until room is needed, and
+//! then drop the object with the lowest rebuild cost per byte.
 
 use std::collections::BTreeSet;
 
@@ -19,7 +19,7 @@ const NEARNESS: u64 = 16;
 struct Saved {
     /// The object's place on the stack of saves: the bytes with recipes that were saved before it.
     height: Bytes,
-    /// What its recipe reads, and what has a recipe that reads it.
+    /// The objects that its recipe reads, and the objects whose recipes read it.
     neighbours: Vec<ObjectId>,
 }
 
@@ -29,7 +29,7 @@ pub(super) struct Recipes {
     /// The objects that could be dropped, cheapest first and then oldest first.
     candidates: BTreeSet<(u32, ObjectId)>,
     total: Bytes,
-    /// The height of the latest access.
+    /// The `height` of the object that was saved or fetched last.
     top: Bytes,
 }
 
@@ -74,7 +74,7 @@ impl Recipes {
         chosen
     }
 
-    /// Whether the dropped objects that this one would join could all be rebuilt at once.
+    /// Whether the dropped objects that recipes link to `id` are few and small enough to rebuild at once.
     fn is_short_chain(&self, id: ObjectId, view: &View<'_>) -> bool {
         let (mut chain, mut bytes, mut next) = (vec![id], Bytes::ZERO, 0);
         while let Some(member) = chain.get(next).filter(|_| chain.len() <= LONGEST_CHAIN) {

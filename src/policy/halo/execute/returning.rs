@@ -31,8 +31,8 @@ impl RunningPass {
         }
     }
 
-    /// At other sizes a plan's times are too early or too late. So activations return in the order of
-    /// need, each once there is room until its use.
+    /// In a pass of other sizes, the plan's prefetches would start too early or too late. So activations are
+    /// prefetched in the order of need, each once there is room for it until its use.
     fn prefetch_what_can_stay(&mut self, course: &Course, view: &View<'_>, moves: &mut Vec<Move>) {
         let Self { prefetches, recorder, written, size_estimate, recipes, .. } = self;
         let now = recorder.position();
@@ -46,7 +46,8 @@ impl RunningPass {
         let (mut taken, mut seen, mut peak) = (view.used() + self.headroom, now, Bytes::ZERO);
         let (demand, level) = (&course.plan.course.demand, course.demand_at(now));
         for (object, needed) in away {
-            // In the interval before its use, a rebuild may read it.
+            // Skip the last interval before the object's use, since a rebuild may need it back
+            // by then anyway.
             let until = (needed - 1).min(demand.len()).max(seen);
             peak = demand[seen..until].iter().fold(peak, |peak, &it| peak.max(it));
             (seen, taken) = (until, taken + object.size);

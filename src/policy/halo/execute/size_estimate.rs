@@ -1,4 +1,4 @@
-//! How large the running pass is, beside the known one whose plan it follows.
+//! Estimates the running pass's size relative to the known pass whose plan it follows.
 
 use crate::policy::halo::plan::Rung;
 use crate::policy::halo::record::PassRecord;
@@ -24,7 +24,8 @@ impl SizeEstimate {
         known.inspect(|known| self.add(slot, so_far, known));
     }
 
-    /// Compares the whole forward with another pass. One tensor alone could give any ratio.
+    /// Recomputes the ratio against another known pass, over the whole forward so far: a single tensor could
+    /// give any ratio.
     pub fn start_over(&mut self, so_far: &PassRecord, known: &PassRecord) {
         (self.ours, self.known) = Default::default();
         (self.first..so_far.slots.len()).for_each(|slot| self.add(slot, so_far, known));

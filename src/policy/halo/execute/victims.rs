@@ -6,12 +6,12 @@ use crate::policy::halo::plan::Course;
 use crate::policy::{Need, Object, View};
 use crate::{Bytes, Kind, ObjectId};
 
-/// A prefetch is about to be late within so many accesses of its use.
+/// A prefetch is urgent once its object is needed within this many accesses.
 const URGENT: usize = 4;
 
 impl RunningPass {
-    /// The object to drop for room that is needed now.
-    /// `None` while one that the plan sends away can leave.
+    /// The object to drop for room that is needed now, or `None` while one of the plan's own victims can be
+    /// evicted instead.
     pub fn victim_to_drop(&mut self, view: &View<'_>) -> Option<ObjectId> {
         let is_ready = |&id: &ObjectId| view.may_evict(id);
         if self.written.iter().any(is_ready) || self.backlog.has(is_ready) {
@@ -43,7 +43,8 @@ impl RunningPass {
         Some(id)
     }
 
-    /// The victim where a plan has made too little room. The coldest would often be needed next.
+    /// The victim when a plan has made too little room: the object that is needed last. The coldest object is
+    /// a poor choice, since it is often needed next.
     fn needed_last(&self, view: &View<'_>) -> Option<ObjectId> {
         self.course.as_ref()?;
         if view.need() == Need::Prefetch {
@@ -53,8 +54,8 @@ impl RunningPass {
         view.movable().map(rank).max().map(|(_, _, id)| id)
     }
 
-    /// Where fragments have taken the room for copies in flight, every fetch would be on demand. So a
-    /// prefetch that is about to be late may displace a bound object that leaves with no transfer.
+    /// A victim for an urgent prefetch: a bound object that has a slow copy and is not needed soon. Without
+    /// this, every fetch would be on demand once fragmentation has used up the room for prefetches.
     fn spare_for_prefetch(&self, view: &View<'_>) -> Option<ObjectId> {
         let is_away = |slot| view.object(self.recorder.objects[slot]).is_some_and(|it| !it.in_fast);
         let needed = self.prefetches.due.iter().find(|it| is_away(it.slot))?.needed;
@@ -74,8 +75,8 @@ impl RunningPass {
         self.off_plan.push(victim);
     }
 
-    /// The room that the known pass takes until its next switch point, less what parked objects will give
-    /// up by themselves.
+    /// The extra memory that the known pass needs until its next switch point, less that of the written-back
+    /// activations, which any allocation can evict.
     pub fn room(&self, course: &Course, view: &View<'_>) -> Bytes {
         let (Course { record: known, plan, .. }, now) = (course, self.recorder.position());
         let next = known.switch_points.partition_point(|&point| point <= now);
@@ -98,8 +99,8 @@ impl RunningPass {
     }
 }
 
-/// Whether an activation has been prefetched. It is a poor victim: it is about to be used, and its room is
-/// free only once its copy has ended, behind all that are needed sooner.
+/// Whether an activation has been prefetched. Such an object is a poor victim: it is about to be used, and
+/// its memory is free only after its own copy and all those queued before it have ended.
 fn was_prefetched(object: Object) -> bool {
     object.kind == Kind::Activation && object.in_slow
 }

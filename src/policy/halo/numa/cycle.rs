@@ -1,7 +1,7 @@
 //! The record of all that happens from the end of one pass to the end of the next.
 //!
-//! Time is counted in allocations. An object that is born in the cycle is known by its number among
-//! them, which is the same in each repeat.
+//! Time is counted in allocations. An object that is allocated in the cycle is identified by the index of its
+//! allocation, which is the same in each repeat.
 
 use std::hash::BuildHasher;
 use std::ops::Range;
@@ -16,7 +16,7 @@ use crate::{Bytes, Kind, ObjectId, SiteId, Tier};
 const LONGEST_CYCLE: usize = 1 << 17;
 /// The accesses assumed for an object without hints: one write and one read.
 const UNANNOUNCED: u32 = 2;
-/// A score that is surely under this is taken for no use at all.
+/// An object whose sampled score has an upper bound under this counts as unused.
 const IDLE: f64 = 0.05;
 
 /// An object that wants fast memory.
@@ -29,7 +29,8 @@ pub(super) struct Item {
     /// How often all of it is read or written.
     pub accesses: u32,
     pub alive: Range<usize>,
-    /// For an object that outlives the cycle, when to expect its death in the next, going by the last.
+    /// For an object that outlives the cycle: the time in the next cycle at which it should die, judging by
+    /// its counterpart in the previous cycle.
     pub lingers_until: usize,
     /// How long it lived, on the runtime's clock.
     pub lifetime: u64,
@@ -129,7 +130,7 @@ pub(super) struct CycleRecorder {
     items: Vec<Item>,
     /// The frees and accesses so far, which tell passes apart when their sizes can't.
     events: u64,
-    /// The living objects that were born in this cycle, and in the last, with their numbers.
+    /// The live objects that were allocated in this cycle, and in the previous one, with their indices.
     new: FxHashMap<ObjectId, usize>,
     previous: FxHashMap<ObjectId, usize>,
     /// The accesses of older objects.
@@ -206,7 +207,7 @@ impl CycleRecorder {
         residents.sort_by_key(|resident| resident.id);
         for resident in residents {
             let Some(object) = view.object(resident.id) else { continue };
-            // With no hints, it is used unless the samples say otherwise.
+            // An object with no hints is assumed to be in use, unless its samples say otherwise.
             let assumed = u32::from(object.site.is_none() && resident.score.at_most() > IDLE);
             items.push(Item {
                 accesses: accesses.get(&object.id).copied().unwrap_or(assumed * UNANNOUNCED),

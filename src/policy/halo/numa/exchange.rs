@@ -3,7 +3,7 @@
 use crate::policy::{Move, Resident};
 use crate::{Bytes, ObjectId};
 
-/// How much hotter an object must surely be than those that it pushes out.
+/// To displace an object, another's score must have a lower bound this many times the first's upper bound.
 const MARGIN: f64 = 1.25;
 
 /// Asks for moves that swap hot objects with colder ones above them. `rooms` has the free bytes on each
@@ -30,7 +30,7 @@ pub(super) fn exchange(
             moves.push(Move::Relocate(hot.id, level));
             rooms[level] -= hot.size;
         }
-        // The rooms of the levels below are about to change.
+        // These moves change the free room on the lower levels, so leave those for the next call.
         if moves.len() > first {
             return;
         }
@@ -47,7 +47,7 @@ fn victims(hot: &Resident, here: &[Resident], mut room: Bytes) -> Option<usize> 
         (room, count) = (room + cold.size, count + 1);
         lost += cold.score.mean() * cold.size.0 as f64;
     }
-    // A large, lukewarm object does more good than a small, hot one and a hole.
+    // Swap only if traffic is gained: a small, hot object may get less than the large one that it displaces.
     (lost < hot.score.mean() * hot.size.0 as f64).then_some(count)
 }
 

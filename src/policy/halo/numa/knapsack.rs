@@ -31,7 +31,7 @@ pub(super) fn choose(
     let peaks = peaks(cycle, limit);
     let fixed = |item: &Item| item.pin.map(|tier| tier == Tier::Fast).or_else(|| fixed(item));
     let fill = |worth: &dyn Fn(usize) -> f64| {
-        // Among equals, what need not move goes first.
+        // Among items of equal worth, prefer those that are in the fast tier already.
         let stays = |item: &Item| item.is_resident && item.is_fast;
         let key = |index| (fixed(&items[index]).is_some(), worth(index), stays(&items[index]));
         let mut order: Vec<_> = (0..items.len()).map(|index| (key(index), index)).collect();
@@ -42,7 +42,7 @@ pub(super) fn choose(
             let (item, size) = (&items[index], items[index].size.0 as i64);
             let at = |time| peaks.partition_point(|&peak| peak < time);
             let spans = lives(item).map(|life| at(life.start)..at(life.end));
-            // The two spans overlap if the item is still alive when its successor is born.
+            // The two spans overlap if the item is still alive when the next cycle allocates its counterpart.
             let mut add = |bytes: i64| {
                 spans.iter().for_each(|span| left.add(span.clone(), bytes));
                 spans.iter().map(|span| left.min(span.clone())).fold(i64::MAX, i64::min)

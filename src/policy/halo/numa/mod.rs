@@ -1,9 +1,9 @@
 //! `halo` where slow memory is usable in place.
 //!
 //! Between a CPU's nodes, moving a byte costs many times more than using it where it is. So nothing
-//! moves out and back within a step. Instead each object is born in the tier that suits its whole
-//! life, by a plan that is made from the last pass like this one. Only what outlives a pass moves,
-//! once: by the plan if the job announces its uses, and by samples if not.
+//! moves out and back within a step. Instead each object is allocated in the tier that suits its whole life,
+//! by a plan made from the latest similar pass. Only objects that outlive a pass move, and only once: by the
+//! plan if the job announces their uses, and by sampled hotness if not.
 
 mod cycle;
 mod exchange;
@@ -18,7 +18,8 @@ use crate::{Bytes, ObjectId, Size, Tier};
 use cycle::{Cycle, CycleRecorder, Item};
 use knapsack::Choice;
 
-/// Scalars come and go with a job's logging, and would make each pass look new.
+/// Smaller objects are not planned. Scalars come and go with a job's logging, and would make each
+/// pass look new.
 const LEAST_PLANNED: Bytes = Bytes::kib(4);
 const KEPT_PLANS: usize = 16;
 /// The factor by which the weight of past traffic fades with each pass.
@@ -48,7 +49,8 @@ struct Premise {
     /// The long-lived objects: their number, and the fast memory that they hold.
     residents: (usize, Bytes),
     is_scored: bool,
-    /// Whether this plan decides where the long-lived objects go. If each plan did, they would bounce.
+    /// Whether this plan decides where the long-lived objects go. Only one plan does, or they would move back
+    /// and forth.
     leads: bool,
 }
 
@@ -112,7 +114,7 @@ impl Placer {
         }
     }
 
-    /// Trades the places of the objects that the plans know nothing of, by their samples.
+    /// Swaps the objects that no plan covers between levels, by their sampled hotness.
     pub fn rebalance(&mut self, view: &View<'_>, moves: &mut Vec<Move>) {
         let mut rooms: Vec<Bytes> = (0..view.levels()).map(|level| view.room_on(level)).collect();
         let is_new = |id| !self.plans.is_empty() && self.recorder.is_new(id);
@@ -219,7 +221,8 @@ impl Placer {
         fast.map(|item| item.size).sum()
     }
 
-    /// Asks for the moves that are still due: an object may have found no room before, or been resting.
+    /// Asks for the moves that are still due: an object may have found no room before, or been
+    /// in its cooldown.
     fn move_residents(&mut self, view: &View<'_>, moves: &mut Vec<Move>) {
         let is_in = |id, fast| view.object(id).is_some_and(|object| object.in_fast == fast);
         self.leaving.retain(|&id| is_in(id, true));

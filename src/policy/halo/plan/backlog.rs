@@ -1,7 +1,7 @@
 //! The write-backs that are due when a plan is taken up, started at the pace of the link.
 //!
-//! Queued all at once they would hold the host up just when the device has nothing else to do: a
-//! stream takes only so many commands, and most jobs have just waited for their loss.
+//! Queueing them all at once would block the host just when the device is idle: a stream accepts only so many
+//! commands, and most jobs have just synchronized to read their loss.
 
 use std::collections::VecDeque;
 
@@ -22,9 +22,9 @@ pub(crate) fn pace(costs: &[Cost], link: f64) -> Vec<Bytes> {
     ends.collect()
 }
 
-/// The pace for a pass with no times, as at new sizes: all write-backs start evenly, by halfway to where
-/// their room is needed. A new size often loads a kernel in the first layer,
-/// which waits for all queued work.
+/// The pace for a pass that has not been timed, as at new sizes. The write-backs are spread evenly over the
+/// first half of the time until their room is needed. They can't all start at once: a new size often loads a
+/// kernel in the first layer, and loading waits for all queued work.
 pub(crate) fn even_pace(plan: &Plan) -> Vec<Bytes> {
     let Plan { course: PassRecord { slots, demand, .. }, write_backs, ceiling, .. } = plan;
     let is_due = |&(index, slot): &(usize, &Slot)| {

@@ -13,9 +13,9 @@ use crate::policy::halo::record::{PassRecord, RebuildCosts};
 use crate::timing::Times;
 use crate::{Bytes, Forecast};
 
-/// Enough for a job that buckets its lengths, with evaluation passes beside them.
+/// How many passes are kept: enough for a job that buckets its sequence lengths and also runs evaluations.
 const KEPT_PASSES: usize = 32;
-/// How many more headrooms a plan may get after fragmentation got in its way.
+/// The most multiples of the headroom that are added to a plan that fragmentation has left short of room.
 const MOST_WIDENINGS: u64 = 4;
 /// A pass of new sizes follows the largest of this many recent passes like it, so outliers are forgotten.
 const RECENT_PASSES: usize = 16;
@@ -44,7 +44,7 @@ pub(crate) struct Terms<'a> {
     /// In bytes a second.
     pub link: f64,
     pub times: &'a Times,
-    /// How many passes rebuilding has made spill.
+    /// How many passes have spilled under a plan that rebuilds.
     pub spills: u32,
 }
 
@@ -55,7 +55,7 @@ impl Terms<'_> {
         let overflows = peak > self.capacity
             || (record.overflowed && base + tolerance(self.headroom) >= record.base);
         overflows.then(|| {
-            // Rebuilding makes the order of allocations less regular, and room cheap.
+            // Rebuilding makes allocations less regular and makes room cheap to free, so add a headroom.
             let headrooms = headrooms + u64::from(self.rebuild_costs.edition > 0);
             self.capacity.saturating_sub(self.headroom * headrooms)
         })
@@ -130,7 +130,8 @@ impl PlanCache {
             || alike(false).take(RECENT_PASSES).min_by_key(|&known| Reverse(growth(known)));
         let nearest = alike(true)
             .min_by_key(|&known| self.record(known).base.abs_diff(so_far.base).max(tolerance));
-        // A pass that begins with a weight matches any exactly at first. Distrust that where sizes vary.
+        // If a pass begins with a weight, its first accesses match exactly whatever the batch's size. So
+        // distrust an exact match that has never repeated, if passes of its shape have varied in size.
         let end = |known| self.record(known).accesses.last().copied().unwrap_or_default();
         let is_chance = |known: Match| {
             let varies = |it| end(it).shape == end(known).shape && end(it) != end(known);
@@ -146,7 +147,7 @@ impl PlanCache {
             .is_some_and(|known| known.record.overflowed || known.record.peak() > capacity)
     }
 
-    /// The highest demand to expect, by the passes so far, of one that starts with `base`.
+    /// The highest demand to expect of a pass that starts with `base`, judging by the passes so far.
     pub fn peak(&self, base: Bytes) -> Bytes {
         self.peak.max(base + self.growth)
     }
@@ -178,19 +179,19 @@ impl PlanCache {
         })
     }
 
-    /// A known pass and its plan, unless a task has yet to make that.
+    /// A known pass and its plan, or `None` if the planning task has not finished.
     pub fn course(&self, known: Match) -> Option<Course> {
         let Known { record, plan, .. } = &self.passes[known.index];
         Some(Course { known, record: record.clone(), plan: plan.lock().as_ref()?.plan.clone() })
     }
 
-    /// What a known pass should take under its plan.
+    /// The forecast time of a known pass under its plan.
     pub fn forecast(&self, known: Match) -> Option<Forecast> {
         self.passes[known.index].plan.lock().as_ref().filter(|_| known.exact)?.forecast
     }
 
-    /// The largest and the latest of the timed passes from number `since` on. Where sizes vary, only
-    /// earlier ones may have been timed.
+    /// The largest and the latest of the timed passes from number `since` on. If none of those was timed, as
+    /// happens where sizes vary, earlier passes are used.
     pub fn samples(&self, since: u64, rebuild_costs: &RebuildCosts, times: &Times) -> Vec<Sample> {
         let all = || self.passes.iter().rev();
         let base = all().filter(|it| it.number >= since).map(|it| it.record.base).min();
@@ -213,7 +214,7 @@ impl PlanCache {
         timed.into_iter().take(SAMPLES).map(sample).collect()
     }
 
-    /// Keeps a finished pass. `shortfall` is set if its own plan lacked room, by more than so many bytes.
+    /// Stores a finished pass. `shortfall` is as in `RunningPass::shortfall`.
     pub fn learn(
         &mut self,
         record: PassRecord,
@@ -223,7 +224,7 @@ impl PlanCache {
     ) {
         self.peak = self.peak.max(record.peak());
         self.growth = self.growth.max(record.peak().saturating_sub(record.base));
-        // Widen in one go, since each new plan shifts the heap's layout.
+        // Add all the missing headroom at once, since each new plan shifts the heap's layout.
         let widenings = shortfall.map_or(0, |bytes| 1 + bytes.0 / headroom.0.max(1));
         let near = |a: Bytes, b: Bytes| a.abs_diff(b) <= tolerance(headroom);
         let is_repeat = |known: &Known| {
@@ -254,7 +255,8 @@ impl PlanCache {
                 }
             };
         if self.passes.len() == KEPT_PASSES {
-            // A run of passes that never repeat must not push out the one that does.
+            // Forget a pass that has never repeated first, so that a run of those can't push out
+            // one that does.
             let once = self.passes[..KEPT_PASSES / 2].iter().position(|known| !known.has_repeated);
             self.passes.remove(once.unwrap_or(0));
         }

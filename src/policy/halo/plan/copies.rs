@@ -2,7 +2,7 @@
 //!
 //! It needs no timings. Each write-back starts as soon as its object is parked, and each prefetch
 //! as soon as there is room until its use, so no schedule of the same copies could start earlier.
-//! Only optimizer state may be held back, by `ending` and `backlog`.
+//! Only the write-backs of optimizer state and frozen weights may be held back, by `ending` and `backlog`.
 
 use super::ending::Ending;
 use super::moves::{Plan, Prefetch};
@@ -80,7 +80,8 @@ pub(crate) fn plan(
         (room.left, chosen)
     };
     let (mut left, mut chosen) = choose(Bytes::ZERO);
-    // Backward frees room for the activations that it needs next. Nothing does so for bound objects.
+    // Backward frees room for the activations that it needs next, but nothing frees room for prefetching
+    // bound objects. So set some aside.
     let slots = chosen.iter().map(|gap| record.slots[gap.slot]);
     let piece = slots.filter(|slot| slot.habit != Habit::Saved).map(|slot| slot.size).max();
     let spare = (piece.unwrap_or_default() * PIECES_IN_FLIGHT).min(limit / 8);
@@ -105,8 +106,8 @@ pub(crate) fn plan(
     plan
 }
 
-/// Plans to copy out each bound object that will leave right after its last write, even if it is read
-/// later. An object that many short operators have just read, such as a DDP bucket, then leaves at once.
+/// For each bound object that will be evicted, plans a copy right after its last write, even if it is read
+/// later. An object that many short operators have just read, such as a DDP bucket, can then leave at once.
 pub(super) fn copy_early(plan: &mut Plan) {
     let Plan { course: record, write_backs, early_copies, .. } = plan;
     let writes = record.writes.iter().map(|&(access, slot)| (access, slot, None));
@@ -115,7 +116,7 @@ pub(super) fn copy_early(plan: &mut Plan) {
     let starts = record.gaps.iter().map(|gap| (gap.start, gap.slot, Some(gap.after_accesses)));
     let mut events: Vec<_> =
         writes.chain(starts).chain(record.gaps.iter().filter_map(last)).collect();
-    // A gap starts after the accesses before it, and before the one that has its number.
+    // A gap with start `n` begins between accesses `n - 1` and `n`, so it sorts before a write at `n`.
     events.sort_by_key(|&(access, _, gap)| (access, gap.is_none()));
     let mut first_since_write = vec![None; record.slots.len()];
     for (_, slot, gap) in events.into_iter().filter(|it| record.slots[it.1].habit != Habit::Saved) {
@@ -139,7 +140,7 @@ fn prefetches(
     limit: Bytes,
 ) -> Vec<Prefetch> {
     let Plan { course: record, write_backs, .. } = plan;
-    // An earlier pass may have left out an object that this one counts on having.
+    // An earlier pass may have evicted an object that this plan expects in fast memory at the start.
     let assumed =
         record.gaps.iter().filter(|gap| gap.start == 0 && !write_backs.contains(&(gap.slot, 0)));
     let prefetch = |gap: &Gap, at| Prefetch { needed: gap.end, at, slot: gap.slot };

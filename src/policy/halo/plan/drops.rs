@@ -6,11 +6,11 @@ use crate::Bytes;
 use crate::policy::halo::record::{Gap, PassRecord, Rebuild};
 use crate::timing::Cost;
 
-/// What copying a byte out and back costs, in units of the time that the link takes for it: when
-/// compute hides both copies, and when nothing is left to hide them behind.
+/// The cost of copying a byte out and back, relative to the link's time for one byte: when compute overlaps
+/// both copies (hidden), and when the job has to wait for them (exposed).
 pub(crate) const HIDDEN_COPY: f64 = 0.06;
 pub(crate) const EXPOSED_COPY: f64 = 1.5;
-/// The most objects that one fetch has rebuilt. It keeps planning linear in their number.
+/// The most objects that one fetch may rebuild. The limit keeps planning linear in the number of objects.
 pub(crate) const LONGEST_CHAIN: usize = 48;
 
 /// The limits and preferences for choosing drops. Amounts are in bytes.
@@ -20,11 +20,12 @@ pub(crate) struct Aims {
     pub room: i64,
     /// How much may be brought back ahead of its own fetch, as the input of a recipe.
     pub early: i64,
-    /// The excess that is left to copies, unless rebuilding is cheaper even than a hidden one.
+    /// The bytes of excess that are left to copies, except where rebuilding is cheaper even than
+    /// a hidden copy.
     pub copied: i64,
     /// Whether to drop the largest first. Where nearly all must go, small drops would use up `early`.
     pub largest_first: bool,
-    /// What a second of the host's counts for, beside one of the device's.
+    /// The cost of a second of host time, relative to a second of device time.
     pub host_weight: f64,
 }
 
@@ -62,7 +63,7 @@ impl Chooser<'_> {
         self.gaps[gap].start..self.gaps[gap].end - 1
     }
 
-    /// Counts a dropped object in (`sign` is 1) or out (-1), for the gap as it is now.
+    /// Adds (`sign` is 1) or removes (-1) the effect of dropping an object for its gap's current length.
     fn count(&mut self, gap: usize, sign: i64) {
         let bytes = sign * self.size(gap);
         self.left.add(self.absence(gap), bytes);
@@ -108,7 +109,8 @@ impl Chooser<'_> {
     }
 }
 
-/// The drops, in order of need, and the pass as it would be with them, for the copies' planner.
+/// Returns the drops in order of need, and the record as it would be with them, from which
+/// copies are planned.
 /// `link` is in bytes a second.
 pub(crate) fn choose(
     record: &PassRecord,
@@ -149,7 +151,7 @@ pub(crate) fn choose(
     };
 
     candidates.retain(|&gap| weighed(&chooser, gap, 0.0) < EXPOSED_COPY);
-    // Rounded, so that each layer's objects stay in their order.
+    // Rounded to `f32`, so that equal objects of different layers tie and keep their order.
     let rounded = |gap| cost(&chooser, gap) as f32;
     candidates.sort_by(|&a, &b| rounded(a).total_cmp(&rounded(b)));
     if largest_first {

@@ -1,8 +1,8 @@
 //! Keeps the link free for what comes in during an optimizer's step.
 //!
-//! The step waits only for what comes in, and that loses a third of its speed while something goes out.
-//! So state that the pass has room for until its end leaves in the next one. Gradients can add to that
-//! room: written back during backward, each leaves with no transfer once the optimizer has read it.
+//! The step waits only for inbound copies, which lose a third of their speed during an outbound one. So state
+//! that there is room for until the pass ends is written back in the next pass. Gradients can add to that
+//! room: if written back during backward, each leaves with no transfer once the optimizer has read it.
 
 use std::cmp::Reverse;
 
@@ -62,7 +62,8 @@ impl Ending {
     }
 }
 
-/// The last gaps of what the pass made and only read in the end, as an optimizer reads gradients.
+/// The last gaps of the objects that the pass made, that outlive it, and whose last access was a read.
+/// Typically they are gradients that the optimizer has read.
 pub(crate) fn spent_gradients(record: &PassRecord) -> Vec<Gap> {
     let is_spent = |gap: &&Gap| {
         let slot = &record.slots[gap.slot];

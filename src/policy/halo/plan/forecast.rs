@@ -23,7 +23,8 @@ struct Player<'a> {
     host: f64,
     host_per_copy: f64,
     queueing: f64,
-    /// The slots that are written back, with the ends of their copies. Some have been recalled.
+    /// The slots that were written back, each with its copy's ticket. Entries of slots that have since been
+    /// recalled are stale, and are skipped.
     leaving: VecDeque<(usize, Ticket)>,
     backlog: Backlog<usize>,
     absent_bytes: i64,
@@ -60,7 +61,7 @@ impl Player<'_> {
         self.link.queue(direction, self.size(slot) as f64 / self.speed)
     }
 
-    /// Copies a slot out, unless the slow tier has its content already. False if so.
+    /// Copies a slot out. Returns false, with no copy, if the slow tier has its content already.
     fn copy_out(&mut self, slot: usize) -> bool {
         let was_clean = std::mem::replace(&mut self.slots[slot].is_clean, true);
         if !was_clean {

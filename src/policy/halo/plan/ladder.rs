@@ -1,6 +1,7 @@
 //! Ranks a plan's moves, so that a pass with other sizes can make as many of them as it needs.
 //!
-//! A smaller pass makes only the cheapest. A larger one goes on beyond them, in the order of the gaps.
+//! A smaller pass makes only the cheapest moves. A larger one makes them all, and then evicts further
+//! activations in the order of their gaps' ranking.
 
 use std::collections::BTreeMap;
 

@@ -12,12 +12,13 @@ use crate::{Bytes, Forecast};
 
 #[derive(Clone, Copy, Debug)]
 struct Mix {
-    /// The excess that is left to copies, as a share of what the link moves until the peak.
+    /// The excess that is left to copies, as a share of what the link can move before the pass's peak.
     copied: f64,
     /// The share of the limit that may be brought back early, as the inputs of recipes.
     early: f64,
     largest_first: bool,
-    /// How much the host's time counts. Where the device waits for it, a few large rebuilds are best.
+    /// The weight of host time in a rebuild's cost. If the device waits for the host, a few large rebuilds
+    /// are best.
     host_weight: f64,
     ending: Ending,
     /// Whether bound objects are copied out after their last write, and not only as they leave.
@@ -46,10 +47,11 @@ const SLOW_HOST: f64 = 1.25;
 /// and a copy that turns out not to be hidden costs ten times what it was to save.
 pub(crate) const CLEARLY_FASTER: f64 = 0.99;
 
-/// A plan that spares much host memory may be slower, down to this share of the speed.
+/// A plan that saves much host memory is preferred if it has at least this share of the best plan's speed.
 const NEARLY_AS_FAST: f64 = 0.97;
 
-/// The most spills counted. Any beyond have another cause, and small recipes are worth keeping.
+/// The most spills that are counted. Further ones must have another cause, so they should not rule out the
+/// small recipes that remain.
 pub(crate) const MOST_SPILLS: u32 = 4;
 
 struct Judged {
@@ -93,7 +95,7 @@ impl Problem<'_> {
     }
 
     fn fastest(&self) -> Plan {
-        // With no times to go by, as for new sizes, no copy is known to be hidden.
+        // Without timings, as for new sizes, no copy can be assumed to overlap with compute.
         let Some(costs) = &self.costs else {
             let usual = self.plan(USUAL, 0.0);
             let leaner =

@@ -25,13 +25,13 @@ pub(crate) struct Plan {
     /// and for each dropped slot the access that needs it.
     pub drops: Vec<Dropped>,
     pub dropped_slots: FxHashMap<usize, usize>,
-    /// The lasting objects that rebuilds read after their last access, in the order in which that ends.
+    /// The rebuilds' reads of lasting objects after those objects' last accesses, sorted by `Reread::last`.
     pub rereads: Vec<Reread>,
     /// Whether the pass would not fit as it is.
     pub overflows: bool,
     /// Whether these moves bring every interval within the limit.
     pub fits: bool,
-    /// The pass as it is with the drops, and the most of its demand that fits.
+    /// The record as it is with the drops applied, and the highest demand in it that fits the limit.
     pub course: PassRecord,
     pub ceiling: i64,
     /// The bytes of activations whose copies are expected to be hidden.
@@ -91,16 +91,17 @@ impl Plan {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Prefetch {
-    /// The access that needs it, and the one after which it starts.
+    /// The access that needs the object, and the access after which the prefetch starts.
     pub needed: usize,
     pub at: usize,
     pub slot: usize,
 }
 
-/// A rebuild's read of a lasting object after its last access. The gap after it counts it as one more.
+/// A rebuild's read of a lasting object after that object's last access. In the key of the following gap, the
+/// read counts as one more access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Reread {
-    /// The last access that has a rebuild read the object.
+    /// The last access that triggers a rebuild that reads the object.
     pub last: usize,
     pub slot: usize,
 }
@@ -108,7 +109,7 @@ pub(crate) struct Reread {
 /// An object to drop when it is parked.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Dropped {
-    /// The access that has it rebuilt.
+    /// The access that triggers its rebuild.
     pub needed: usize,
     pub slot: usize,
     pub size: Bytes,

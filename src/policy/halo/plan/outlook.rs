@@ -1,4 +1,4 @@
-//! What known passes would take under a budget that the job does not have.
+//! Forecasts how long the known passes would take under other budgets than the job's own.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::policy::halo::record::{PassRecord, Rebuild};
 use crate::stats::curve::Point;
 use crate::timing::Cost;
 
-/// The share of the host's time that goes on watching a job that is short of memory, as profiles show it.
+/// The share of the host's time that watching operators takes in a job that is short of memory, as profiled.
 const WATCHING: f64 = 0.25;
 
 /// A timed pass, which starts with a demand of `base`.
@@ -31,8 +31,8 @@ impl Sample {
         self.setups.iter().sum()
     }
 
-    /// Its time under a plan, with `setup` seconds of setting up. `host` is the host's time for the rest, as
-    /// a share of what was measured.
+    /// The pass's time under a plan, with `setup` seconds of first-time setup on the host. The rest of the
+    /// host's measured time is multiplied by `host`.
     fn seconds(&self, plan: &Plan, link: f64, setup: f64, host: f64) -> f64 {
         let share = if setup > 0.0 { setup / self.setup() } else { 0.0 };
         let paced = |(cost, setup): (&Cost, _)| Cost {
@@ -44,7 +44,7 @@ impl Sample {
     }
 
     fn plan(&self, capacity: Bytes, limit: Option<Bytes>, link: f64) -> Plan {
-        // As after one spill, so that a plan that fits comes before a faster one that may not.
+        // Plan as if one pass had spilled, so that a plan that fits beats a faster one that may not.
         let premise = Premise { base: self.base, limit, scored: false, edition: 0, spills: 1 };
         let mut task = Task {
             record: self.record.clone(),
@@ -66,20 +66,20 @@ impl Sample {
 pub(crate) fn point(samples: &[Sample], budget: Bytes, headroom: Bytes, link: f64) -> Point {
     let mut point = Point { budget_bytes: budget, ..Point::default() };
     let (mut unhindered, mut hindered) = (0.0, 0.0);
-    // Where shapes vary, each pass has some to set up. More than that may be needed only once.
+    // Where shapes vary, every pass has some setup. Count the least, since any more may be a one-time cost.
     let setup = samples.iter().map(Sample::setup).reduce(f64::min).unwrap_or_default();
     for sample in samples {
         let peak = (sample.record.peak() + sample.base).saturating_sub(sample.record.base);
         let plain = sample.plan(peak, None, link);
         let [free, stock] = [1.0, 1.0 - WATCHING].map(|it| sample.seconds(&plain, link, setup, it));
         unhindered += stock;
-        // The runtime rests within half of its budget.
+        // A job whose peak is within half of the budget rests, so watching costs it nothing.
         if peak * 2 <= budget {
             hindered += stock;
             continue;
         }
         if peak + headroom <= budget {
-            // A job at ease has about half of that cost.
+            // A job at ease pays about half of the cost of watching.
             hindered += (free + stock) / 2.0;
             continue;
         }

@@ -1,4 +1,4 @@
-//! A number for each interval of a pass, with quick changes to and minima of long ranges.
+//! A number for each interval of a pass, with fast range additions and range minima.
 
 use std::ops::Range;
 

@@ -13,7 +13,7 @@ const TINY_PER_PEAK: u64 = 16384;
 
 #[derive(Clone)]
 pub(crate) enum Ranking {
-    /// The longest gaps, which hotness, next use and lifetime all bear on.
+    /// The longest gaps first. A gap's length reflects hotness, next use and lifetime together.
     Halo,
     /// The objects with the fewest accesses.
     HotnessOnly,
@@ -108,7 +108,8 @@ pub(crate) fn with_few_weights(record: &PassRecord, usual: &[usize]) -> Vec<usiz
             && (gap.end > gap.start + 1 || gap.wraps_from.is_some())
     };
     let mut weights: Vec<usize> = usual.iter().copied().filter(is_long).collect();
-    // The golden ratio spreads any number of the first ones evenly, and alike in every plan.
+    // Hashing by the golden ratio spreads every prefix of the order evenly over the weights, in the same way
+    // in every plan.
     weights.sort_by_key(|&index| match record.slots[record.gaps[index].slot].name {
         Name::Bound(id) => (id.0 as u32).wrapping_mul(0x9e37_79b9),
         Name::Saved(..) => 0,
@@ -120,9 +121,10 @@ pub(crate) fn with_few_weights(record: &PassRecord, usual: &[usize]) -> Vec<usiz
         .collect()
 }
 
-/// A gap's idle time, doubled if no fetch ends it, since it then costs one copy and not two. It is doubled
-/// too for state whose update was postponed, which comes back behind a forward while the rest is waited for.
-/// A tiny object's counts for less, since its copy costs the host as much as any other.
+/// Scores a gap by its idle time. The score is doubled if no fetch ends the gap, which then costs one copy
+/// and not two. It is also doubled for state whose update was postponed: its prefetch overlaps a forward,
+/// while the job waits for other state. A tiny object scores less, since its copy costs the host as
+/// much as any.
 fn worth(record: &PassRecord) -> impl Fn(&Gap) -> f64 {
     let first_fetch = record.fetches.first().map_or(0, |fetch| fetch.0);
     let tiny = tiny(record).0.max(1) as f64;

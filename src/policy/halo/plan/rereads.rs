@@ -1,7 +1,7 @@
 //! Lasting objects that a rebuild reads after the pass's last use of them.
 //!
-//! A frozen weight that is cast or dequantized is one: backward uses only the result. A record has no access
-//! for such a *reread*, since that would make it depend on its plan. So the plan splits the gap.
+//! An example is a frozen weight that is cast or dequantized: backward uses only the result. A record lists
+//! no access for such a *reread*, since the record would then depend on its plan. So the plan splits the gap.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! The making of one plan. It owns all that it reads, so it runs outside the runtime's lock.
+//! The task that makes one plan. It owns all of its inputs, so it can run outside the runtime's lock.
 
 use std::sync::Arc;
 
@@ -62,7 +62,8 @@ impl Task {
     fn best(&mut self, old: Option<Kept>) -> Kept {
         let before = old.as_ref().and_then(|old| old.forecast);
         let mut old = old.map(|old| self.judged(old.premise, old.plan));
-        // The device waits while the host plans. Without new times, no plan can prove faster.
+        // The device waits while the host plans, so skip planning if the new times barely
+        // change the forecast.
         let is_no_news = |old: &mut Kept| match (before, old.forecast) {
             (Some(before), Some(now)) => !beats(before, now) && !beats(now, before),
             (_, now) => now.is_none(),

@@ -30,7 +30,8 @@ struct Entry {
 pub(crate) struct RebuildCosts {
     /// The latest quote for each object, or `None` if it can't be rebuilt.
     entries: FxHashMap<Name, Option<Entry>>,
-    /// The objects that have been quoted twice. A first pass may lack the lineage of its beginning.
+    /// The objects that have been quoted twice. A first quote may be incomplete, since lineage may have begun
+    /// to record only partway through that pass.
     confirmed: FxHashSet<Name>,
     /// Bumped after each pass in which a recipe changed, since that could change a plan.
     pub edition: u64,
@@ -84,7 +85,7 @@ impl RebuildCosts {
             Some(Rebuild {
                 cost: Cost { device: entry.cost.device * scale, ..entry.cost },
                 peak: Bytes((entry.peak.0 as f64 * scale) as u64).max(slot.size),
-                // Names shift when a pass skips a layer, and must not close a cycle then.
+                // Names shift when a pass skips a layer. Keeping only earlier slots rules out a cycle.
                 inputs: inputs.filter(|&input| input < index).collect(),
             })
         };

@@ -20,12 +20,13 @@ pub(crate) struct Gap {
     /// The object may be absent in the intervals `start..end`.
     pub start: usize,
     pub end: usize,
-    /// Whether access `end` fetched it, or the next pass's first will. If not, it died or outlived the pass.
+    /// Whether the gap ends in a fetch: at access `end`, or at the next pass's first access. If not, the
+    /// object died or outlived the pass.
     pub fetched: bool,
     /// The gap's length on the runtime's clock.
     pub idle: u64,
-    /// For the first gap of an object that outlives the pass: where its last one starts, and after
-    /// how many accesses. From one pass into the next, they are one gap.
+    /// For the first gap of an object that outlives the pass: the start of its last gap, and its accesses
+    /// before that. The last gap of one pass and the first of the next are treated as one.
     pub wraps_from: Option<(usize, u32)>,
 }
 
@@ -37,7 +38,7 @@ impl Gap {
     }
 }
 
-/// What tells an object apart in any pass that is roughly alike, whatever its slot there.
+/// Identifies an object across roughly similar passes, in which its slot may differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Name {
     /// Its site, and how many objects the pass had saved there before.
@@ -45,7 +46,7 @@ pub(crate) enum Name {
     Bound(ObjectId),
 }
 
-/// How a pass treats an object, whatever that is to the job.
+/// How a pass uses an object, as observed, regardless of the object's `Kind`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Habit {
     /// A saved tensor, parked between its uses.
@@ -122,7 +123,7 @@ impl PassRecord {
             return None;
         }
         let mut costs: Vec<Cost> = times().map(Option::unwrap_or_default).collect();
-        // Between passes most jobs read their loss, which leaves the host no lead.
+        // Between passes most jobs wait to read their loss, so the host is held up by that device work too.
         let before = costs.remove(0).device;
         costs[0] = Cost { device: costs[0].device + before, host: costs[0].host + before };
         Some(costs)

@@ -22,7 +22,7 @@ pub(crate) struct PassRecorder {
     saved_at: FxHashMap<Option<SiteId>, u32>,
     /// How many slots are of objects that were bound when the pass began.
     older: usize,
-    /// The slot of the pass's first access, if it is one of those.
+    /// The slot of the pass's first access, if that is one of the `older` slots.
     opening: Option<usize>,
 }
 
@@ -122,7 +122,7 @@ impl PassRecorder {
             }
         }
         for slot in 0..self.objects.len() {
-            // Nothing in the next pass could hide the return of what it begins with, so that is due now.
+            // The next pass has no time to prefetch its first object, so plan that fetch at this pass's end.
             self.close_gap(slot, end, self.opening == Some(slot), now);
         }
         self.record.gaps.sort_by_key(|gap| (gap.start, gap.slot));
