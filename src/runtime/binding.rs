@@ -25,7 +25,7 @@ impl State {
     /// Has the owner bind more objects, to make room for `size`. False if none of them can move now.
     pub(super) fn enlist_more(&mut self, size: Bytes, at: &mut At<'_>) -> Result<bool> {
         let more = at.owner.as_mut().map(|owner| owner.enlist_more()).unwrap_or_default();
-        // The owner counts on all of them being bound, whatever fails.
+        // The owner assumes that all of them get bound, so try each before reporting an error.
         let outcomes: Vec<_> = more.iter().map(|&id| self.enlist(id, at)).collect();
         outcomes.into_iter().collect::<Result<()>>()?;
         if at.owner.is_some() && !at.can_switch() {
@@ -44,7 +44,8 @@ impl State {
         self.unsave(id)?;
         let object = self.objects.get_mut(id)?;
         let live = if object.fast.is_some() { Tier::Fast } else { Tier::Slow };
-        // A rebuild may have left it borrowed, and a bound object is never parked to reset that.
+        // A rebuild may have left its role `Borrowed`. Only parking resets that, and a bound
+        // object never parks.
         (object.role, object.may_drop) = (Role::Job, false);
         object.binding = Some(Binding {
             kind: Kind::Other,

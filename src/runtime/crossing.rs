@@ -36,20 +36,20 @@ impl Alarms {
 pub(super) struct Crossings {
     /// The bytes used, by the reason, the object's site and the operator's line.
     bytes: FxHashMap<(CrossingReason, Option<SiteId>, Option<SiteId>), Bytes>,
-    /// The latest operator, and the one that has needed the most.
+    /// The latest operator, and the operator with the largest working set.
     latest: Operator,
     largest: Operator,
     fixed: Bytes,
     /// Whether a request found no room only because nothing could be switched just then.
     pub was_interrupted: bool,
-    /// Whether one found none because the slow tier could take no victim.
+    /// Whether a request found no room because the slow tier was too full to take a victim.
     pub was_host_full: bool,
 }
 
 #[derive(Clone, Default)]
 struct Operator {
     line: Option<SiteId>,
-    /// What it was given, and the most by which the job's memory has grown since it began.
+    /// The bytes of its operands, and the most by which the job's memory has grown since it began.
     operands: Bytes,
     growth: Bytes,
     /// The job's live bytes when the operator began, or `None` if its start was not reported.
@@ -149,7 +149,7 @@ impl State {
     pub(super) fn take_crossings(&mut self) -> Crossings {
         let Alarms { may_cross, wants_lines } = &*self.alarms;
         let crossed = !self.crossings.bytes.is_empty();
-        // Between two steps, all that lasts and could move is bound.
+        // Between two steps every lasting object that could move is bound, so the rest counts as fixed.
         if self.switching.is_attended && self.counts.steps > 0 {
             let busy = self.switching.busy.iter().filter_map(|&id| self.objects.get(id).ok());
             let busy = busy.filter(|it| it.fast.is_some()).map(|it| it.size).sum();

@@ -16,13 +16,13 @@ const PROBE: Bytes = Bytes::mib(64);
 
 #[derive(Default)]
 pub(super) struct Forecasts {
-    /// Whether this pass has found new recipes, so that its kind is new and the next is timed.
+    /// Whether this pass has found new recipes. If so it is a new kind of pass, and the next pass is timed.
     pub had_new_recipes: bool,
     has_probed: bool,
     /// The sum of the forecasts of this step's passes so far, or `None` if one of them had none.
     passes: Option<Forecast>,
     pub latest_step: Option<Forecast>,
-    /// The host's time for stitches until this pass began, and what this one is expected to add.
+    /// The host's time for remaps before this pass began, and the time that this pass is expected to add.
     remapped: Duration,
     remapping: Duration,
 }
@@ -38,14 +38,15 @@ impl State {
             std::mem::take(&mut self.forecasts.had_new_recipes) || is_early || self.pass.is_survey;
         self.timer.set(is_new && self.residency.copies() && self.policy.wants_times());
         self.timer.read();
-        // A pass reuses the stitches of the one before, unless bound objects have shifted the layout.
+        // A pass reuses the remaps of the one before, unless bound objects have shifted the layout.
         let so_far = self.fast.remapping_time();
         let latest = so_far - std::mem::replace(&mut self.forecasts.remapped, so_far);
         self.forecasts.remapping =
             if self.objects.bound.ids.is_empty() { Duration::ZERO } else { latest };
     }
 
-    /// Times the link before a GPU's first plan, if no copy has yet. Otherwise the second would differ.
+    /// Times the link before a GPU's first plan, if no copy has been timed yet. Otherwise the first plan
+    /// would use an assumed speed, and the second would differ from it.
     pub(super) fn learn_the_link(&mut self, stream: Stream) -> Result<()> {
         let is_due = self.pass.has_overflowed
             && self.engine.outbound.bytes == Bytes::ZERO
@@ -61,7 +62,7 @@ impl State {
         Ok(())
     }
 
-    /// Copies some of `stream`'s free memory out, and waits for that.
+    /// Measures the link's speed by copying some of `stream`'s free memory out, and waits for the copies.
     pub(super) fn time_the_link(&mut self, stream: Stream) -> Result<()> {
         let (size, lane) = (PROBE.min(self.fast.capacity() / 2), self.engine.outbound.stream);
         let Some(to) = self.slow.allocate(size, lane, &mut self.order)? else { return Ok(()) };
@@ -97,7 +98,7 @@ impl State {
     pub(super) fn forecast_step(&mut self) {
         let Some(&stream) = self.streams.first() else { return };
         self.timer.mark(Some("step"), stream);
-        // Timing holds the stream up, and no further pass may come to end it.
+        // Timing slows the stream, so stop it here: there may be no further pass to stop it.
         if self.counts.steps >= TIMED_STEPS
             && !self.forecasts.had_new_recipes
             && !self.pass.is_survey

@@ -19,8 +19,8 @@ impl Runtime {
         self.make_way(|state| state.fast.set_budget(most))
     }
 
-    /// Puts another budget in place of the configured one, within a `share` of the card. With `None` it
-    /// is all that is free.
+    /// Replaces the configured budget, capped at this job's `share` of the card. With `None`, the new budget
+    /// is all the memory that is free.
     pub(crate) fn change_budget(&self, budget: Option<Size>, share: Bytes) -> Result<()> {
         let spec = self.backend.spec();
         self.make_way(|state| {
@@ -70,13 +70,14 @@ impl Runtime {
 }
 
 impl State {
-    /// Whether a budget that is larger by an eighth could be had.
+    /// Whether the card has room for a budget that is larger by an eighth.
     pub(super) fn can_grow(&self) -> bool {
         self.fast.possible_budget() > self.fast.capacity() + self.fast.capacity() / 8
     }
 
     /// Gives back, once, the pinned memory that only the first rounds needed. Called as each round ends.
-    /// It waits for the stream, so it does nothing beside a kernel heap, whose kernels may hold that up.
+    /// It waits for the stream, so it does nothing if there is a kernel heap, whose kernels may
+    /// need the lock.
     pub(super) fn mind_the_host(&mut self, round: u64) -> Result<()> {
         let may_wait = self.slow.may_wait && self.residency.copies() && !self.graphs.is_capturing();
         let Some(&stream) = self.streams.first().filter(|_| may_wait) else { return Ok(()) };

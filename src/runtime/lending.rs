@@ -13,10 +13,10 @@ use crate::policy::Need;
 use crate::units::Spans;
 use crate::{Bytes, Error, Result, Stream};
 
-/// Somebody who holds lent pages.
+/// A holder of lent pages, such as a kernel heap.
 pub(crate) trait Borrower: Send + Sync {
-    /// Gives up the fast pages that hold nothing. It runs under the runtime's lock, so it must not
-    /// wait long for its own.
+    /// Gives up the fast pages that hold nothing. It runs under the runtime's lock, so it must not wait long
+    /// for the borrower's own lock.
     fn surrender(&self) -> Spans;
 }
 
@@ -147,8 +147,8 @@ impl Runtime {
         self.let_kernels_end(|_| true)
     }
 
-    /// Runs a call that needs memory. Beside a kernel heap, a full host tier may not wait for the device,
-    /// so a call that runs out of memory is tried again once the kernels have ended.
+    /// Runs a call that needs memory. While a kernel heap exists, a full host tier may not wait for the
+    /// device under the lock. So a call that runs out of memory is tried again once the kernels have ended.
     #[inline]
     pub(super) fn insist<T>(
         &self,

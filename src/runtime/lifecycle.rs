@@ -1,4 +1,4 @@
-//! What the job does to an object between allocation and free, and the passes that this makes up.
+//! What the job does to an object between allocation and free, and how those calls begin and end passes.
 
 use super::owner::At;
 use super::{Allocation, State};
@@ -8,9 +8,9 @@ use crate::policy::Event;
 use crate::trace::Action;
 use crate::{Addr, Error, ObjectId, Result, SiteId, Stream, Tier};
 
-/// A pass with no backward is cut short once it has let go of this many saved objects for each that it
-/// still has, and of this many in all. An evaluation with gradients on keeps each graph until the next
-/// is built, so nothing else would end its pass.
+/// A pass with no backward is cut short once it has released `UNUSED_PER_SAVED` saved objects for each that
+/// it still holds, and at least `FEWEST_UNUSED` in all. An evaluation with gradients on keeps each graph
+/// until the next is built, so nothing else would end its pass.
 const UNUSED_PER_SAVED: usize = 64;
 const FEWEST_UNUSED: usize = 1024;
 

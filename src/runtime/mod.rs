@@ -79,8 +79,8 @@ pub struct Allocation {
 /// uses its address, and [fetched](Self::fetch) before its next use. An object that must stay
 /// reachable is [bound](Self::bind) instead. No other object moves.
 ///
-/// A call that fails loses nothing, and can be made again. If the driver fails a copy that a call
-/// only started on the side, the next call that needs memory reports it.
+/// A call that fails loses nothing, and can be made again. If the driver fails a background copy after the
+/// call that started it has had its effect, the next call that needs memory reports the error.
 pub struct Runtime {
     backend: Arc<dyn Backend>,
     pub(crate) service: Arc<Service>,
@@ -106,7 +106,7 @@ struct State {
     moves: Vec<Move>,
     /// The streams that the job has been seen to use.
     streams: Vec<Stream>,
-    /// Bytes allocated so far.
+    /// The runtime's clock: the bytes allocated, and the bound bytes used, so far.
     clock: u64,
     pass: PassState,
     counts: Counts,
@@ -135,7 +135,7 @@ struct PassState {
     has_fetched: bool,
     number: u64,
     began: u64,
-    /// How many of the objects that it has saved it still has, and how many it has let go of.
+    /// How many of the pass's saved objects are still held, and how many have been freed or unsaved.
     saved: usize,
     let_go: usize,
     /// How many forwards have followed a backward since a pass last let go of all that it saved.
@@ -163,7 +163,7 @@ struct Counts {
     /// The estimated seconds spent on rebuilds.
     rebuilding: f64,
     out_of_memory: u64,
-    /// What the job would hold with no budget: now, at most, and at most in this round.
+    /// What the job would hold with no budget: now, at its overall peak, and at its peak in this round.
     live: Bytes,
     needed: Bytes,
     needed_in_round: Bytes,
@@ -356,7 +356,7 @@ impl Runtime {
         state.attempt(|_| Ok(()))
     }
 
-    /// Ends the current pass, if it saved nothing. For work that is no part of a step, like inference.
+    /// Ends the current pass, if it holds no saved object. Call it after work outside a step, like inference.
     pub fn end_idle_pass(&self) -> Result<()> {
         self.end_pass_if_idle();
         Ok(())

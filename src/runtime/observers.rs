@@ -194,7 +194,8 @@ impl Runtime {
         self.insist(state, |state| state.allocate(size, stream, origin, owner.as_deref_mut()))
     }
 
-    /// Says which line has allocated an object, or with a `kind`, what it is. Only reports go by that.
+    /// Records the line that allocated an object or, with a `kind`, what the object is. Only
+    /// reports use this.
     #[cfg_attr(not(feature = "python"), allow(dead_code))]
     pub(crate) fn describe(&self, id: ObjectId, kind: Option<Kind>, name: &str) -> Result<()> {
         let state = &mut *self.state.lock();

@@ -6,7 +6,7 @@ use super::{Allocation, Counts, Owner, Runtime, State, consulting};
 use crate::trace::Action;
 use crate::{Bytes, ObjectId, Result, Stream};
 
-/// A storage of the budget divided by this is always watched, since a loss may be tiled from it.
+/// A storage of at least the budget divided by this is always watched, since a loss may be tiled from it.
 const SPARED_PER_BUDGET: u64 = 128;
 
 /// Running totals that show how short of memory the job has been.
@@ -99,10 +99,11 @@ impl Runtime {
         is_idle
     }
 
-    /// Says that a forward follows a backward. True if that ends the pass. A job whose graphs always overlap,
-    /// as in a pipeline, is never idle, so nothing else would end one unless it marks its steps.
+    /// Says that a forward follows a backward, and returns whether that ended the pass. A job whose autograd
+    /// graphs always overlap, as in a pipeline, is never idle, so unless it marks its steps nothing else
+    /// would end a pass.
     pub(crate) fn begin_forward(&self) -> bool {
-        /// More than the batches of most first steps, after which a mark may still come.
+        /// More than the micro-batches of most first steps, so that a step's mark has time to come.
         const MOST_OVERLAPS: u32 = 64;
         let mut state = self.state.lock();
         if state.counts.steps > 0 || state.pass.saved == 0 {
@@ -136,7 +137,8 @@ impl Runtime {
         self.state.lock().pressure()
     }
 
-    /// Registers a stream of the job's, so that later moves wait for it, and it waits for earlier ones.
+    /// Registers a stream of the job's. Later moves wait for the stream, and the stream waits
+    /// for earlier moves.
     pub(crate) fn meet_stream(&self, stream: Stream) -> Result<()> {
         let state = &mut *self.state.lock();
         if state.streams.contains(&stream) {
@@ -204,8 +206,8 @@ impl Runtime {
         self.state.lock().fast.used()
     }
 
-    /// Whether a storage of `size` can do without moving: it is small, nothing has been short `since`, and
-    /// all but the `movable` bytes are within half of the budget.
+    /// Whether a storage of `size` can go unwatched: it is small, nothing has moved, spilled or been rebuilt
+    /// after the totals `since`, and all but the `movable` bytes are within half of the budget.
     pub(crate) fn can_spare(&self, size: Bytes, movable: Bytes, since: Pressure) -> bool {
         let state = self.state.lock();
         let (used, capacity) = (state.fast.used(), state.fast.capacity());
@@ -214,7 +216,7 @@ impl Runtime {
             && state.pressure().work() == since.work()
     }
 
-    /// Whether nothing but a shortage of memory would need the job's operators watched.
+    /// Whether a shortage of memory is the only reason there could be to watch the job's operators.
     pub(crate) fn needs_no_watching(&self) -> bool {
         let State { objects, residency, observers, .. } = &*self.state.lock();
         objects.bound.ids.is_empty() && residency.copies() && !observers.is_recording()

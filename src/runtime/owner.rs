@@ -6,8 +6,8 @@ use crate::{Addr, ObjectId, Stream};
 pub trait Owner {
     /// Whether [`rebind`](Self::rebind) would reach every holder of the object's address.
     fn can_rebind(&mut self, id: ObjectId) -> bool;
-    /// Whether the object may have been written since this was last asked. A write that is missed
-    /// is lost only if it comes between a prefetch and the next [`settle`](crate::Runtime::settle).
+    /// Whether the object may have been written since this was last asked. An unreported write is lost only
+    /// if it comes between a prefetch and the next [`settle`](crate::Runtime::settle).
     fn was_written(&mut self, id: ObjectId) -> bool;
     /// Points all later work at `addr`.
     fn rebind(&mut self, id: ObjectId, addr: Addr);
@@ -48,7 +48,7 @@ impl At<'_> {
         id.0 > self.newest_held && self.owner.as_mut().is_some_and(|owner| owner.can_rebind(id))
     }
 
-    /// Whether any bound object can be switched now. It is slow to ask.
+    /// Whether any bound object can be switched now. This call is slow.
     pub fn can_switch(&mut self) -> bool {
         self.owner.as_mut().is_some_and(|owner| !owner.is_interrupting())
     }

@@ -21,7 +21,7 @@ pub(super) struct PrivatePool {
     pub newest_held: u64,
     /// Whether a launch of one of its graphs, on any stream, may not have finished.
     pub may_be_running: bool,
-    /// The fast and the slow blocks of other objects that were freed in a capture.
+    /// The fast and the slow blocks of objects outside the pool that were freed during its capture.
     held: Vec<(Option<Block>, Option<Block>)>,
     has_own_allocator: bool,
     /// Whether other requests may take its free memory rather than spill.
@@ -73,7 +73,8 @@ impl Runtime {
         origin: Origin,
     ) -> Result<Option<Allocation>> {
         self.insist(&mut self.state.lock(), |state| {
-            // What a rebuild makes takes the place of an object that is in no pool.
+            // A rebuild's result replaces an object that is in no pool, so it must not come from
+            // a pool either.
             if state.rebuilding.is_on_this_thread() && !state.graphs.is_capturing() {
                 return state.allocate(requested, stream, origin, None).map(Some);
             }
@@ -232,7 +233,7 @@ impl State {
         Ok(())
     }
 
-    /// Gives the heaps back as much as possible of the pools that have no user.
+    /// Returns the free memory of the pools that have no user to the heaps.
     pub(super) fn shed_pools(&mut self) {
         if self.graphs.is_capturing() {
             return;

@@ -1,7 +1,7 @@
 //! Objects that are dropped, and rebuilt by their owner when they are fetched.
 //!
-//! Neither the policy nor a trace hears of what a rebuild allocates and reads. A pass then looks
-//! the same under every plan, so any pass can be planned from.
+//! What a rebuild allocates and reads is hidden from the policy and from traces. A pass's record is then the
+//! same under every plan, so a plan can be made from any pass.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 use std::thread::ThreadId;
@@ -61,7 +61,7 @@ impl Runtime {
         Ok(is_accepted)
     }
 
-    /// Keeps an object from being dropped. False if it has been.
+    /// Withdraws an offer, so that the object can't be dropped. False if it has been dropped already.
     pub(crate) fn withdraw(&self, id: ObjectId) -> Result<bool> {
         let state = &mut *self.state.lock();
         let object = state.objects.get_mut(id)?;

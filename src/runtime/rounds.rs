@@ -10,13 +10,14 @@ use super::{Counts, Runtime, State};
 use crate::stats::recent::{Figures, MOST_ROUNDS, Progress, SETTLED, keeps_crossing, recent_among};
 use crate::{Bytes, Recent};
 
-/// The passes after which a job with no steps counts as settled. Each may be one batch of a first step.
+/// The passes after which a job that marks no steps counts as settled. It is many, since each pass may be one
+/// micro-batch of a first step.
 const SETTLED_WITHOUT_STEPS: u64 = 16;
 /// The round from which spills are warned of, unless rounds are slow. The policy may learn until then.
 const WARNED: u64 = 6;
 const SLOW_SECONDS: f64 = 10.0;
-/// A job's remaps are taken not to repeat once this many rounds in a row have each made so many. Those
-/// that do repeat end soon after the plan has settled.
+/// Clearing begins once `REMAPPING_ROUNDS` rounds in a row have each made at least `MANY_REMAPS` new remaps.
+/// A job that can reuse its remaps stops making new ones soon after its plan has settled.
 const REMAPPING_ROUNDS: usize = 8;
 const MANY_REMAPS: u64 = 4;
 
@@ -44,7 +45,8 @@ pub(super) struct Rounds {
     count: u64,
     latest: VecDeque<Round>,
     last_in_host: Option<u64>,
-    /// Whether the job has kept making remaps. It stays set when clearing has ended that.
+    /// Whether the job has kept making new remaps, which turns clearing on. It stays set once
+    /// they have stopped.
     pub remaps_go_on: bool,
     has_told: bool,
     has_warned: bool,

@@ -5,7 +5,7 @@ use crate::{Bytes, Config, Error, Result, Size};
 
 /// Smaller pages waste less at the edges of holes.
 const HBM_PAGES_PER_BUDGET: u64 = 2048;
-/// A GPU's driver takes tens of microseconds for each page of a stitch, whatever its size.
+/// Fewer, larger pages, since a GPU's driver takes tens of microseconds to remap a page of any size.
 const DEVICE_PAGES_PER_BUDGET: u64 = 1024;
 const LARGEST_DEFAULT_PAGE: Bytes = Bytes::mib(32);
 

@@ -1,7 +1,7 @@
 //! What the job would do under other budgets.
 //!
-//! A job that fits shows too little for that. In a *survey* it runs as if memory were short: its work is
-//! timed throughout, each saved object's rebuild is priced, and it is tiled as under a small budget.
+//! A job that fits reveals too little to forecast that. In a *survey* it runs as if memory were short: its
+//! work is timed throughout, each saved object's rebuild is priced, and it is tiled as under a small budget.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 use super::Runtime;

@@ -15,7 +15,8 @@ pub(super) use copying::{Copying, Switching};
 pub(crate) use in_place::NumaTiers;
 pub(super) use in_place::{InPlace, NumaThreads};
 
-/// A way to move objects: `Copying` or `InPlace`. Only one of them needs each method with a default.
+/// A way to move objects: `Copying` or `InPlace`. Each method with a default is overridden by only
+/// one of them.
 pub(super) trait Residency: Sync {
     /// Whether an object leaves by a copy on a stream, so that its fast memory can be had at any time
     /// that it is out of use.

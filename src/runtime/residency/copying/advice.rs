@@ -32,7 +32,7 @@ impl State {
         let Ok(object) = self.objects.get(id) else { return Ok(()) };
         let (None, Some(block)) = (&object.fast, &object.slow) else { return Ok(()) };
         if advice == Advice::Leave {
-            // Leaving before its last use has ended would only slow that down.
+            // Migrating the object before its last use has ended would only slow that use down.
             self.order.wait(stream, &object.busy_until())?;
         }
         self.slow.advise(block, advice, stream)
@@ -45,7 +45,8 @@ mod tests {
     use crate::policy::{Policy, Registry, Request, View};
     use crate::{Bytes, Config, Runtime, Sim, SimSpec, Tier};
 
-    /// Places all in the slow tiers. At each park, it sends that object away and asks for the last.
+    /// Places everything in the slow tiers. At each park, it writes that object back and prefetches the one
+    /// parked before.
     struct Shuffle(Option<ObjectId>);
 
     impl Policy for Shuffle {

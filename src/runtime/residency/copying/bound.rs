@@ -1,9 +1,9 @@
 //! Bound objects, which their owner can reach at any time. They move by copy, then switch: the old block
 //! stays valid until the owner has been pointed at the new one, in a call that was given the owner.
 //!
-//! A write can come between the copy and the switch, so the owner is asked about writes. Where it may miss
-//! one, a checksum (*fingerprint*) finds it on the way out.
-//! So an unchanged object leaves with no transfer.
+//! A write can come between the copy and the switch, so the owner is asked about writes. Where the owner may
+//! miss a write, a checksum (*fingerprint*) detects it at eviction. So an unchanged object can safely leave
+//! with no transfer.
 
 use smallvec::SmallVec;
 
@@ -17,7 +17,7 @@ use crate::trace::Action;
 use crate::units::Span;
 use crate::{Addr, Bytes, ObjectId, Result, Stream, Tier};
 
-/// The bound objects that are between two states.
+/// The runtime's bookkeeping for switching bound objects.
 #[derive(Default)]
 pub struct Switching {
     /// The objects that are in use, or new, or held by something that can't be rebound.
@@ -139,7 +139,7 @@ impl State {
         let (used, free) = (self.fast.used(), self.fast.assured_room());
         ids.iter().try_for_each(|&id| self.bring_in(id, at))?;
         if self.fast.used() > used {
-            // They must not take the room that the last switch point made for allocations.
+            // These objects must not use up the room that the last switch point made for allocations.
             let room = self.ask(Need::Room, |policy, view| policy.room(view));
             self.keep_free(room.min(free), Need::Room, at)?;
         }
@@ -353,7 +353,8 @@ impl State {
         Ok(())
     }
 
-    /// Takes an idle object's fast memory, or finds that it is in use. False if the slow tier is full.
+    /// Evicts an idle bound object, or marks it busy if it can't be switched now. False if the slow
+    /// tier is full.
     pub fn demote(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<bool> {
         if self.objects.binding(id)?.live == Tier::Fast {
             if !at.can_rebind(id) || !at.can_switch() {
@@ -387,7 +388,7 @@ impl State {
         addr: Addr,
         at: &mut At<'_>,
     ) -> Result<()> {
-        // Any stream may use it next, and has no reason to wait for a tensor that did not change.
+        // Any stream may use the object next. The job knows nothing of the move, so it won't wait by itself.
         self.lead_the_job(at.stream)?;
         let binding = self.objects.binding(id)?;
         (binding.live, binding.is_leaving) = (live, false);

@@ -1,7 +1,8 @@
 //! Clearing a range of the fast tier for a request that no hole fits, by moving idle objects out of it.
 //!
-//! A remap takes the host milliseconds, but is free whenever the same pages are free again. Clearing takes
-//! far less, but each time. So it begins only once a job's remaps have shown that they don't repeat.
+//! A remap takes the host milliseconds, but can be reused at no cost whenever the same pages are free again.
+//! Clearing is far quicker, but has to be done each time. So it begins only once a job keeps
+//! making new remaps.
 
 use std::cmp::Reverse;
 
@@ -62,7 +63,7 @@ impl State {
         Ok(self.fast.allocate_at(range, at.stream))
     }
 
-    /// The holes, and the objects that can move now and that some hole holds.
+    /// The holes, and the objects that can move now and are no larger than the largest hole.
     fn pieces(&mut self, at: &mut At<'_>) -> Result<Vec<Piece>> {
         let holes = self.fast.holes(at.stream).map(|span| Piece { span, object: None });
         let mut pieces: Vec<_> = holes.collect();

@@ -1,7 +1,8 @@
 //! Going on when the slow tier is full.
 //!
-//! What is in both tiers then gives up its slow copy, one object at a time, so a plan goes on with fewer
-//! copies in flight. An object for which that makes no room stays, and another leaves in its place.
+//! Objects that are in both tiers then give up their slow copies, one at a time, so a plan goes on with fewer
+//! copies in flight. A victim that still finds no room in the slow tier stays, and another
+//! is evicted instead.
 
 use std::cmp::Reverse;
 
@@ -11,7 +12,8 @@ use crate::runtime::owner::At;
 use crate::{Bytes, ObjectId, Result, Stream};
 
 impl State {
-    /// A slow block for work that has no other place. Every copy may be given up for it.
+    /// A slow block for a request that can go nowhere else. All spare slow copies are freed for it
+    /// if need be.
     pub fn allocate_slow(&mut self, size: Bytes, stream: Stream) -> Result<Option<Block>> {
         self.timer.pause();
         match self.slow.allocate(size, stream, &mut self.order)? {
@@ -20,7 +22,7 @@ impl State {
         }
     }
 
-    /// False if there were none.
+    /// Frees the slow copy of every object that is in both tiers. False if there were none.
     fn drop_all_copies(&mut self) -> Result<bool> {
         let mut has_dropped = false;
         for id in self.objects.bound.ids.clone() {

@@ -1,8 +1,8 @@
 //! Packing the bound objects side by side when a pass begins, by copies within the fast tier.
 //!
-//! Objects that leave and return land wherever there is room. Left alone they would break the free memory
-//! into crumbs, in another way in each pass, so that no stitch of the pass before is of use. Packed in the
-//! same order, they give each pass the same start, and it finds the stitches that it made before.
+//! Objects that leave and return land wherever there is room. Left alone they would fragment the free memory
+//! differently in each pass, so that no remap of the pass before could be reused. Packing them in the same
+//! order gives each pass the same starting layout, so it can reuse the remaps.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -18,13 +18,14 @@ use crate::{Addr, Bytes, ObjectId, Result, Tier};
 
 #[derive(Default)]
 pub struct Packing {
-    /// The number of the first pass that has yet to be looked at.
+    /// The number of the first pass that `pack_if_due` has yet to check.
     next_pass: u64,
-    /// The objects that have left since the last look, each with the number of those that left before it.
+    /// The objects that were evicted since the last check, each with its position in the order of eviction.
     departures: FxHashMap<ObjectId, usize>,
     last_look: Totals,
     is_needed: bool,
-    /// What may be copied. It grows with the link's traffic, so packing takes a few percent of that time.
+    /// The bytes that packing may still copy. It grows with the link's traffic, which holds packing to a few
+    /// percent of the link's time.
     credit: Bytes,
 }
 
@@ -66,14 +67,14 @@ impl Unplaced {
 }
 
 impl State {
-    /// What is made between two passes, such as a batch, is not bound yet when the next is packed. So it is
-    /// kept out of the way, or each pass would find it in another place.
+    /// Places an object that is made between two passes, such as a batch, among the small blocks. It is not
+    /// bound yet when the next pass packs the heap, so elsewhere it would change the layout in each pass.
     #[inline]
     pub(super) fn place_between_passes(&mut self, size: Bytes, at: &At<'_>) -> Option<Block> {
         (!self.pass.is_open).then(|| self.fast.allocate_among_small(size, at.stream))?
     }
 
-    /// Packs the heap if this is a pass's first switch point, and bound objects have made it stitch.
+    /// Packs the heap if this is a pass's first switch point, and moving bound objects has caused remaps.
     pub(super) fn pack_if_due(&mut self, at: &mut At<'_>) -> Result<()> {
         let packing = &mut self.switching.packing;
         if packing.next_pass > self.pass.number {
@@ -109,9 +110,9 @@ impl State {
         self.lead_the_job(at.stream)
     }
 
-    /// The objects that can move now. Those that stay come first, as they lie. Then come those that leave,
-    /// the first of them last, so that each gives its room to the free memory beside it. Those that were born
-    /// since `last_look` may soon die, and go on top.
+    /// The objects that can move now, from the lowest place to the highest. Those that were not evicted come
+    /// first, in address order. Then come those that were, in reverse order of eviction, so that each will
+    /// free memory next to the free range above. Objects born since `last_look` may soon die, and go on top.
     fn packing_order(
         &mut self,
         departures: &FxHashMap<ObjectId, usize>,
@@ -127,7 +128,7 @@ impl State {
                 && self.order.is_done(object.copy.as_slice())?
             {
                 let youth = (object.born > last_look).then_some(id);
-                // Clearing shuffles them, so then they go by age.
+                // Clearing shuffles addresses, so while it is on, objects are ordered by age instead.
                 let place = (!self.rounds.remaps_go_on).then(|| block.spans()[0].start);
                 order.push((youth, departures.get(&id).map(Reverse), place, id));
             }

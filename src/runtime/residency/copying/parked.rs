@@ -130,7 +130,7 @@ impl State {
         }
     }
 
-    /// False if the slow tier has no room for it.
+    /// Evicts an object whose room is needed now. False if the slow tier has no room for it.
     fn evict_on_demand(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<bool> {
         let written = self.engine.outbound.bytes;
         let evicted = if self.objects.bound.ids.contains(&id) {

@@ -1,7 +1,7 @@
 //! The slow copies that bound objects keep while they are in fast memory.
 //!
-//! With one, an unchanged object leaves with no transfer. But evictions that follow no plan come to every
-//! object in turn, and would pin host memory for all of them. A copy is freed at once when its object is written.
+//! With such a copy, an unchanged object leaves with no transfer. But unplanned evictions reach every object
+//! in turn, and would pin host memory for all of them. A copy is freed as soon as its object is written.
 
 use std::cmp::Reverse;
 
@@ -42,7 +42,8 @@ impl State {
                 self.drop_spare_copy(id)?;
                 continue;
             }
-            // After a change of plan, what has come back to stay need not wait for its use.
+            // After a change of plan, switch a prefetched object that will stay now, so its copy
+            // can be freed.
             let stays = |id: &&ObjectId| !self.policy.counts_on_copy(**id);
             match self.switching.arriving.iter().find(stays) {
                 Some(&id) if at.can_rebind(id) && at.can_switch() => self.arrive(id, at)?,

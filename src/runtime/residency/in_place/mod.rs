@@ -32,7 +32,7 @@ pub(crate) struct NumaTiers {
     pub extents: Extents,
     /// The smallest object that gets an extent.
     pub least: Bytes,
-    /// The clock for an object's rest between moves. It counts rounds of sampling, and passes.
+    /// The clock for an object's cooldown between moves. It counts rounds of sampling, and passes.
     pub round: u64,
     /// The fast memory that is kept from one pass to the next, used or not.
     kept: Bytes,

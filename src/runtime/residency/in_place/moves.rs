@@ -52,7 +52,7 @@ impl State {
         for wanted in moves {
             let (id, to) = match wanted {
                 Move::WriteBack(id) | Move::Drop(id) => (id, 1),
-                // There are no copies here, so an object can never leave for free.
+                // Objects have no second copy here, so these moves don't apply.
                 Move::Release(_) | Move::CopyEarly(_) => continue,
                 Move::Prefetch(id) => (id, 0),
                 Move::Relocate(id, level) => (id, level),
@@ -78,7 +78,7 @@ impl State {
             self.move_now(id, level);
         } else if let Some((queue, extent)) = queue.zip(self.extent(id))
             && !extent.is_moving
-            // After a failure, even a rule has to wait.
+            // After a failed move, even a pinned object waits for its cooldown.
             && !(extent.is_mixed && round < extent.rests_until)
         {
             extent.is_moving = queue.send((id, level)).is_ok();

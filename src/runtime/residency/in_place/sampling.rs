@@ -35,7 +35,7 @@ pub(super) fn sample(state: &Mutex<State>, sampler: &mut dyn Sampler) {
     for (id, reading) in ids.into_iter().zip(readings) {
         let Some((reading, extent)) = reading.zip(state.extent(id)) else { continue };
         extent.score.add(reading);
-        // For an object without hints, this is all that `lru` and its like have to go by.
+        // For an object without hints, samples are the only sign of use that policies like `lru` get.
         if let Ok(object) = state.objects.get_mut(id)
             && (object.site.is_none() && reading > 0.0)
         {

@@ -85,7 +85,7 @@ impl Worker {
             (self.chain.nodes().and_then(Nodes::sampler), SHORTEST_PAUSE);
         let mut spent = thread_time();
         for round in 0.. {
-            // A steady beat could meet the same part of the job's loop each time.
+            // A fixed period could sample the same part of the job's loop each time.
             let jitter = 0.75 + (round as f64 * 0.618_034).fract() / 2.0;
             if !self.sleep(pause.mul_f64(jitter)) {
                 return;
