@@ -20,7 +20,7 @@ pub(crate) struct Placement {
 pub(crate) enum MappingCause {
     /// The driver mapped or released it.
     Driver,
-    /// The same memory goes on under other addresses or another owner: a stitch's, or a pool's.
+    /// The same memory passes to other addresses or another owner, through a remap or a private pool.
     Handover,
     /// The range is a private pool's, and no part of the fast tier.
     Outside,

@@ -1,7 +1,7 @@
 //! The heap for memory that moves between NUMA nodes at an unchanged address.
 //!
 //! Each object has an *extent* of whole pages, so that it can move by itself. A freed extent keeps
-//! its pages and serves the next object on its level, which places a short-lived object for free.
+//! its pages and serves the next object on its level, so placing a short-lived object needs no system call.
 //! Extents are charged to the two tiers' heaps, and so share their budgets and their figures.
 
 use std::collections::BTreeMap;
@@ -52,7 +52,7 @@ struct Level {
     /// The bytes of its extents and holes, and of the room that is set aside for moves to it.
     held: Bytes,
     most_live: Bytes,
-    /// What its nodes could hold of ours, at the last census.
+    /// How much of this process's memory the level's nodes could hold, at the last census.
     capacity: Bytes,
 }
 
@@ -186,7 +186,7 @@ impl Extents {
         let Extent { span, level, is_mixed, .. } =
             block.addr().and_then(|addr| self.table.remove(&addr)).expect("it is an extent");
         self.take_back(&block, level, tiers);
-        // The kernel may be moving its pages, and would take those of the next object along.
+        // The kernel may still be moving these pages, and would move the next object too if they were reused.
         if self.in_transit.contains(&span.start) {
             return;
         }
@@ -300,7 +300,7 @@ impl Extents {
         if missing > level.holes.total() {
             return None;
         }
-        // With room to spare, holes that fit nothing would pile up.
+        // Even with room to spare, trim holes beyond half of the peak use, or those that fit nothing pile up.
         level.most_live = level.most_live.max(level.live() + len);
         let surplus = (level.held + len).saturating_sub(level.most_live * 3 / 2);
         self.trim(index, missing.max(surplus), tiers);

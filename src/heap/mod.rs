@@ -69,7 +69,8 @@ impl Block {
         &self.spans
     }
 
-    /// Whether it is a part of the fast heap that any block but a small one could take its place in.
+    /// Whether packing and clearing may move it: it is in the fast heap, and not in the pools
+    /// for small blocks.
     pub fn is_packable(&self) -> bool {
         matches!(self.source, Source::Main | Source::Stitch(_))
     }
@@ -107,7 +108,7 @@ pub(crate) enum Release {
     After(Fence),
 }
 
-/// What a heap has handed out, and what it holds of the backend's.
+/// The memory that a heap has handed out, and the memory that it has reserved from the backend.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Usage {
     pub blocks: Gauge,

@@ -1,7 +1,7 @@
 //! The fast tier: a window of addresses as large as the budget, backed with pages on demand.
 //!
-//! A request that no hole fits is stitched from the pages of several, so fragmentation costs at
-//! most the partly used pages at the edges of holes.
+//! A request that no hole fits gets a *stitch*: the free pages of several holes, remapped side by side. So
+//! fragmentation costs at most the partly used pages at the edges of holes.
 
 mod capacity;
 mod lending;
@@ -24,7 +24,7 @@ use crate::service::Service;
 use crate::units::{Span, Spans, prefix};
 use crate::{Bytes, Result, Stream};
 
-/// A compact heap grows rather than stitch only while within one part in this many above its peak use.
+/// A compact heap maps new pages, rather than remap, only while it exceeds its peak use by at most 1/this.
 const COMPACT_SLACK: u64 = 128;
 /// Small blocks keep empty pages only while their free memory is at most the capacity divided by this.
 const KEPT_FOR_SMALL: u64 = 32;
@@ -51,8 +51,8 @@ pub(crate) struct PagedHeap {
     permanent: Pools,
     /// Whether the request that is being served is predicted to be permanent.
     pub serves_permanent: bool,
-    /// Whether small blocks keep their pages once those are empty. In a heap that is packed they would
-    /// otherwise take new ones at other places in each pass.
+    /// Whether the pools for small blocks keep their empty pages. While the heap is being packed, they would
+    /// otherwise take new pages at different addresses in each pass.
     pub keeps_small_pages: bool,
     stitches: Stitches,
     is_compact: bool,
@@ -135,7 +135,7 @@ impl PagedHeap {
     /// What can surely be allocated, in pieces of any size: the free whole pages.
     pub fn assured_room(&self) -> Bytes {
         if self.baseline.is_some() {
-            // QuickPool can assure nothing, and most of its free memory is in holes, so count it all.
+            // QuickPool has no pages to remap, so no room is assured. Count all of its free memory instead.
             return self.capacity - self.used();
         }
         (self.free_pages() + self.capacity).saturating_sub(self.committed())
@@ -294,7 +294,8 @@ impl PagedHeap {
     }
 
     fn is_small(&self, len: Bytes) -> bool {
-        // Middling blocks fill the edges of holes, which nothing else can use, but shift the layout.
+        // A compact heap leaves mid-sized blocks in the main pool. There they fill the edges of holes, which
+        // nothing else can use, but they shift the layout.
         len < Bytes::mib(1).min(if self.is_compact { self.page / 32 } else { self.page / 2 })
     }
 
@@ -327,7 +328,8 @@ impl PagedHeap {
             _ => return self.fit_main(len, stream),
         };
         let span = pool.take_best(len).or_else(|| {
-            // A page that is kept should not split the free memory above the packed objects.
+            // Take a page that will be kept from the lowest address, so that it doesn't split the free memory
+            // above the packed objects.
             let runs = self.main.of(stream).page_runs(self.page);
             let choices = runs.take(if self.keeps_small_pages { usize::MAX } else { 1 });
             let page = choices.min_by_key(|run| run.start)?.prefix(self.page);

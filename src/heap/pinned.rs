@@ -2,8 +2,8 @@
 //!
 //! A parked object's copy may be scattered over any holes, so the heap grows only by what is
 //! missing. A block that kernels use lies within one segment, which CUDA's copies require.
-//! Blocks of mixed sizes leave gaps of up to a seventh in such segments. So a heap that is past half of
-//! its budget keeps each size in holes that it divides, for which it may hold a little more.
+//! Blocks of mixed sizes waste up to a seventh of such segments. So a heap that is past half of its budget
+//! puts each block in a hole that is nearly a multiple of the block's size, even if it has to grow a little.
 
 use std::sync::Arc;
 
@@ -17,15 +17,15 @@ use crate::{Bytes, Result, Stream};
 
 /// The most that a segment is rounded up to.
 const LARGEST_STEP: Bytes = Bytes::mib(256);
-/// To keep sizes apart, the heap grows while less than this part of it is free. A size counts as
-/// dividing a hole if it leaves less than this part of it.
+/// To keep sizes apart, the heap grows while less than 1/`SLACK` of it is free. A hole counts as a multiple
+/// of a size if the remainder is under 1/`SLACK` of the hole.
 const SLACK: u64 = 16;
 
 pub(crate) struct PinnedHeap {
     backend: Arc<dyn Backend>,
     service: Arc<Service>,
     budget: Bytes,
-    /// Whether the user set the budget, rather than the room at the start.
+    /// Whether the user set the budget. If not, it is the host memory that was free at the start.
     budget_is_set: bool,
     segments: Vec<Span>,
     pools: Pools,

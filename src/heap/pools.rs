@@ -34,7 +34,7 @@ impl Pools {
         self.runs(page).sum()
     }
 
-    /// Whether those are at least `len`.
+    /// Whether the whole free pages add up to at least `len`.
     pub fn has_whole_pages(&self, len: Bytes, page: Bytes) -> bool {
         let free = self.pools.iter().map(|pool| pool.1.total()).sum::<Bytes>();
         let mut found = Bytes::ZERO;

@@ -111,7 +111,7 @@ impl PrivateHeap {
     /// The best fit among the holes that `stream` may use.
     pub fn allocate(&mut self, pool: GraphPool, len: Bytes, stream: Stream) -> Option<Block> {
         let is_usable = |hole: &&Hole| hole.stream == stream && hole.wait == Wait::Nothing;
-        // A segment's size is the allocator's choice, and it is there to be split.
+        // A segment may be split whatever its size, since the pool's own allocator chose that size.
         let fits = |hole: &&Hole| {
             let is_segment = hole.mapping.is_some_and(|at| self.is_foreign(at));
             len <= hole.span.len && (is_segment || hole.span.len <= len * LARGEST_SPLIT)

@@ -59,7 +59,7 @@ impl QuickPools {
         let index = usize::from(matches!(block.source, Source::Permanent));
         let pool = &mut self.pools[index];
         block.spans.into_iter().for_each(|span| pool.holes.give(span));
-        // A pool that is all free trades its blocks for one.
+        // A pool that is entirely free replaces its blocks with a single one of the same total size.
         if pool.holes.total() == pool.size && pool.blocks.len() > 1 {
             let size = std::mem::take(pool).size;
             usage.reserved.remove(size.0);

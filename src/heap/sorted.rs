@@ -1,7 +1,7 @@
 //! A sorted set of pairs, in short arrays.
 //!
-//! An allocation changes a hole or two and their neighbours. Here one search finds all of them, and
-//! a change in place needs no other, where the standard B-tree takes a search for each.
+//! An allocation changes a hole or two and their neighbours. Here one search finds all of them, and they can
+//! be changed in place with no further search. The standard B-tree needs a search for each.
 
 pub(super) type Pair = (u64, u64);
 

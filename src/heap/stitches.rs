@@ -1,10 +1,10 @@
-//! Second mappings that join scattered pages into one range.
+//! Stitches, or remaps: second mappings that join scattered pages into one range.
 //!
 //! The pages stay mapped at their first address too, so nothing has to wait for running kernels.
-//! Stitches are kept and tried oldest first: a step that repeats finds the very ones it made.
+//! Stitches are kept and tried oldest first, so a step that repeats reuses the ones that it made before.
 //!
-//! Where bound objects move, a step repeats only because the runtime packs them. Giving each request its
-//! place of the step before is no cure: in replays it made more stitches, not fewer.
+//! Where bound objects move, a step's layout repeats only because the runtime packs them. Giving each request
+//! the address that it had in the step before does not help: it leads to more stitches, not fewer.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -27,7 +27,7 @@ struct Stitch {
     idle_since: Option<u64>,
 }
 
-/// Enough of an idle stitch to rule most out without looking them up.
+/// A summary of an idle stitch, enough to rule most stitches out without a lookup in `all`.
 struct Candidate {
     addr: Addr,
     len: Bytes,
@@ -122,7 +122,7 @@ impl Stitches {
     /// An idle stitch whose first `len` bytes are free in `pool`.
     pub fn oldest_usable(&self, len: Bytes, page: Bytes, pool: &FreeList) -> Option<Addr> {
         let mut oldest: Option<(u64, Addr)> = None;
-        // No hole holds `len`, so a usable stitch's first run is whole, and lies in one of them.
+        // No single hole holds `len`, so a usable stitch's whole first run of pages must lie in one hole.
         for hole in pool.holes_from(page) {
             for (&(start, number), it) in self.candidates.range((hole.start, 0)..(hole.end(), 0)) {
                 let pages = || prefix(self.all[&it.addr].pages.iter().copied(), len);

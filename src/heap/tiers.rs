@@ -29,7 +29,7 @@ struct OtherTier {
     usage: Usage,
 }
 
-/// What blocks may use of a segment. The gap keeps a block from spanning two that are adjacent.
+/// The part of a segment that blocks may use. The unused tail keeps a block from spanning adjacent segments.
 fn usable(segment: Span) -> Span {
     segment.prefix(segment.len - ALIGNMENT)
 }
@@ -198,7 +198,7 @@ impl SlowTiers {
         if block.is_none() {
             block = self.host.allocate_scattered(len, stream, order)?;
         }
-        // A copy through the host costs more than one to the host, so those GPUs come last.
+        // A GPU that is reachable only by copies through the host is slower than the host, so it comes last.
         if block.is_none() { self.allocate_other(false, len, stream, order) } else { Ok(block) }
     }
 

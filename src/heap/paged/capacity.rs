@@ -38,7 +38,7 @@ impl PagedHeap {
         Ok(())
     }
 
-    /// The windows, each but the first less a page at each end, so that no block can lie in two.
+    /// The windows, with a page cut from both ends of all but the first, so that no block can span two.
     pub(super) fn usable_windows(&self) -> impl Iterator<Item = Span> + use<> {
         let (page, mut windows) = (self.page, self.windows.clone());
         windows[1..].iter_mut().for_each(|it| *it = it.skip(page).prefix(it.len - page * 2));
@@ -98,9 +98,9 @@ impl PagedHeap {
         let (free, held) = (self.backend.fast_free()?, self.committed());
         let margin = self.backend.fast_margin() + self.margin.extra;
         let room = free.saturating_sub(margin + self.backend.fast_promised());
-        // The driver's page tables come and go, which is no reason to give pages back.
+        // The driver's page tables grow and shrink, so ignore a small dent in the margin.
         let missing = Some(margin.saturating_sub(free)).filter(|&missing| missing > margin / 8);
-        // Another process may take all that it finds, and must not get the whole heap that way.
+        // Keep 3/4 of the peak, or a process that takes all free memory would get the whole heap bit by bit.
         let least = held.min(Bytes(self.usage.reserved.high_water) * 3 / 4);
         let kept = held.saturating_sub(missing.unwrap_or_default().round_up(self.page));
         let kept = kept.max(least.round_down(self.page));

@@ -24,7 +24,7 @@ impl PagedHeap {
         let missing = len.saturating_sub(self.pages_of(idle));
         if missing > Bytes::ZERO {
             self.recheck_capacity()?;
-            // A refusal corrects the capacity, so a second try asks for what there is.
+            // A refusal by the driver lowers the capacity, so a second try asks only for what is available.
             _ = self.back(missing, idle)? || self.back(missing, idle)?;
         }
         let len = len.min(self.pages_of(idle)).round_down(unit);

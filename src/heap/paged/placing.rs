@@ -25,7 +25,7 @@ impl PagedHeap {
         Some(Block::new(span, Source::Small)).inspect(|block| self.usage.hand_out(block))
     }
 
-    /// A block that has no part of `kept`, as high as there is a hole for it.
+    /// A block that does not overlap `kept`, at the highest address where it fits.
     pub fn allocate_beside(
         &mut self,
         len: Bytes,
