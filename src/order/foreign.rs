@@ -1,9 +1,9 @@
-//! Streams that another library made, and may destroy without a word.
+//! Streams that another library made, and may destroy without notice.
 //!
 //! Such a stream is known to exist only while it is the calling thread's current one, or its call's
-//! argument. At any other time the *stand-in* takes its place. That follows all work on the device if the
-//! stream has been given any, and the stream follows the stand-in when it is next used. They all share one,
-//! so a program that makes streams without end makes none of ours.
+//! argument. At any other time a stream of ours, the *stand-in*, takes its place. The stand-in waits for all
+//! work on the device if the foreign stream has been given any, and the foreign stream waits for the stand-in
+//! at its next use. All foreign streams share one stand-in, so we make only one however many the job makes.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -25,16 +25,16 @@ thread_local! {
 
 struct Foreign {
     is_current: IsCurrent,
-    /// Whether it may have work that the stand-in does not follow.
+    /// Whether this stream may have work that the stand-in has not waited for.
     is_ahead: bool,
-    /// Whether the stand-in may have waits that it does not share.
+    /// Whether the stand-in may have been given waits that this stream has yet to catch up with.
     is_behind: bool,
 }
 
 pub(crate) struct ForeignStreams {
     backend: Arc<dyn Backend>,
     has_any: AtomicBool,
-    /// It is made at its first use, which is never during a graph's capture.
+    /// The stand-in is created at its first use, which is never during a graph's capture.
     stand_in: OnceLock<Stream>,
     all: Mutex<FxHashMap<Stream, Foreign>>,
 }
@@ -53,7 +53,7 @@ impl ForeignStreams {
         self.has_any() && self.all.lock().contains_key(&stream)
     }
 
-    /// A handle stays foreign for good, even if the driver gives it to another stream.
+    /// Registers a foreign stream. Its handle stays foreign for good, even if the driver reuses it.
     pub fn add(&self, stream: Stream, is_current: IsCurrent) {
         let foreign = Foreign { is_current, is_ahead: true, is_behind: false };
         self.all.lock().entry(stream).or_insert(foreign);
@@ -83,7 +83,7 @@ impl ForeignStreams {
         self.with(stream, |foreign| foreign.is_ahead = true);
     }
 
-    /// The stream to name to the driver for an event on `stream`, or a wait: itself or the stand-in.
+    /// The stream to pass to the driver to record an event or wait on `stream`: itself, or the stand-in.
     #[inline]
     pub fn usable(&self, stream: Stream) -> Result<Stream> {
         let choose = |foreign: &mut Foreign| {
