@@ -1,8 +1,9 @@
 //! How long the job's own work takes between one access and the next.
 //!
-//! The first steps are all there is to go by, and they are slow. So the watch stops whenever the
-//! runtime may hold the stream up, and work that repeats, as in each layer, counts at its best time.
-//! A stream that has caught up with the host would be timed at the host's pace, so it is held back.
+//! Plans have only the first steps to go by, and those are slow. So the timer pauses whenever the runtime may
+//! stall the stream, and work that repeats, as in each layer, counts at its best time. A stream that has run
+//! dry (emptied its queue) would be timed at the host's pace, so it is delayed to give the host
+//! a *head start*.
 
 mod times;
 
@@ -20,27 +21,27 @@ pub use times::Cost;
 use times::{HEAD_START, Measurement};
 pub(crate) use times::{Times, WorkKey};
 
-/// The most laps in one spell of timing, in case the job's passes never end.
+/// The most laps (timed stretches between pauses) after timing is turned on, in case a pass never ends.
 const MOST_LAPS: usize = 1 << 17;
-/// How often in a pass a stream that has run dry is held back at most. That costs nothing where the
-/// host is the slower anyway.
+/// The most head starts in a pass. They cost nothing where the host is the bottleneck anyway.
 const MOST_HEAD_STARTS: u32 = 128;
-/// For this long after the stream has run dry, its queue is too short to be full. Later the host
-/// may be waiting for room there, so its time doesn't count.
+/// For this long after the stream has run dry, its queue can't be full. After that the host may be blocked on
+/// a full queue, so the host's time doesn't count.
 const SHORT_QUEUE: Duration = Duration::from_millis(20);
 
 type Laps = Vec<Box<dyn Stopwatch>>;
 
 pub(crate) struct Timer {
     backend: Arc<dyn Backend>,
-    /// These are not timed, since one may be gone by the end of a lap.
+    /// Foreign streams are not timed, since one may be destroyed before a lap ends.
     foreign: Arc<ForeignStreams>,
-    /// The latest marks that tell work apart, and how many others have come since.
+    /// The hashes of the last three named marks, and how many unnamed marks have come since.
     named: [u64; 3],
     unnamed: u32,
     /// A hash of the operators that have run since the latest mark, if the owner tells of them.
     pub operators: u64,
-    /// Whether the latest activation was fetched. A checkpoint makes a forward's marks in backward.
+    /// Whether the latest access was a fetch, not a save. It tells a checkpoint's recomputation from the
+    /// forward, which makes the same marks.
     pub is_backward: bool,
     /// The work that the latest mark ended.
     pub latest: WorkKey,
@@ -174,7 +175,7 @@ impl Timer {
         }
     }
 
-    /// Takes in the times of the work that has finished.
+    /// Reads the stopwatches of the work that has finished, and adds their times to `times`.
     pub fn read(&mut self) {
         let mut finished = Vec::new();
         while let Some((it, laps)) = self.unread.front()

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 /// How long a stream that has run dry is held back.
 pub(super) const HEAD_START: Duration = Duration::from_millis(3);
-/// What the host's pace in one pass weighs a pass later.
+/// The factor by which the weight of earlier host times fades with each batch of measurements.
 const HOST_DECAY: f64 = 0.25;
 
 /// The seconds that some work takes the device to do, and the host to queue.
@@ -22,7 +22,8 @@ impl Cost {
         Self { device: self.device.min(other.device), host: self.host.min(other.host) }
     }
 
-    /// The host's time in a measurement. Any beyond a head start was spent waiting for earlier work.
+    /// The host's time in a measurement, capped at the device's time plus a head start. Any more was spent
+    /// waiting for earlier work.
     fn host_time(self) -> f64 {
         let most = self.device + HEAD_START.as_secs_f64();
         if self.host.is_finite() { self.host.min(most) } else { 0.0 }
@@ -50,7 +51,8 @@ struct Known {
 #[derive(Default)]
 pub(crate) struct Times {
     known: FxHashMap<WorkKey, Known>,
-    /// The host's seconds in the recent measurements, and what they would have been at each one's best.
+    /// The host's seconds in the recent measurements: as measured, and with each piece of work at
+    /// its best time.
     host_sums: (f64, f64),
     /// Bumped whenever measurements are added, since that could change a time.
     pub edition: u64,
@@ -95,7 +97,7 @@ impl Times {
         self.known.get(&work).map_or(0.0, |it| it.setup)
     }
 
-    /// How many times longer than at its best the host has taken of late.
+    /// The ratio of the host's recent times to its best times for the same work.
     pub fn host_pace(&self) -> f64 {
         let (all, least) = self.host_sums;
         if least > 0.0 { (all / least).max(1.0) } else { 1.0 }
