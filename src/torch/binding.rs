@@ -103,7 +103,7 @@ impl Device {
         storages.period.note(&moment);
     }
 
-    /// After a pass has ended at a place that the job did not mark.
+    /// Begins a new pass after one has ended at a place that the job did not mark.
     pub(super) fn start_over(storages: &mut StorageTable) {
         storages.period.end_pass(false);
         process::ON_PERIOD.lock().take().inspect(|callback| callback());

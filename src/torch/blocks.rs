@@ -93,8 +93,9 @@ impl Device {
         outcome
     }
 
-    /// Keeps a reachable object at one address for the rest of its life. Its writes go unseen from now
-    /// on. It comes to fast memory if it `must`, or while fixed objects leave half of that to others.
+    /// Keeps a reachable object at one address for the rest of its life. Its writes go unseen from now on. It
+    /// is first brought to fast memory if `must` is set, or if fixed objects would still take at most
+    /// half of that.
     pub fn fix(&'static self, id: ObjectId, must: bool) -> Result<()> {
         let stream = self.current_stream()?;
         self.take_back(id, stream)?;

@@ -17,8 +17,8 @@ pub(crate) fn change(budget: Option<Size>) -> Result<Bytes> {
     Ok(process::open_devices().map(Device::unmovable).max().unwrap_or_default())
 }
 
-/// Brings every storage to fast memory for good, and stops watching. What a living graph has saved
-/// comes back when backward needs it.
+/// Brings every storage to fast memory for good, and stops watching. Tensors that a live autograd graph has
+/// saved come back when backward needs them.
 pub(crate) fn lift() -> Result<()> {
     for device in process::open_devices() {
         if let Some((live, room)) = device.runtime.excess_over_the_card()? {
@@ -57,7 +57,7 @@ impl Device {
     }
 
     fn fix_all(&'static self) -> Result<()> {
-        // Retain them first: another thread may save one meanwhile, and it would then be parked.
+        // Retain the storages first, or another thread could save one meanwhile and it would be parked.
         let mut retained: Vec<_> = {
             let storages = self.storages.lock();
             let reachable = storages.claims.iter().filter(|(_, claim)| claim.addr.is_some());

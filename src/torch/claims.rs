@@ -51,8 +51,8 @@ pub(crate) fn object_at(addr: Addr) -> Option<(&'static Device, ObjectId)> {
     process::open_devices().find_map(|device| Some((device, device.object_at(addr)?)))
 }
 
-/// Claims a storage and arms its barrier, unless its block is among the first `older` ever allocated. One
-/// that `is_passing` is left alone while the job is at ease.
+/// Claims a storage and arms its barrier, unless its block is among the first `older` ever allocated. A
+/// short-lived storage (`is_passing`) may be left unclaimed while the job is at ease.
 pub(super) fn claim_if_new(
     storage: Storage,
     older: u64,
@@ -70,13 +70,13 @@ pub(super) fn claim_if_new(
         return None;
     }
     let storages = &mut *device.storages.lock();
-    // Under the lock, so that no claim is made after a rest has given them all up.
+    // Checked under the lock, so that no claim is made after a rest has begun and given up all claims.
     if !process::is_watching() || (is_passing && device.can_leave_alone(storages, &view, older)) {
         return None;
     }
     let id = device.claim(storages, storage, (Addr(view.data), size), older)?;
     // What a checkpoint recomputes is used at once. Binding it would make nearly every operator of the
-    // backward a switch point, so unless it is large that waits until nothing else can move.
+    // backward a switch point, so unless it is large it is bound only when nothing else can move.
     let is_recomputed = || {
         shim::current_phase() == Phase::Backward
             && shim::current_saver() == Saver::Others
@@ -102,7 +102,8 @@ pub(super) fn never_claim(addr: Addr) {
 impl Device {
     fn can_leave_alone(&self, storages: &mut StorageTable, view: &StorageView, older: u64) -> bool {
         let (size, block) = (Bytes(view.size), storages.at_address.get(&Addr(view.data)));
-        // Only new blocks count, since a write in place to an unclaimed storage has that as its result.
+        // Only new blocks count as results, since an in-place operator also returns its
+        // old, unclaimed storage.
         storages.reach == Reach::Nothing
             && block.is_some_and(|it| it.1 >= Some(older))
             && storages.ease.covers(shim::current_phase())
@@ -128,7 +129,8 @@ impl Device {
         self.storages.lock().at_address.get(&addr).map(|entry| entry.0)
     }
 
-    /// Makes a held storage usable on `stream`. The caller has a tensor on it that is no hold.
+    /// Makes a held storage usable on `stream`. The caller must have a tensor on it that is not one of the
+    /// holds, so that it stays unparked.
     pub(super) fn fetch(&self, id: ObjectId, stream: Stream, how: Fetch) -> Result<()> {
         let storages = &mut *self.storages.lock();
         self.park_unreachable(storages, false)?;
@@ -142,7 +144,8 @@ impl Device {
         Ok(())
     }
 
-    /// Parks the saved storages that the script has let go of, or those that a quick look finds.
+    /// Parks the saved storages that the script has let go of. Unless `is_thorough`, it checks only the
+    /// recently saved ones and a sample of the rest.
     pub(super) fn park_unreachable(
         &self,
         storages: &mut StorageTable,

@@ -1,8 +1,8 @@
 //! Collectives that go on after their operators have returned, on streams and threads that we don't
 //! see. Their storages stay in use until the collective is known to have ended.
 //!
-//! Waiting for one could hang the job, since a peer may need this rank to go on first. So they are
-//! only asked.
+//! Waiting for a collective could hang the job, since a peer may need this rank to go on first. So they are
+//! only polled.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
@@ -21,7 +21,7 @@ use crate::{ObjectId, Result};
 const PATIENCE: Duration = Duration::from_secs(10);
 const MOST_STEPS: u32 = 3;
 
-/// A reference to a collective's `Work`. No lock may be held while it is asked or dropped.
+/// A reference to a collective's `Work`. No lock may be held while it is polled or dropped.
 pub(crate) struct Work(*mut c_void);
 
 // SAFETY: PyTorch's own threads share it too.
@@ -59,8 +59,8 @@ impl Drop for Work {
     }
 }
 
-/// Whether a collective has taken its addresses when its operator returns, so that the barrier can be
-/// armed again. A GPU's has; a CPU's takes them later, on a thread of its own.
+/// Whether a collective has read its tensors' addresses by the time its operator returns, so that the barrier
+/// can be armed again. That holds on a GPU. On a CPU it reads them later, on a thread of its own.
 fn takes_addresses_at_once(device: &Device) -> bool {
     device.runtime.backend().spec().kind == "cuda"
 }

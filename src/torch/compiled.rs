@@ -1,8 +1,8 @@
 //! Saving a compiled forward's tensors while it runs.
 //!
-//! Autograd hears of them only once the graph has returned, after its peak. So each call of a graph
-//! records which buffers are saved, and at which operators they are last written and last used. The next
-//! call saves and parks them there. The first call guesses that a long-idle buffer is saved.
+//! Autograd is given those tensors only once the graph has returned, after its peak. So each call of a graph
+//! records which buffers are saved, and at which operators they are last written and last used. The next call
+//! saves and parks them at those operators. The first call guesses that a long-idle buffer is saved.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -51,7 +51,8 @@ pub(crate) struct GraphCall {
 /// A call that has returned, until autograd has saved what it wants of its results.
 struct Ended {
     run: GraphCall,
-    /// The sequence number of autograd's next node. What is saved before that exists is the graph's.
+    /// The sequence number of autograd's next node. Whatever is saved before that node exists is saved for
+    /// this graph.
     next_node: u64,
     /// How many of the results lie on each storage and have not been saved.
     unsaved: FxHashMap<ObjectId, u32>,
@@ -131,7 +132,7 @@ impl GraphCall {
         while let Some(&(then, id)) = self.uses.front().filter(|it| it.0 + IDLE <= self.now.0) {
             self.uses.pop_front();
             let is_idle = |&place: &usize| place >= self.inputs && self.lives[place].used.0 == then;
-            // It may be a result for the script, which an extension would read unseen.
+            // The buffer may be a result for the script, which an extension could read without our knowing.
             if self.places.get(&id).is_some_and(is_idle) && !extensions::are_any_plain() {
                 self.device.save_for_graph(id, self.site, self.device.current_stream()?)?;
                 self.device.park_for_graph(id)?;

@@ -1,7 +1,8 @@
 //! Large results of row-wise operators that get no memory until something needs them whole.
 //!
-//! A *deferred* storage is armed, and has an address that nothing is mapped at. A row-wise operator on
-//! it is deferred too or, if its result is small, runs in tiles. Any other use *settles* it.
+//! A *deferred* storage has its barrier armed, and an address at which nothing is mapped. A row-wise operator
+//! on it is deferred too or, if its result is small, runs in tiles. Any other use *settles* it:
+//! computes it whole.
 
 use std::sync::Arc;
 
@@ -23,11 +24,12 @@ const NARROWEST: u64 = 1024;
 const CHAINS_PER_BUDGET: u64 = 64;
 /// The most operators in a chain. A longer one is likely a loop that updates a tensor, not a loss.
 const MOST_NODES: usize = 32;
-/// A chain keeps at most so many bytes of leaves for each of its elements.
+/// A chain may keep at most this many bytes of leaves alive for each element of its matrix.
 const MOST_KEPT: u64 = 8;
 /// A tile's size in float32 is at least the budget divided by this.
 const TILES_PER_BUDGET: u64 = 256;
-/// An input whose writes can't be seen is copied, if its bytes are at most the elements divided by this.
+/// An input whose writes can't be seen is copied, if its size in bytes is at most the matrix's number of
+/// elements divided by this.
 const COPIED: u64 = 16;
 
 struct Deferred {
@@ -35,7 +37,7 @@ struct Deferred {
     device: &'static Device,
     /// What computes it, or `None` once it is settled. Another thread may still pass its old context.
     node: Option<Arc<Node>>,
-    /// The partial result of a settling that failed. It is kept since it may have overwritten a leaf.
+    /// The partial result of a failed attempt to settle it. It is kept since it may have overwritten a leaf.
     output: Option<Output>,
     width: u64,
     least_rows: u64,
@@ -120,21 +122,21 @@ pub(crate) fn is_wanted(wise: &RowWise, goes_on: bool) -> bool {
     let size = Bytes(rows.saturating_mul(width).min(1 << 56) * 4);
     let starts = || {
         let phase = shim::current_phase();
-        // A whole loss has three such matrices at its peak.
+        // Without tiles, a loss holds three such matrices at its peak.
         let to_come = if kind == RowKind::Map && phase != Phase::Backward { 3 } else { 2 };
         let widths = &device.storages.lock().widths;
-        // A loss that was tiled once stays so, since passes that are alike can share a plan.
+        // A loss that was tiled once is always tiled, so that its passes stay alike and can share a plan.
         widths.may_start(width, kind, phase)
             && (widths.is_of_a_loss(width) || device.runtime.is_short_of(size * to_come))
     };
     (goes_on || (size >= device.runtime.scale() / CHAINS_PER_BUDGET && starts()))
         && !device.is_capturing()
         && !operators::is_any_running()
-        // Nothing would report that such an extension reads a deferred storage.
+        // An extension whose reads we don't see could read a deferred storage that has no memory.
         && !extensions::are_any_plain()
 }
 
-/// Takes over a row-wise operator. Gives the storage of its result, unless it has to run whole.
+/// Takes over a row-wise operator. Returns its result's storage, or `None` if it has to run whole.
 pub(crate) fn run(
     wise: &RowWise,
     call: Option<RowCall>,
@@ -177,7 +179,7 @@ fn take_over(
         return Ok(Some(output.storage));
     }
     let kept: u64 = chain.leaves.iter().map(|it| it.0.lock().storage().view().size).sum();
-    // A chain that begins by shrinking its input would keep more than it spares.
+    // If a chain's first result is smaller than its inputs, keeping those costs more than deferring saves.
     let most = if goes_on { elements * MOST_KEPT } else { wise.rows * wise.row_size * 9 / 8 };
     if chain.len() > MOST_NODES || kept > most {
         return Ok(None);
@@ -232,7 +234,7 @@ fn compute_whole(id: ObjectId) -> Result<u64> {
     let _spent = with_all(|all| all.storages.get_mut(&id).map(|it| it.node.take()));
     device.runtime.end_deferral(Bytes(node.rows * node.row_size), false);
     let block = device.hand_over(output.storage, storage.storage());
-    // The script takes the tensor to have been made on the stream on which it was deferred.
+    // The script assumes that the tensor was made on the stream on which its operator was deferred.
     device.object_at(block).map_or(Ok(()), |object| device.runtime.record_stream(object, home))?;
     Ok(storage.storage().view().context)
 }

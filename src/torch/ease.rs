@@ -6,11 +6,11 @@
 use super::table::Phase;
 use crate::Bytes;
 
-/// The steps in which nothing may have moved, before the first time of ease.
+/// How many steps in a row must move nothing before the job is first at ease.
 const STILL_STEPS: u32 = 3;
-/// Each time that a job at ease has run short, it takes this many times as long to be trusted again.
+/// Each time that a period of ease ends, the steps needed for the next are multiplied by this.
 const DISTRUST: u32 = 4;
-/// A job is no longer at ease once it has kept the budget divided by this unwatched.
+/// Ease ends once the unwatched memory that outlives a step has grown by the budget divided by this.
 const HOARDS_PER_BUDGET: u64 = 64;
 
 #[derive(Default)]
@@ -18,18 +18,20 @@ pub(crate) struct Ease {
     is_on: bool,
     /// The steps since anything was moved, dropped or spilled.
     still_steps: u32,
-    /// How often a time of ease has ended.
+    /// How many periods of ease have ended.
     setbacks: u32,
-    /// The memory that could not move after the first step of this time of ease.
+    /// The memory that could not move after the first step of this period of ease.
     unmovable: Option<Bytes>,
-    /// The results of forwards since the latest backward, and the fewest that a backward has followed.
+    /// How many results forwards have made since the latest backward, and the fewest that
+    /// any backward followed.
     results: u64,
     shortest_forward: Option<u64>,
 }
 
 impl Ease {
-    /// Counts one of autograd's results, and says whether it may go unwatched. Those beyond a usual
-    /// forward may not, since a script that runs forwards with no backward is likely to keep them.
+    /// Counts a result of an operator under autograd, and says whether it may go unwatched. Results beyond a
+    /// usual forward's number may not, since a script that runs forwards with no backward is likely
+    /// to keep them.
     pub fn covers(&mut self, phase: Phase) -> bool {
         if phase == Phase::Forward {
             self.results += 1;
@@ -39,7 +41,7 @@ impl Ease {
         self.is_on && self.shortest_forward.is_some_and(|usual| self.results <= usual)
     }
 
-    /// Whether the job keeps ever more of what goes unwatched. Call it at the end of each step.
+    /// Whether unwatched memory is piling up from step to step. Call it at the end of each step.
     pub fn hoards(&mut self, unmovable: Bytes, capacity: Bytes) -> bool {
         self.unmovable = self.unmovable.or(Some(unmovable)).filter(|_| self.is_on);
         self.unmovable.is_some_and(|first| unmovable > first + capacity / HOARDS_PER_BUDGET)

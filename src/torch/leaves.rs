@@ -48,7 +48,7 @@ impl Device {
         claim.storage.retain()
     }
 
-    /// Gives a deferred storage the block of one that nothing will use again.
+    /// Moves the block of `from`, which nothing will use again, to the deferred storage `to`.
     pub(super) fn hand_over(&self, from: Retained, to: Storage) -> Addr {
         let mut storages = self.storages.lock();
         let view = from.storage().view();

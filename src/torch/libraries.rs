@@ -19,7 +19,7 @@ pub(super) fn for_each(mut visit: Visit<'_>) {
         // SAFETY: the loader passes a valid description, and `visit` is the one below.
         (!unsafe { (*visit.cast::<Visit<'_>>())(Library(&*it)) }).into()
     }
-    // SAFETY: the callback uses its argument as what it is.
+    // SAFETY: the callback casts its argument back to `Visit`, which is its real type.
     unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut visit).cast()) };
 }
 
@@ -49,7 +49,7 @@ impl<'a> Library<'a> {
         })
     }
 
-    /// The names that it uses and defines, each ending in a zero.
+    /// The library's string table: the names that it uses and defines, each ending in a zero byte.
     pub fn names(self) -> &'a [u8] {
         let Some((start, size)) = self.address(STRINGS).zip(self.values(STRINGS_SIZE).next())
         else {

@@ -1,4 +1,4 @@
-//! How each value came to be, so that a saved one can be dropped and made again.
+//! Lineage: the calls that produced each value, so that a saved one can be dropped and rebuilt.
 //!
 //! A *value* is a storage's content from one write to the next. Lineage keeps calls and geometry,
 //! and no tensor. It covers one *epoch*, which ends with a backward or a step.
@@ -97,7 +97,8 @@ impl<C> Lineage<C> {
     }
 
     /// Whether to record a call that needs this cuDNN plan. A replay on backward's thread builds the plan
-    /// again, in tens of milliseconds. That pays only for shapes that recur, as the first are assumed to.
+    /// again, in tens of milliseconds. That pays only for shapes that recur, which those of the first epoch
+    /// are assumed to do.
     pub fn is_worth_planning(&mut self, plan: u64) -> bool {
         if self.plans.len() >= MOST_NODES {
             self.plans.clear();
@@ -127,7 +128,7 @@ impl<C> Lineage<C> {
         id
     }
 
-    /// Adds a call that undoes the latest, of which `result` is the one result.
+    /// Adds a call that undoes the latest call, whose only result is `result`.
     pub fn add_inverse(&mut self, call: Arc<C>, result: ValueId) {
         let Some(&CallNode { operator, work, ref inputs, .. }) = self.nodes.last() else { return };
         let value = &mut self.values[inputs[0].index as usize];
@@ -136,7 +137,7 @@ impl<C> Lineage<C> {
         self.nodes.push(CallNode { call, operator, work, inputs, results });
     }
 
-    /// The calls that lead to `target` from values that can be kept for it.
+    /// The program that rebuilds `target` from values that stay alive anyway, if there is one.
     pub fn program(
         &self,
         target: ValueId,
@@ -229,7 +230,7 @@ mod tests {
             current.insert(target, lineage.result(ObjectId(target), size, cast));
         }
 
-        /// The calls and the inputs. All that is neither kept nor overwritten is passing.
+        /// The program's calls and inputs. Every value that is neither kept nor overwritten is `Passing`.
         fn program(&self, target: u64, kept: &[u64]) -> Option<(Vec<&'static str>, Vec<u64>)> {
             let standing = |object: ObjectId, value| match self.current[&object.0] == value {
                 true if kept.contains(&object.0) => Standing::Kept,
@@ -250,7 +251,7 @@ mod tests {
         job.call("clamp_", &[2], 2, 0);
         job.call("add", &[2, 3], 4, 0);
         assert_eq!(job.program(4, &[1]), Some((vec!["relu", "square", "clamp_", "add"], vec![1])));
-        // The square is of what the clamp has overwritten.
+        // The square read the value that the clamp has since overwritten, so that has to be rebuilt.
         assert_eq!(job.program(4, &[1, 2]), Some((vec!["relu", "square", "add"], vec![1, 2])));
         assert_eq!(job.program(4, &[2, 3]), Some((vec!["add"], vec![2, 3])));
         assert_eq!(job.program(4, &[2]), None);

@@ -1,4 +1,4 @@
-//! The source line that an operator runs for. In backward that is the line of the forward behind it.
+//! The script's source line for each operator. In backward it is the line of the matching forward operator.
 //!
 //! Finding one takes the GIL, so it is done only for a trace, or while the job works in host memory.
 
@@ -18,8 +18,8 @@ pub(crate) type Line = &'static str;
 const MOST_NODES: usize = 1 << 17;
 const MOST_RECOMPUTED: usize = 1 << 12;
 
-/// Returns the innermost line of the script on this thread, unless backward has begun since. Its argument
-/// says whether it may wait for the GIL.
+/// Returns the script's innermost line on this thread, or `None` if a backward has been entered from there.
+/// Its argument says whether it may wait for the GIL.
 pub(crate) static IN_PYTHON: OnceLock<fn(bool) -> Option<Line>> = OnceLock::new();
 
 #[derive(Default)]

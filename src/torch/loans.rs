@@ -1,8 +1,8 @@
 //! Saved storages that a compiled graph can reach.
 //!
 //! A graph's code does nothing to a tensor but hand it to operators and kernels, all of which we see.
-//! So it may have a tensor that is parked, on *loan*. A loan is a hold with no reference, so it ends
-//! with the storage at the latest.
+//! So it can be given a parked tensor, on *loan*. A loan counts as a hold but owns no reference, so it ends
+//! when the storage dies, if not before.
 
 use super::process::Device;
 use super::storage_table::{Loan, StorageTable};

@@ -4,7 +4,7 @@
 //! known of one device's storages, and `process` has the devices. `claims`, `binding`, `recording`,
 //! `rebuilding`, `saving`, `loans`, `compiled` and `blocks` update a storage table as the job runs, and
 //! `operators` drives them. `steps` and `ease` decide how much is watched.
-//! `deferred` postpones row-wise operators, and `tiles` runs them later.
+//! `deferred` puts off row-wise operators, and `tiles` runs them later.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 pub(crate) mod binding;

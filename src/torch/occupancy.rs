@@ -1,8 +1,8 @@
 //! What lies where in one device's memory, as PyTorch's statistics, snapshots and history show it.
 //!
-//! It follows the runtime's [`Change`]s, so the three always agree. They describe the device: an
-//! object that is moved away counts as freed until it comes back. A stitch is a segment of its own,
-//! and its pages are missing from their first place meanwhile.
+//! All three are derived from the runtime's [`Change`]s, so they always agree. They describe the device: an
+//! object that is moved away counts as freed until it comes back. A remap is shown as a segment of its own,
+//! and its pages are left out of their original segment meanwhile.
 
 use std::collections::BTreeMap;
 
@@ -24,7 +24,7 @@ pub(crate) struct Occupancy {
 #[derive(Default)]
 struct State {
     places: ObjectMap<Placement>,
-    /// The addresses that each pool has of the heap, and those that no pool has.
+    /// The heap's mapped ranges, by the private pool that has them. `None` is for those in no pool.
     mapped: FxHashMap<Option<GraphPool>, FreeList>,
     /// The segments from outside the heap, each with its number.
     outside: BTreeMap<Addr, (Span, Option<GraphPool>, u32)>,

@@ -1,4 +1,4 @@
-//! The stream of operators, and the barrier: what each does to the storage table.
+//! The effects on the storage table of each operator, and of each address that is taken through the barrier.
 //!
 //! An address that PyTorch takes inside an operator is *borrowed* until that ends. Any other may be
 //! kept, so its object is *fixed*: it never moves again, and nothing is rebuilt from it.
@@ -31,7 +31,7 @@ pub(crate) enum Manner {
     Operator,
     /// The launch of a kernel. It counts as an operator, and is known to keep no address.
     Launch,
-    /// A compiled graph. It runs operators, and allocates for them past the dispatcher.
+    /// A compiled graph. It runs operators, and allocates their buffers without the dispatcher.
     Graph,
     /// A function that saves or compares tensors. It reads them where they are.
     Reader,
@@ -40,7 +40,7 @@ pub(crate) enum Manner {
 /// An operator that is running on this thread, or a function that counts as one.
 struct Running {
     operator: u64,
-    /// For a launch, `Operator`.
+    /// The kind of thing that is running. A launch is stored as `Operator`, with `is_launch` set.
     manner: Manner,
     is_launch: bool,
     /// Whether it is, or runs inside, a reader.
@@ -94,7 +94,7 @@ pub(crate) fn begin(
     let manner = if is_launch { Manner::Operator } else { manner };
     let outer =
         with_running(|all| all.last().map(|it| (it.manner, it.is_in_reader, it.first_block)));
-    // An operator may start a collective, and do more before it waits.
+    // Don't poll inside an operator, which may start a collective and run other operators before it waits.
     if outer.flatten().is_none_or(|outer| outer.0 != Manner::Operator) {
         collectives::look()?;
     }
@@ -104,7 +104,7 @@ pub(crate) fn begin(
         Some((_, is_in_reader, _)) => (is_in_reader, None),
     };
     let is_in_reader = is_in_reader || manner == Manner::Reader;
-    // What runs inside another operator may be written by that one's kernels.
+    // Don't record a nested operator, since the outer one's kernels may write its results unseen.
     let is_wanted =
         may_record && outer.is_some() && first_block.is_some() && recording::is_wanted();
     let inputs = is_wanted.then(|| Inputs::of(operands)).flatten();
@@ -114,7 +114,7 @@ pub(crate) fn begin(
         Some(_) => lines::are_wanted().then(|| lines::current(true)).flatten(),
         None => line().flatten(),
     };
-    // A compiled graph has its saved tensors on loan, all or none.
+    // A compiled graph's results are always claimed, since it needs either all or none of them on loan.
     let is_passing = manner == Manner::Operator && outer == Some(None) && is_autograds(operands);
     let mut running = Running {
         operator,
@@ -169,7 +169,7 @@ pub(super) fn copy(storage: Storage) -> Result<Retained> {
     run(&[(storage, Access::Read)], || storage.copy())
 }
 
-/// Runs `work` as if this thread were inside no operator.
+/// Runs `work` as if this thread were not inside any operator.
 pub(super) fn apart<T>(work: impl FnOnce() -> T) -> T {
     let outer = with_running(std::mem::take).unwrap_or_default();
     let outcome = work();
@@ -201,7 +201,7 @@ pub(crate) fn end(
         inputs.record(running.operator, &running.uses, recorded, &born);
     }
     running.leave();
-    // Taken off the stack, since saving may run a finaliser.
+    // The `GraphCall` is taken off the stack meanwhile, since saving may run a finaliser that runs operators.
     if let Some(mut run) = with_running(|all| all.last_mut()?.run.take()).flatten() {
         let index = run.device();
         let uses = running.uses.iter().filter(|it| it.0.index == index).map(|it| (it.1, it.2));
@@ -244,13 +244,14 @@ pub(crate) fn outlast(operands: &[Operand], work: Option<Work>, is_async: bool) 
     Ok(())
 }
 
-/// Handles the taking of an armed storage's address: borrowed inside an operator, fixed outside.
+/// Called when PyTorch hands out an armed storage's address. Inside an operator that borrows the address, and
+/// outside one it fixes the storage.
 pub(crate) fn expose(context: u64) -> Result<()> {
     let Some((device, id)) = claims::decode(context) else { return Ok(()) };
-    // Taken off the stack, since making a copy allocates, and may run a finaliser.
+    // The operator is taken off the stack meanwhile, since a copy allocates, which may run a finaliser.
     let Some(mut running) = with_running(Vec::pop).flatten() else { return device.fix(id, false) };
     let access = if running.manner == Manner::Reader { Access::Read } else { Access::Write };
-    // CUDA graphs, which come with a pool, look at their inputs' addresses and launch nothing by them.
+    // Don't warn if there are private pools: CUDA graphs use those, and only compare their inputs' addresses.
     if running.manner == Manner::Graph
         && device.runtime.is_short_of(Bytes::ZERO)
         && !device.runtime.has_pools()
@@ -281,7 +282,8 @@ pub(crate) fn expose_unless_borrowed(context: u64) -> Result<()> {
     if is_ours { Ok(()) } else { expose(context) }
 }
 
-/// Handles an extension's taking of an address. A compiled graph's own C++ only borrows it.
+/// Called when an extension takes an address, which fixes the storage. A listed library, a kernel's launch
+/// and a compiled graph's own C++ only borrow it.
 pub(crate) fn give_address(context: u64, taker: Taker) -> Result<()> {
     let borrows =
         |it: &Running| taker == Taker::Borrower || it.is_launch || it.manner == Manner::Graph;
@@ -339,7 +341,8 @@ impl Running {
         let mut large = SmallVec::<[(ObjectId, bool); 8]>::new();
         for &(_, id, access) in wanted {
             let Some(claim) = storages.claims.get_mut(&id) else { continue };
-            // A checksum finds a write only if the runtime has heard of the use.
+            // The checksum catches a write only in a use that is reported to the runtime. In any other use,
+            // assume a write.
             let is_unheard = || self.is_in_reader || !binding::is_of_the_job();
             let access =
                 if access == Access::Unknown && is_unheard() { Access::Write } else { access };

@@ -1,5 +1,5 @@
 //! The storage table as the owner of the bound objects. Repointing a storage redirects every tensor on it,
-//! so the user's objects stay what they were.
+//! so the script's tensor objects stay the same.
 
 use super::storage_table::{Claim, Reach, StorageTable};
 use super::{extensions, shim};
@@ -67,7 +67,8 @@ impl Owner for StorageOwner<'_> {
         *self.is_interrupting.get_or_insert_with(has_unseen_addresses)
     }
 
-    /// Binds more storages: the old ones, else the young, else those saved but still reachable.
+    /// Binds more storages: the old ones or, failing that, the young ones or, last, those that are saved but
+    /// still reachable.
     fn enlist_more(&mut self) -> Vec<ObjectId> {
         self.storages.widen(Reach::Unsaved);
         if self.only.is_some() || self.is_interrupting() {

@@ -1,4 +1,5 @@
-//! Finding where the stream of operators starts over, in a job that does not say so.
+//! Finding the pass boundaries of a job that does not mark its steps, from where its operators
+//! start to repeat.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -9,10 +10,10 @@ use crate::{Bytes, ObjectId};
 const MOST_TOKENS: usize = 1 << 18;
 /// A job has stopped taking steps once it has run twice the batches of its latest one, and at least this many.
 const FEWEST_BATCHES: u64 = 8;
-/// Likewise before any step. It is more than most jobs accumulate.
+/// The same limit before the job's first step. It is more batches than most jobs accumulate.
 const FEWEST_FIRST_BATCHES: u64 = 64;
 
-/// An operator on bound objects or, with none, the saving of a tensor.
+/// An operator on bound objects or, if `uses` is empty, the saving of a tensor.
 pub(super) struct Moment<'a> {
     /// Equal for one operator on one object, or for saves at one site.
     pub token: u64,
@@ -25,10 +26,10 @@ pub(super) struct Moment<'a> {
 #[derive(Default)]
 pub(crate) struct Period {
     pass: PassSoFar,
-    /// Whether the job has ever marked a step, and the token that usually follows that.
+    /// Whether the job has ever marked a step, and the token with which a marked step usually begins.
     is_hinted: bool,
     usual_opening: Option<u64>,
-    /// The backwards since the latest step, marked or not, and those of that step.
+    /// The number of backwards since the latest step, marked or not, and the number that that step had.
     batches: u64,
     batches_per_step: Option<u64>,
     awaits_backward: bool,
@@ -75,7 +76,7 @@ impl Period {
         is_forward && (!pass.updated.is_empty() || !accumulates || self.has_stopped_stepping())
     }
 
-    /// True in a loop of backwards alone, as for attributions or Fisher information.
+    /// Whether the job runs backwards with no optimizer step, as for attributions or Fisher information.
     fn has_stopped_stepping(&self) -> bool {
         let most = |usual: u64| FEWEST_BATCHES.max(2 * usual);
         self.batches >= self.batches_per_step.map_or(FEWEST_FIRST_BATCHES, most)
@@ -143,7 +144,7 @@ mod tests {
     const LAYERS: u64 = 8;
     const SIZE: Bytes = Bytes(10);
 
-    /// A model of twice the capacity, which notes the name of each part in which a pass begins.
+    /// A model of twice the capacity. It records the part and the layer at which each pass begins.
     #[derive(Default)]
     struct Job {
         period: Period,

@@ -1,7 +1,8 @@
 //! The last pieces of an optimizer's update, which wait until the next forward needs them.
 //!
-//! An update that is larger than the budget waits for its state to come in. A piece that is *postponed*
-//! has that arrive while the first layers run. It owns its tensors, and runs before anything else uses one.
+//! An update that is larger than the budget waits for its state to come in. If a piece is *postponed*, its
+//! state can arrive while the first layers run. The piece keeps its tensors alive, and runs before anything
+//! else uses one of them.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -18,7 +19,7 @@ use super::{claims, extensions, shim};
 use crate::{Bytes, Error, Result};
 
 /// At most an update's bytes divided by this are postponed. Their gradients stay alive meanwhile, and one
-/// forward hides only so much.
+/// forward can overlap only so much copying.
 const UPDATES_PER_TAIL: u64 = 3;
 
 struct Piece {
@@ -34,7 +35,8 @@ struct Queue {
     pieces: VecDeque<Piece>,
     /// The number of the last piece that uses each storage, by its context.
     last_uses: FxHashMap<u64, u64>,
-    /// The place, among all inputs that are written, of the next to check for having been deleted.
+    /// The index, among all the inputs that pieces write, of the next one to check for deletion
+    /// by the script.
     checked: usize,
     /// Whether the holder of the device's `rebuilding` lock is running a piece.
     is_running: bool,
@@ -44,8 +46,8 @@ struct Queue {
 static QUEUE: Mutex<Option<Queue>> = Mutex::new(None);
 static HAS_PIECES: AtomicBool = AtomicBool::new(false);
 static PIECES_SO_FAR: AtomicU64 = AtomicU64::new(0);
-/// Whether to postpone, in place of the rule that only a GPU does. A CPU has no link to hide, and its
-/// tensors can be read without an operator.
+/// If set, whether to postpone. By default only a GPU does: a CPU has no copies to overlap, and its tensors
+/// can be read without an operator.
 pub(crate) static OVERRIDE: Mutex<Option<bool>> = Mutex::new(None);
 
 fn with_queue<T>(work: impl FnOnce(&mut Queue) -> T) -> T {
@@ -57,21 +59,21 @@ pub(crate) fn pieces_so_far() -> u64 {
 }
 
 impl Device {
-    /// How many of the last bytes to postpone, of an update whose tensors have `total` together.
+    /// How many bytes to postpone at the end of an update whose tensors take `total` together.
     pub fn tail_of_update(&self, total: Bytes) -> Bytes {
         let is_wanted = OVERRIDE.lock().unwrap_or(self.runtime.backend().peering().is_some())
             && shim::current_phase() != Phase::Backward
             && !operators::is_any_running()
-            // An extension that goes past a tensor's accessors would read a stale weight unheard.
+            // An extension that bypasses a tensor's accessors could read a stale weight without our knowing.
             && !extensions::are_loaded();
-        // About half of a piece is state, and only as much of that is away as does not fit.
+        // About half of a piece is state, and only the state that does not fit is in the slow tier.
         // A survey records the step as it would run under smaller budgets.
         let is_survey = process::IS_SURVEY.load(Ordering::Relaxed);
         let excess = if is_survey { total } else { total.saturating_sub(self.runtime.capacity()) };
         if is_wanted { (excess * 2).min(total / UPDATES_PER_TAIL) } else { Bytes::ZERO }
     }
 
-    /// Takes over a call on these storages. False if it has to run now, since one could be used unseen.
+    /// Postpones a call on these storages. False if it has to run now, since a storage could be used unseen.
     pub fn postpone(&'static self, call: Call, uses: &[(Storage, Access)]) -> Result<bool> {
         process::under_gil(|| {
             let _alone = self.rebuilding.lock();
@@ -93,7 +95,7 @@ impl Device {
         })
     }
 
-    /// Copies what is small and only read, since a step count is written again at once, and keeps the rest.
+    /// Retains a piece's inputs. Small read-only ones are copied, since a step count is soon written again.
     fn take_inputs(&self, uses: &[(Storage, Access)]) -> Result<Option<Vec<(Retained, Access)>>> {
         let is_copied = |&(storage, access): &(Storage, Access)| {
             access == Access::Read && Bytes(storage.view().size) < self.min_object
@@ -207,8 +209,9 @@ pub(crate) fn run_all() -> Result<()> {
     run_up_to(|_| Some(u64::MAX))
 }
 
-/// Before any operator, runs all pieces if no forward may ask for them, so that their memory is freed: once a
-/// backward has begun, or the script has deleted a weight or a state. Each call checks the next of those.
+/// Called before each operator. Runs all pieces, to free their memory, if no forward may come to need them:
+/// once a backward has begun, or the script has deleted a weight or a state. Each call checks one
+/// tensor for deletion.
 pub(super) fn run_overdue() -> Result<()> {
     run_up_to(|queue| {
         let is_overdue = shim::current_phase() == Phase::Backward || queue.is_next_deleted();

@@ -30,8 +30,8 @@ static WISHES: Mutex<Wishes> =
 static IS_WATCHING: AtomicBool = AtomicBool::new(true);
 /// A bit for each device that wants lineage recorded.
 static RECORDS_LINEAGE: AtomicU64 = AtomicU64::new(0);
-/// Whether any storage may be claimed. Its lock orders the changes between resting and watching, and is
-/// taken after a storage table's.
+/// Whether any storage may still have a claim. This lock orders the changes between resting and watching, and
+/// is taken after a storage table's.
 static HAS_CLAIMS: Mutex<bool> = Mutex::new(true);
 static ON_WAKING: OnceLock<fn()> = OnceLock::new();
 /// A callback for the first time that the job is seen to repeat without marking a step. It runs under a
@@ -64,7 +64,8 @@ pub(crate) struct Device {
     pub runtime: Runtime,
     /// Taken before the runtime's lock. Nothing waits for the GIL, or runs Python, under either.
     pub storages: Mutex<StorageTable>,
-    /// Taken before the storage table's lock, by a rebuild and by a write to what one may read.
+    /// Taken before the storage table's lock, by a rebuild and by a write to a storage that a
+    /// rebuild may read.
     pub rebuilding: ReentrantMutex<()>,
     pub is_capturing: AtomicBool,
     pub occupancy: Arc<Occupancy>,
@@ -160,8 +161,9 @@ pub(crate) fn device(index: usize) -> Result<&'static Device> {
     if wishes.has_nccl {
         leave_room_for_nccl(&runtime)?;
     }
-    // NCCL's kernels may use another GPU's tensors without a word to the allocator. A card can have
-    // only so many peers, and PyTorch asks again for those that it relies on.
+    // Grant access up front, since NCCL's kernels may use another GPU's tensors without telling the
+    // allocator. Failures are ignored: a card can have only so many peers, and PyTorch asks again for those
+    // that it needs.
     for other in open_devices() {
         _ = runtime.grant_access(other.index as u32);
         _ = other.runtime.grant_access(index as u32);
@@ -260,8 +262,8 @@ pub(crate) fn on_waking(callback: fn()) {
     ON_WAKING.get_or_init(|| callback);
 }
 
-/// Runs `work` with the GIL held. Use it for work that allocates, and so may want the GIL, under a lock
-/// that a thread with the GIL may wait for.
+/// Runs `work` with the GIL held. Use it for work that allocates under a lock: an allocation may need the
+/// GIL, and a thread that has the GIL may be waiting for that lock.
 pub(super) fn under_gil<T>(work: impl FnOnce() -> T) -> T {
     let (mut work, mut outcome) = (Some(work), None);
     let mut run = || outcome = outcome.take().or_else(|| work.take().map(|work| work()));

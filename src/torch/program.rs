@@ -1,4 +1,4 @@
-//! A straight line of recorded calls that makes one storage's content again.
+//! A sequence of recorded calls that rebuilds one storage's content.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -76,14 +76,14 @@ impl Call {
 pub(crate) enum Variable {
     /// An index into the program's inputs, which it only reads.
     Input(usize),
-    /// What an earlier step has made in place of this object.
+    /// The storage that an earlier step of the program has made, standing in for this object.
     Scratch(ObjectId),
 }
 
 pub(crate) struct Instruction<C> {
     pub call: Arc<C>,
     pub reads: SmallVec<[Variable; 3]>,
-    /// For each result, the object that it stands for, unless it is no new storage.
+    /// For each result, the object that it stands for, or `None` if the result is not a new storage.
     pub results: SmallVec<[Option<(ObjectId, Bytes)>; 2]>,
 }
 

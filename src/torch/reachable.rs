@@ -1,8 +1,9 @@
-//! The saved storages that the script can still reach. Nothing says when it lets go of one, so they
-//! have to be looked at.
+//! The saved storages that the script can still reach. Nothing reports when it lets go of one, so they are
+//! polled. One round of polling is a *look*.
 //!
 //! Most are let go soon after they are saved. Those that linger, such as weights and autocast's casts,
-//! are many, and tend to be let go all at once. So a few of them stand in for the rest.
+//! are many, and tend to be let go all at once. So each look samples a few, and checks the rest only if one
+//! of those has been let go.
 
 use crate::ObjectId;
 
@@ -14,7 +15,7 @@ const LINGERING_PER_LOOK: usize = 4;
 pub(crate) struct Reachable<T> {
     entries: Vec<(ObjectId, T, u64)>,
     looks: u64,
-    /// Where the lingering ones are looked at next.
+    /// The index of the next lingering storage to sample.
     turn: usize,
 }
 

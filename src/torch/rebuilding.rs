@@ -130,7 +130,7 @@ impl Device {
         let copy = MutexGuard::unlocked(&mut storages, || {
             let original = original;
             let copy = self.runtime.refuse_in_capture(id).and_then(|()| original.storage().copy());
-            // It may last for steps, and all of a model's weights may get one, so it has to move too.
+            // Claim the copy so that it can move: it may last for steps, and every weight may get one.
             copy.inspect(|copy| _ = claims::claim_if_new(copy.storage(), 0, false))
         });
         storages.end_use(id, false);
@@ -151,8 +151,8 @@ impl Device {
         Ok(())
     }
 
-    /// Keeps an object from being dropped. True if it has been already. Any allocation may drop one, on
-    /// any thread, but only under the storage table's lock.
+    /// Keeps an object from being dropped. True if it has been dropped already. It needs the storage table's
+    /// lock, under which any thread's allocation may drop an object.
     pub(super) fn keep_unless_dropped(&self, _: &StorageTable, id: ObjectId) -> bool {
         self.runtime.withdraw(id).is_ok_and(|is_there| !is_there)
     }
@@ -244,7 +244,7 @@ impl Device {
         self.runtime.restore(id, source, seconds).map(|()| storages.repoint(source, None))
     }
 
-    /// Forgets the lineage, which is of use only until what it led to has been saved.
+    /// Forgets the lineage, which is needed only until the tensors that it describes have been saved.
     pub(super) fn end_epoch(&self, mut storages: MutexGuard<'_, StorageTable>) {
         storages.lineage.end_epoch();
         storages.reachable.start_over();

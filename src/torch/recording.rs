@@ -13,7 +13,7 @@ use super::table::{Access, Operand, Recording, Saver};
 use super::{claims, shim};
 use crate::{Bytes, ObjectId};
 
-/// An epoch keeps small values of unknown origin alive up to this many times `min_object` bytes.
+/// An epoch keeps small values of unknown origin alive, up to a total of this many times `min_object`.
 const KEPT_SOURCES: u64 = 16;
 
 pub(super) type Use = (&'static Device, ObjectId, Access);
@@ -21,7 +21,7 @@ pub(super) type Use = (&'static Device, ObjectId, Access);
 pub(super) type Born = Option<(&'static Device, ObjectId, Bytes)>;
 
 thread_local! {
-    /// Whether a checkpoint's hooks pass what they get on to ours.
+    /// Whether a checkpoint is recomputing, and its hooks pass the tensors that they save on to ours.
     pub(crate) static IS_RECOMPUTING: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -43,7 +43,7 @@ pub(crate) struct Recorded {
     pub figures: Recording,
 }
 
-/// What an operator starts from.
+/// The lineage values that an operator reads, and the objects that it writes.
 #[derive(Default)]
 pub(super) struct Inputs {
     values: SmallVec<[ValueId; 3]>,
@@ -62,7 +62,7 @@ impl Inputs {
         for operand in operands {
             let (_, id) =
                 claims::decode(operand.context).filter(|it| it.0.index == device.index)?;
-            // Whoever has its address could write to it unseen.
+            // A storage that is in use has no known value, since its user could write to it unseen.
             let size = storages.claims.get(&id).filter(|it| it.users == 0)?.size;
             let is_once =
                 || operands.iter().filter(|it| it.context == operand.context).count() == 1;
@@ -84,7 +84,7 @@ impl Inputs {
         let devices = || uses.iter().map(|it| it.0).chain(born.iter().flatten().map(|it| it.0));
         let Some(device) = devices().next() else { return };
         let mut storages = device.storages.lock();
-        // An operand is missing from its uses once it is fixed, and from the claims once resized.
+        // An operand that has been fixed is missing from `uses`, and one that was resized from the claims.
         let is_whole = uses.len() >= self.values.len()
             && uses.iter().all(|used| storages.claims.contains_key(&used.1))
             && self.values.iter().all(|&input| storages.lineage.knows(input));
@@ -139,7 +139,7 @@ impl StorageTable {
         if let Some(value) = claim.value.filter(|&value| self.lineage.knows(value)) {
             return Some(value);
         }
-        // Nothing could make it again, and it may die before what is made from it is saved.
+        // Keep a small temporary alive: it can't be rebuilt, and may die before its results are saved.
         let is_passing = claim.size < min_object && claim.born_in == self.lineage.epoch();
         if is_passing && self.kept_bytes + claim.size <= min_object * KEPT_SOURCES {
             self.kept_bytes += claim.size.max(Bytes(512));

@@ -20,7 +20,7 @@ impl Device {
                 storages = self.storages.lock();
             }
         }
-        // A compiled graph has saved it already.
+        // A storage that is on loan or parked has been saved already, by a compiled graph.
         let is_news =
             storages.claims.get(&id).is_some_and(|it| it.loan.is_none() && it.addr.is_some());
         if is_news { self.announce(storages, id, site, stream) } else { Ok(()) }
@@ -87,7 +87,7 @@ impl Device {
         storages.has_unpacked = true;
         let Some(claim) = storages.claims.get(&id) else { return Ok(()) };
         let has_offer = claim.offer.is_some();
-        // Beside bound objects, prefetches start only at a switch point.
+        // Once objects are bound, prefetches start only at a switch point, so make this one.
         if storages.reach > Reach::Nothing && !claim.is_bound {
             self.switch(&mut storages, &[], stream)?;
         }

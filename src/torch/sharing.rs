@@ -55,14 +55,15 @@ impl Server {
         let listener =
             listener.map_err(|error| Error::backend("listening for other processes", error))?;
         let served = Arc::clone(&offers);
-        // A visitor that fails finds that out by itself.
+        // Errors are ignored here, since the client sees the failure itself.
         backend::spawn("sharing", move || {
             listener.incoming().flatten().for_each(|it| _ = serve(it, &served))
         })?;
         Ok(Self { socket, offers })
     }
 
-    /// The same pages get the same ticket, by which PyTorch knows a storage that it has received.
+    /// The ticket for these pages. The same pages always get the same one, since PyTorch recognizes a storage
+    /// that it has already received by its handle.
     pub fn ticket(&self, exported: &Exported) -> Vec<u8> {
         let mut offers = self.offers.lock();
         offers.retain(|_, page| page.strong_count() > 0);
@@ -143,7 +144,7 @@ impl Imports {
         Ok(Some(open.entry(key).or_insert((imported, 1)).0.start))
     }
 
-    /// The last user's call waits for the device.
+    /// Ends one use of the mapping at `addr`. Ending the last unmaps it, which waits for the device.
     pub fn close(&self, addr: Addr) {
         let mut open = self.0.lock();
         let is_unused = |_: &_, (imported, users): &mut (Imported, usize)| {

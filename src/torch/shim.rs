@@ -69,7 +69,7 @@ pub(crate) fn next_node() -> u64 {
     unsafe { (calls().node_number)(false) }
 }
 
-/// That of the node which backward is running on this thread, if an operator made that.
+/// The sequence number of the node that backward is running on this thread, if an operator made that node.
 pub(crate) fn running_node() -> Option<u64> {
     // SAFETY: as above.
     Some(unsafe { (calls().node_number)(true) }).filter(|&number| number != u64::MAX)

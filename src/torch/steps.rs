@@ -12,9 +12,9 @@ use super::storage_table::{Reach, Rest, StorageTable};
 use super::table::Phase;
 use crate::Result;
 
-/// The steps for which the peak has to stand.
+/// How many steps the job's peak must stay about level before a rest.
 const CALM_STEPS: u32 = 3;
-/// To copy this part of the budget in a step costs less than binding would cost the host.
+/// Copying up to the budget divided by this in a step costs less than binding would cost the host.
 const TRIFLES_PER_BUDGET: u64 = 16;
 
 pub(crate) fn end() -> Result<()> {
@@ -35,7 +35,7 @@ impl Device {
         let mut storages = self.storages.lock();
         let now = self.runtime.pressure();
         let before = std::mem::replace(&mut storages.pressure, now);
-        // State would move once a step, and activations move in each of its passes.
+        // With several passes a step, binding pays: state moves once a step, but activations in every pass.
         let moves_much = now.moved > before.moved + self.runtime.capacity() / TRIFLES_PER_BUDGET;
         let accumulates = moves_much && now.passes > before.passes + 1;
         if accumulates || now.spilled > before.spilled {

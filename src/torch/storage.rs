@@ -58,8 +58,8 @@ impl Storage {
     }
 }
 
-/// A weak reference to a storage whose address we may change. If its memory is handed to another
-/// owner, as sharing with a process does, it has no users as far as this can tell.
+/// A weak reference to a storage whose address we may change. If its memory is handed to another owner, as
+/// when it is shared with another process, this handle reports no users.
 pub(crate) struct Claimed {
     storage: *mut c_void,
     context: u64,
@@ -210,7 +210,7 @@ impl UserCounter {
 /// Whether only the storage itself refers to its Python object.
 fn is_unused(object: *mut c_void) -> bool {
     // SAFETY: a storage with other users keeps its Python object alive, whose first field is its
-    // count. Without the GIL the values may be stale, but not towards "unused".
+    // count. Without the GIL the values may be stale, but never so that a used object looks unused.
     unsafe {
         let weak_list = object.byte_offset(WEAK_LIST_OFFSET.load(Ordering::Relaxed));
         weak_list.cast::<usize>().read_volatile() == 0 && object.cast::<u32>().read_volatile() == 1

@@ -1,8 +1,9 @@
-//! Which of PyTorch's storages have which of the runtime's objects.
+//! The table that maps PyTorch's storages to the runtime's objects.
 //!
 //! A storage that an operator has allocated is *claimed*: the context of its deleter then names the
 //! object, so that its address can change, and its barrier is armed whenever no operator uses it. A
-//! saved one is parked once only autograd's holds can reach it. Any other is bound once it is old.
+//! saved one is parked once only its *holds* can reach it: the references of autograd and of recipes. Any
+//! other is bound once it is old.
 
 use std::collections::VecDeque;
 use std::sync::Weak;
@@ -69,14 +70,14 @@ pub(crate) struct StorageTable {
 pub(crate) enum Reach {
     #[default]
     Nothing,
-    /// All but what a forward has made and saved, which can be rebuilt once it is parked.
+    /// All except the storages that the current forward has made and saved, which can be rebuilt once parked.
     Unsaved,
     All,
 }
 
 #[derive(Default)]
 pub(crate) struct Rest {
-    /// The memory use above which the job has outgrown its peak so far, which ends a rest.
+    /// The memory use that ends a rest, since the job has then outgrown its earlier peak.
     pub limit: Bytes,
     pub calm_steps: u32,
 }
@@ -91,11 +92,12 @@ pub(crate) struct Claim {
     pub may_move: bool,
     /// Whether it is large enough, but fixed.
     pub is_fixed: bool,
-    /// The tensors on it that autograd keeps through our hooks, and the offers that read it.
+    /// The number of its holds: the tensors on it that autograd keeps through our hooks, and the offers that
+    /// read it.
     pub holds: u32,
     /// A compiled graph's loan of the storage, which counts as one of `holds`.
     pub loan: Option<Loan>,
-    /// The running operators that have its address, and those of them that have yet to read it.
+    /// How many running operators use the storage, and how many of those have yet to read its address.
     pub users: u32,
     pub entering: u32,
     /// The users that are collectives, and have taken its address already.
@@ -106,7 +108,7 @@ pub(crate) struct Claim {
     pub was_written: bool,
     /// Whether it has ever been given to an operator that may write without saying so.
     pub hides_writes: bool,
-    /// The lineage's epoch and the tick of its birth.
+    /// The lineage's epoch, and the table's `tick`, when the storage was claimed.
     pub born_in: u32,
     pub born_at: u64,
     pub value: Option<ValueId>,
@@ -132,7 +134,8 @@ pub(crate) struct Offer {
     pub program: Program,
     pub inputs: Vec<Input>,
     /// Whether the object, or one that it is rebuilt from, is kept only for the sake of other offers. No new
-    /// offer may build on it, or a loop that feeds its output back in would keep all its graphs.
+    /// offer may build on it, or a loop that feeds its output back in would keep every
+    /// iteration's tensors alive.
     pub outlasts_a_graph: bool,
 }
 
@@ -268,8 +271,8 @@ impl StorageTable {
         self.update_reachable(id, is_parkable && !is_first);
     }
 
-    /// Ends a hold, and says whether it was the last. Drop its reference only afterwards, or one of the
-    /// script's would be mistaken for it.
+    /// Ends a hold, and says whether it was the last. Drop the hold's reference only afterwards, or a
+    /// reference of the script's would be counted as the hold's.
     pub fn release(&mut self, id: ObjectId) -> bool {
         let Some(claim) = self.claims.get_mut(&id) else { return false };
         claim.holds -= 1;
@@ -282,7 +285,8 @@ impl StorageTable {
         is_last
     }
 
-    /// Marks an object's offer and all that build on it, if only other offers still hold the object.
+    /// If only other offers still hold an object, sets `outlasts_a_graph` on its offer and all that
+    /// build on it.
     pub fn note_if_abandoned(&mut self, id: ObjectId) {
         let is_abandoned = |it: &Claim| it.offer.is_some() && it.holds as usize == it.readers.len();
         let mut waiting =
@@ -324,7 +328,7 @@ impl StorageTable {
         claim.can_be_bound() && reach >= if is_unsaved { Reach::Unsaved } else { Reach::All }
     }
 
-    /// Widens the reach. What it covers from now on is bound as it grows old.
+    /// Widens the reach. The storages that it now covers are bound as they grow old.
     pub fn widen(&mut self, reach: Reach) {
         if reach <= self.reach {
             return;

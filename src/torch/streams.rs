@@ -23,8 +23,8 @@ impl Device {
         foreign.enter(stream).map(|()| stream)
     }
 
-    /// Says that an operator has queued its work. Another thread may have waited for the stream since
-    /// that operator began.
+    /// Notes that an operator has queued its work on the current stream. If that is a foreign stream, another
+    /// thread may have waited for it since the operator began, so it has to be marked as having work again.
     pub(super) fn note_launched(&self) {
         if self.runtime.foreign_streams.has_any()
             && let Ok(stream) = shim::current_stream(self.index)

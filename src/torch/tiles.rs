@@ -156,8 +156,8 @@ impl Chain {
         self.uses.len() + 1
     }
 
-    /// A leaf that the last node can be written over, since no tile reads another's rows of it and nothing
-    /// outside the chain leads to it.
+    /// A leaf that the last node's result can overwrite: each tile reads only its own rows of the leaf, and
+    /// nothing outside the chain refers to it.
     pub fn spare_leaf(&self, last: &Node) -> Option<&Arc<Leaf>> {
         let is_all = |at: &Rows| (at.offset, at.run) == (0, last.rows);
         let (mut inputs, mut waiting) = (Vec::new(), vec![last]);
@@ -187,7 +187,7 @@ impl Chain {
         })
     }
 
-    /// Computes the rest of its last node, in tiles of at least `least` rows. The leaves are in use.
+    /// Computes the remaining rows of `last`, in tiles of at least `least` rows. The leaves must be in use.
     pub fn run(&self, last: &Node, device: usize, least: u64, output: &mut Output) -> Result<()> {
         let whole = Tile { storage: output.storage.clone(), offset: 0, stride: last.row_size };
         for rows in cut(output.rows..last.rows, least) {
@@ -286,7 +286,7 @@ impl TileRun<'_> {
         if let Some((_, rows, tile)) = self.shared.iter().find(covers) {
             return Ok(tile.skip(start - rows.start));
         }
-        // A single row would pass for contiguous, whatever its stride.
+        // Compute at least two rows, since PyTorch treats a single row as contiguous whatever its stride.
         let first = start.min(node.rows - 2) / ALIGNMENT * ALIGNMENT;
         let rows = first..end.next_multiple_of(ALIGNMENT).min(node.rows);
         let tile = self.compute(node, rows.clone())?;

@@ -15,8 +15,8 @@ const POINTER: &str = "!tt.ptr<";
 /// A stand-in name for all the values that a loop or a branch passes on.
 const PASSED_ON: &str = "";
 
-/// For each pointer among its arguments, whether it may be written through. `None` unless the kernel is
-/// known to repeat bit for bit and to reach no other memory.
+/// For each of the kernel's pointer arguments, whether the kernel may write through it. `None` unless the
+/// kernel is known to be deterministic and to reach no other memory.
 pub(crate) fn written_pointers(code: &str) -> Option<Vec<bool>> {
     let (mut arguments, mut written) = (None, Vec::new());
     let mut origins: FxHashMap<&str, Vec<&str>> = FxHashMap::default();

@@ -12,7 +12,7 @@ const MOST_WIDTHS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Outcome {
-    /// The chain was needed whole before it reached a softmax. (`Softmax`: after it reached one.)
+    /// The chain was needed whole before it reached a softmax. With `Softmax`, it was needed whole after one.
     Plain,
     Softmax,
     Loss,
