@@ -1,8 +1,8 @@
-// Hearing of the addresses that C++ takes, constant ones included, whether or not a storage is
-// armed.
+// Hooks that report when C++ code takes a tensor's address, even a constant one, whether or not the
+// storage's barrier is armed.
 //
-// PyTorch's accessors are inlined into their callers, but each begins with a virtual call: those of
-// a tensor's data with `has_storage`, and the way to its storage's with `storage`.
+// PyTorch's accessors are inlined into their callers, but each begins with a virtual call that can
+// be replaced: `has_storage` for a tensor's data, and `storage` for its storage's data.
 #pragma once
 
 #include <c10/core/TensorImpl.h>
@@ -12,12 +12,13 @@
 
 namespace halomem {
 
-// Those of the classes whose tensors have a storage that can move.
+// The vtables of the tensor classes whose storages can move.
 extern void* tensor_table[] asm("_ZTVN3c1010TensorImplE");
 extern void* quantized_tensor_table[] asm("_ZTVN2at11QTensorImplE");
 extern void* nested_tensor_table[] asm("_ZTVN2at6native16NestedTensorImplE");
 
-// The shim's own calls may hold `barrier_mutex`, so that is taken only for an extension's.
+// Reports an access if an extension made it. `barrier_mutex` is taken only in that case, since the
+// shim's own calls may hold it already.
 inline void hear(const c10::TensorImpl& tensor, void* caller, bool takes_storage) {
     if (is_bypassed || is_unwatched || is_forked) return;
     c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();

@@ -16,7 +16,7 @@
 
 namespace halomem {
 
-// It is taken several times for each operand, and only for a few instructions.
+// A spin lock, since it is taken several times for each operand, and only for a few instructions.
 class BriefLock {
 public:
     void lock() {
@@ -31,7 +31,8 @@ private:
 // It is never held while the runtime is called.
 inline BriefLock barrier_mutex;
 
-// The checked accessors would throw for a stale output of a graph, or set the barrier off.
+// The storage's `DataPtr`. The checked accessors would trigger the barrier, or throw for a stale
+// output of a CUDA graph.
 inline c10::DataPtr& data_of(c10::StorageImpl& storage) {
     return storage._mutable_data_ptr_no_checks();
 }
@@ -72,7 +73,7 @@ inline void arm(c10::StorageImpl& storage) {
 struct Trap final : c10::Allocator {
     c10::StorageImpl* storage = nullptr;
     c10::Allocator* usual = nullptr;
-    // The storage's own, while it is armed.
+    // The storage's own deleter context, kept here while the storage is armed.
     uint64_t context = 0;
 
     c10::DataPtr allocate(size_t size) override;
@@ -98,7 +99,8 @@ inline c10::impl::cow::COWDeleterContext* shared_context() {
     return shared;
 }
 
-// Where `allocate` returns to when PyTorch wants a clone, and not the block for a resize.
+// The return address of `allocate` when PyTorch calls it to clone a storage. It tells that call
+// from one for a resize.
 inline void* place_of_cloning() {
     struct Probe final : c10::Allocator {
         void* caller = nullptr;
@@ -155,7 +157,7 @@ inline void remove_barrier(c10::StorageImpl& storage) {
 }
 
 // The shared context would hide an armed storage's death from our deleter. So a storage with a
-// barrier becomes one of these, which has the same fields.
+// barrier gets the vtable of this subclass, which adds no fields.
 struct StorageWithBarrier final : c10::StorageImpl {
     StorageWithBarrier() : StorageImpl({}, 0, c10::DataPtr(), nullptr, false) {}
 
@@ -189,7 +191,7 @@ inline c10::DataPtr Trap::allocate(size_t size) {
     const uint64_t claim = taken ? context_of(*taken) : 0;
     const bool is_exposed = is_claimed(claim) && (is_cloning || is_armed(*taken));
     held.unlock();
-    // PyTorch has counted one reference off, though the storage stays armed if this fails.
+    // Restore the reference that PyTorch has dropped, since the storage stays armed if this fails.
     if (is_cloning) shared_context()->increment_refcount();
     if (is_exposed) check(runtime->expose(claim));
     if (!is_cloning || !is_exposed) return usual->allocate(size);

@@ -1,4 +1,4 @@
-// Keeping operators from the cost of being watched, where there is nothing to see.
+// Letting operators skip their watchers while no storage is watched.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -13,8 +13,9 @@ namespace halomem {
 // Whether no storage is watched, so that PyTorch's own operators can skip their watchers.
 inline std::atomic<bool> is_bypassed = false;
 
-// The operators whose watchers only watch. Removing a kernel while another thread dispatches is not
-// safe. Marking it as one to skip is, since the dispatch table stays as it is.
+// The operators whose watchers do nothing but watch, and so can be skipped. Removing a kernel while
+// another thread dispatches is unsafe. Marking it as a fallthrough is safe, since the dispatch
+// table stays as it is.
 struct Skippable {
     static inline std::mutex mutex;
     static inline auto& operators = *new std::vector<c10::OperatorHandle>;
@@ -40,8 +41,8 @@ inline void set_watching(bool is_on, bool has_claims) noexcept {
     is_watching = is_on;
 }
 
-// A factory's watcher also selects its back end, so it can't be skipped. This one does that without
-// boxing the arguments, for the few that nearly every other operator calls.
+// A factory operator's watcher also selects its back end, so it can't be skipped. This kernel
+// selects it without boxing the arguments, for the few factories that nearly every operator calls.
 template <class Op, class Signature = typename Op::schema>
 class Factory;
 

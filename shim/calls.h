@@ -37,7 +37,7 @@ inline void check(Status status) {
     throw c10::OutOfMemoryError(where, status.message);
 }
 
-// For a function that the runtime calls.
+// Runs `work` and turns any exception into a `Status`, for a function that the runtime calls.
 template <class Work>
 Status without_exceptions(Work work) noexcept {
     static thread_local std::string message;
@@ -57,7 +57,7 @@ Status without_exceptions(Work work) noexcept {
     return {Outcome::Failed, message.c_str()};
 }
 
-// While one lives, PyTorch's warnings on this thread are dropped.
+// While a `Silence` exists, PyTorch's warnings on this thread are dropped.
 class Silence final : c10::WarningHandler {
     void process(const c10::Warning&) override {}
     const c10::WarningUtils::WarningHandlerGuard guard_{this};

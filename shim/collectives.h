@@ -5,7 +5,8 @@
 
 namespace halomem {
 
-// Only its virtual functions are used, so a PyTorch without collectives lacks no symbol of ours.
+// A `c10d::Work`. Only its virtual functions are called, so the shim also loads in a PyTorch that
+// was built without collectives.
 using Work = c10::intrusive_ptr<torch::CustomClassHolder>;
 
 // The work among a collective's results, or null. The caller owns it.

@@ -10,7 +10,7 @@ namespace halomem {
 inline c10::Allocator* stock_allocator;
 
 inline void free_block(void* context) {
-    // A raw pointer comes without its deleter, and may be from before we were installed.
+    // Raw pointers are freed here too, and may have come from the stock allocator before ours.
     if (!runtime->free(number(context))) stock_allocator->raw_deleter()(context);
 }
 

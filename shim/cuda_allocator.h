@@ -355,7 +355,7 @@ private:
         for (const auto& observer : observers) observer(device, request.size, allowed, free);
     }
 
-    // It opens the handles of processes that run without halomem.
+    // The stock allocator, which still opens the IPC handles of processes that run without halomem.
     stock::CUDAAllocator* const replaced_;
     std::atomic<int> device_count_ = 0;
     std::atomic<bool> is_enabled_ = true;
@@ -373,7 +373,8 @@ inline void install_allocator() {
     TORCH_CHECK(!stock::get()->initialized(), "its CUDA allocator is in use already");
     allocator = new CudaAllocator(stock::get());
     stock::allocator.store(allocator);
-    // From 2.9, `torch.accelerator` looks here. Only the highest priority is sure to stay.
+    // From 2.9, `torch.accelerator` finds the allocator here. The highest priority keeps it from
+    // being replaced.
     c10::SetAllocator(c10::kCUDA, allocator, UINT8_MAX);
 }
 

@@ -37,7 +37,7 @@ inline DeviceStats device_stats(DeviceIndex device) {
     return stats;
 }
 
-// Calls `visit` with each segment of a pool, or with no pool, with all.
+// Calls `visit` with each segment of `pool`, or with every segment if `pool` is {0, 0}.
 template <class Visit>
 void for_each_segment(MempoolId_t pool, Visit visit) {
     const auto forward = [](void* to, const Segment* segment) noexcept {
@@ -68,8 +68,8 @@ inline stock::SegmentInfo segment_info(const Segment& segment, History& history)
     return info;
 }
 
-// The objects of a private pool. Graph trees save them, and later bring the pool back to that
-// state.
+// The objects of a private pool. Inductor's CUDA graph trees save this, and later restore the pool
+// from it.
 struct Checkpoint final : stock::AllocatorState {
     MempoolId_t pool;
     std::vector<Piece> objects;

@@ -18,12 +18,12 @@ using Stack = std::shared_ptr<c10::GatheredContext>;
 
 class History {
 public:
-    // What PyTorch has said of this thread's allocations.
+    // The labels that PyTorch has set for this thread's allocations.
     static inline thread_local std::vector<std::string> compile_contexts;
     static inline thread_local std::string metadata;
 
-    // Lends a stack to the events of one call. Gathering it takes the GIL, so that comes before the
-    // call, when no lock is held.
+    // Gathers a stack trace for the events of one call into the runtime. That takes the GIL, so it
+    // is done before the call, when no lock is held.
     class Caller {
     public:
         Caller(const History& history, stock::RecordContext least) {
@@ -101,7 +101,7 @@ public:
         }
     }
 
-    // For an event that changes no memory.
+    // Records an event that changes no memory.
     void note(TraceEntry::Action action, uint32_t device, const Piece& piece) {
         const std::lock_guard held(mutex_);
         add(entry(action, device, piece, {0, 0}, Caller::stack()));
@@ -185,7 +185,7 @@ private:
         while (entries.size() > most_events_) entries.pop_front();
     }
 
-    // A tracker may ask for a snapshot.
+    // Recursive, since a tracker may ask for a snapshot.
     std::recursive_mutex mutex_;
     std::atomic<bool> is_on_ = false;
     // Whether it has ever been on, or has a tracker.

@@ -76,7 +76,7 @@ private:
         DeviceIndex device;
         MempoolId_t pool;
         cudaStream_t stream;
-        // Only this thread knows that the stream's capture is not still to start.
+        // The capturing thread. Another can't tell a capture that has ended from one yet to start.
         std::thread::id thread;
     };
 

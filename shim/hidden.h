@@ -8,8 +8,8 @@
 
 namespace halomem {
 
-// These are made of other operators, so no watcher sees them, and yet they hold a constant address
-// while they call those. The host reads it, so this matters only where its own memory moves.
+// These operators are composites, so no watcher sees them, yet they hold a constant address while
+// they call other operators. The host reads that address, so this matters only in the CPU build.
 constexpr std::string_view READING_COMPOSITES =
     " max_pool1d lstm.data gru.data rnn_tanh.data rnn_relu.data _pad_packed_sequence "
     "_pack_padded_sequence_backward tensor_split.tensor_indices_or_sections ctc_loss.Tensor "
@@ -22,7 +22,7 @@ constexpr std::string_view READING_COMPOSITES =
     "fbgemm_pack_quantized_matrix.KN quantized_lstm_cell quantized_gru_cell "
     "quantized_rnn_relu_cell quantized_rnn_tanh_cell ";
 
-// While one lives, this thread may hold the address of any storage.
+// While a `Hiding` exists, this thread may hold the address of any storage, so none is switched.
 class Hiding {
 public:
     explicit Hiding(bool is_on = true) : before_(std::exchange(is_on_, is_on_ || is_on)) {}
@@ -59,8 +59,8 @@ void for_each_part(const at::Tensor& tensor, Visit&& visit) {
     }
 }
 
-// Another library's operator may keep a view of an argument, such as NumPy's or DLPack's. That has
-// the address, and shows as one more reference afterwards.
+// Another library's operator may keep a view of an argument, such as NumPy's or DLPack's. Such a
+// view has the address, and shows up as an extra reference after the call.
 class References {
 public:
     explicit References(c10::ArrayRef<c10::IValue> arguments) {
@@ -68,7 +68,7 @@ public:
             for_each_tensor(argument, [&](const at::Tensor& tensor) {
                 if (our_storage(tensor) != nullptr) entries_.push_back({tensor, 0});
             });
-            // Then a list's references last, whether or not its caller has it too.
+            // Keep a list alive, so that its references count the same before and after the call.
             if (!argument.isTensor()) lists_.push_back(argument);
         }
         for (auto& [tensor, count] : entries_) count = count_beside(tensor, arguments);

@@ -28,12 +28,12 @@ struct Code {
 };
 template struct Reach<Code, &c10::BoxedKernel::boxed_kernel_func_>;
 
-// The one that was registered for this key.
+// The kernel that was registered for this key.
 inline const c10::KernelFunction& kernel_of(const c10::OperatorHandle& op, c10::DispatchKey key) {
     return (op.*member_of(Definition{}))->op.kernelForDispatchKey(key);
 }
 
-// The one that a call with these keys gets now.
+// The kernel that a call with these keys gets now.
 inline const c10::KernelFunction& kernel_for(const c10::OperatorHandle& op,
                                              c10::DispatchKeySet keys) {
     return (op.*member_of(Definition{}))->op.lookup(keys);

@@ -27,13 +27,13 @@ inline uint64_t node_number(bool is_running) noexcept {
     return node ? node->sequence_nr() : UINT64_MAX;
 }
 
-// Operators that libraries have defined since the last look.
+// Whether libraries have defined operators since `watch_new_operators` last ran.
 inline std::atomic<bool> has_new_operators = false;
 inline void watch_new_operators();
 
 class Watcher final : public c10::OperatorKernel {
 public:
-    // With `selects_backend`, it takes the place of the kernel that does that for a factory.
+    // With `selects_backend`, the watcher also does the work of a factory's BackendSelect kernel.
     Watcher(const c10::OperatorHandle& op, bool selects_backend)
         : schema_(op), form_(form_of(op)), selects_backend_(selects_backend) {}
 
@@ -47,15 +47,15 @@ public:
         keys = keys & BENEATH_WATCHERS;
         const bool is_replaced = schema_.is_built_in && replacement_.is_active(op, keys);
         if (is_unwatched && !is_replaced) return op.redispatchBoxed(keys, stack);
-        // The threads of a parallel loop work for an operator that has passed already.
+        // A parallel loop's threads skip the gate, since their operator has passed it already.
         if (!is_forked && !c10::ParallelGuard::is_enabled()) runtime->pass_gate();
         if (has_new_operators && !is_forked) watch_new_operators();
-        // The version check catches this, unless the script resets the counter.
+        // The version check would catch a change of shape, but the script can reset the counter.
         if (schema_.reshapes && is_watching)
             Saved::follow(torch::jit::peek(*stack, 0, schema_.accesses.size()).toTensor());
         if (is_replaced) return run(op, keys, stack, false);
         if (form_ != Form::None && run_row_wise(op, keys, *stack)) return;
-        // It looks at no content, and makes its result through other operators.
+        // `new_zeros` reads no content, and makes its result through other operators.
         if (form_ == Form::Zeros) return op.redispatchBoxed(keys, stack);
         const auto whole = [&](torch::jit::Stack* call) {
             run(op, keys, call, schema_.is_built_in);
@@ -148,7 +148,7 @@ private:
                                     arguments[schema_.device].toOptional<c10::Device>()));
     }
 
-    // False if none of them is watched.
+    // Collects the call's operands. False if none of their storages is claimed.
     bool find_operands(const c10::IValue* arguments,
                        c10::SmallVectorImpl<Operand>& operands) const {
         bool has_claimed = false;

@@ -5,11 +5,12 @@
 
 namespace halomem {
 
-// The lists of a call that gives the same bits in pieces.
+// The list arguments of a call that can be split into pieces with bit-identical results.
 class Lists {
 public:
-    // On a GPU, one odd tensor sends a whole call to other kernels, which round differently. A
-    // piece without it would not go there, so such a call has no lists as far as this is concerned.
+    // On a GPU, one irregular tensor sends a whole call to other kernels, which round differently.
+    // A piece without that tensor would not use them, so such a call gets length 0 and
+    // is not split.
     Lists(const Schema& schema, const c10::IValue* arguments) : arguments_(arguments) {
         const c10::ArrayRef<c10::IValue> firsts = arguments[0].toListRef();
         if (firsts.size() < 2) return;

@@ -12,7 +12,7 @@
 
 namespace halomem {
 
-// These look at no tensor's content. Those that make one do so through other operators.
+// These operators read no tensor's content. Those that make a tensor do so through other operators.
 constexpr std::string_view METADATA =
     " record_stream is_pinned is_set_to is_same_size _has_same_storage_numel new_empty "
     "new_empty_strided new_ones new_full empty_like zeros_like ones_like full_like "
@@ -21,20 +21,20 @@ constexpr std::string_view METADATA =
 inline void add_kernel(const c10::OperatorHandle& op, c10::DispatchKey key,
                        c10::KernelFunction kernel) {
     static auto& handles = *new std::vector<c10::RegistrationHandleRAII>;
-    // Taking the place of a kernel is meant.
+    // Replacing a kernel is intended here, so PyTorch's warning about it is silenced.
     const Silence silence;
     handles.push_back(c10::Dispatcher::singleton().registerImpl(
         op.operator_name(), key, std::move(kernel), std::nullopt, nullptr, "halomem"));
 }
 
-// For a kernel above the watchers that may read its arguments itself. It gets them with their
-// content, and nothing that the script can reach moves beneath it.
+// Wraps a kernel that runs above the watchers and may read its arguments itself. Deferred arguments
+// are computed first, and no bound storage is switched while the kernel runs.
 inline void hold_still_for(const c10::OperatorHandle& op, c10::DispatchKey key) {
     struct Still final : c10::OperatorKernel {
         c10::KernelFunction composite;
         void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                         torch::jit::Stack* stack) {
-            // The barrier computes a deferred tensor.
+            // Taking a deferred tensor's address triggers the barrier, which computes it.
             for (const c10::IValue& argument :
                  torch::jit::last(*stack, op.schema().arguments().size())) {
                 for_each_tensor(argument, [](const at::Tensor& it) {
@@ -67,7 +67,8 @@ inline void watch(const c10::OperatorHandle& op) {
         is_among(READING_COMPOSITES, c10::toString(op.operator_name()).substr(6))) {
         hold_still_for(op, Key::CompositeImplicitAutograd);
     }
-    // An extension may do all its work in such a kernel. One in Python has no unboxed form.
+    // An extension may do all its work in a composite or autograd kernel, which no watcher sees.
+    // Kernels in Python, which have no unboxed form, are left alone.
     const bool is_explicit = op.hasKernelForDispatchKey(Key::CompositeExplicitAutograd);
     if (!is_built_in && !has_backend && !is_explicit && takes_tensors(schema)) {
         for (const Key key : {Key::CompositeImplicitAutograd, Key::Autograd,
@@ -91,7 +92,7 @@ inline void watch(const c10::OperatorHandle& op) {
     if (is_built_in && !selects_backend) Skippable::add(op);
 }
 
-// It is called under the dispatcher's lock, so it only takes notes.
+// The listener runs under the dispatcher's lock, so it only notes the new operators' names.
 struct Listener final : c10::OpRegistrationListener {
     static inline std::mutex mutex;
     static inline auto& names = *new std::vector<c10::OperatorName>;
@@ -117,7 +118,8 @@ inline void watch_new_operators() {
     }
 }
 
-// Setting `.data` is no operator, but it calls this one first.
+// Setting `.data` is not an operator, but it first calls `_has_compatible_shallow_copy_type`, which
+// this kernel replaces.
 inline void check_new_data(const c10::OperatorHandle&, torch::jit::Stack* stack) {
     const at::Tensor from = torch::jit::pop(*stack).toTensor();
     const at::Tensor self = torch::jit::pop(*stack).toTensor();

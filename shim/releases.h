@@ -35,7 +35,7 @@ void if_release_has([[maybe_unused]] Subject& subject, [[maybe_unused]] Use use)
 
 struct PythonObject {
     void* address = nullptr;
-    // Whether it has one of the storage's strong references.
+    // Whether the Python object holds one of the storage's strong references.
     bool counts_as_user = false;
     // Whether Python code is known to hold it. Otherwise its reference count tells.
     bool is_held = false;
@@ -43,12 +43,13 @@ struct PythonObject {
 
 inline PythonObject python_object_of(c10::impl::PyObjectSlot& slot) {
     PythonObject object;
-    // From 2.10, the object always has a reference.
+    // From 2.10, the Python object always holds a strong reference to the storage.
     if_release_has(slot, [&](auto& it) -> decltype(void(it.load_pyobj())) {
         object.address = it.load_pyobj();
         object.counts_as_user = object.address != nullptr;
     });
-    // Before, it gave its reference up when Python let go of it, and the storage took it over.
+    // Before 2.10, an object that Python has let go of gives up its reference, and the storage owns
+    // the object instead.
     if_release_has(slot, [&](auto& it) -> decltype(void(it.owns_pyobj())) {
         object.address = it._unchecked_untagged_pyobj();
         object.counts_as_user = object.is_held = object.address != nullptr && !it.owns_pyobj();
@@ -63,22 +64,24 @@ inline bool has_names(const at::Tensor& tensor) {
     return has_any;
 }
 
-// An explicit instantiation may name a private member, for which no public call stands in.
+// Gives access to a private member that has no public accessor. C++ lets an explicit instantiation
+// name such a member.
 template <class Tag, auto member>
 struct Reach {
     friend auto member_of(Tag) { return member; }
 };
 
 #if HALOMEM_TORCH >= 209
-// The public getter gives what a precision inherits, and to set that again would stop it
-// inheriting.
+// The public getter resolves an inherited precision, and setting that value back would end the
+// inheritance. So the private table is used.
 struct Precisions {
     friend auto member_of(Precisions);
 };
 template struct Reach<Precisions, &at::Context::fp32_precision>;
 #endif
 
-// From 2.13 a script can change the sizes of cuBLAS's workspaces. Their header needs cuBLAS's own.
+// From 2.13 a script can change the sizes of cuBLAS's workspaces. The functions are declared here,
+// since PyTorch's header for them needs cuBLAS's headers.
 [[gnu::weak]] size_t blas_workspace() asm("_ZN2at4cuda22getChosenWorkspaceSizeEv");
 [[gnu::weak]] void set_blas_workspace(size_t) asm("_ZN2at4cuda22setChosenWorkspaceSizeEm");
 [[gnu::weak]] size_t lt_workspace() asm("_ZN2at4cuda26getCUDABlasLtWorkspaceSizeEv");
@@ -101,7 +104,7 @@ void for_each_setting(Visit visit) {
     });
 }
 
-// Likewise for the further ones of a matrix product or a convolution.
+// As `for_each_setting`, for the further settings that affect a matrix product or a convolution.
 template <class Visit>
 void for_each_product_setting(Visit visit) {
     at::Context& it = at::globalContext();

@@ -29,10 +29,10 @@ private:
 };
 
 // Held while a default generator is drawn from or swapped, so that a recorded state is the one that
-// its operator started from, and no thread draws from a replay's.
+// its operator started from, and no thread draws from a state that a replay has swapped in.
 inline std::recursive_mutex generator_mutex;
 
-// Whether cuDNN may have chosen an algorithm by timing. It keeps those for the rest of the job.
+// Whether cuDNN may have chosen an algorithm by timing. It keeps such choices for the whole job.
 inline std::atomic<bool> has_tuned = false;
 
 // A tensor without its storage.
@@ -73,7 +73,7 @@ public:
             if (at::globalContext().benchmarkCuDNN()) has_tuned = true;
             if (has_tuned || arguments[TRANSPOSED].toBool()) return nullptr;
         }
-        // One that is not of the result's size gets other memory.
+        // An `out` argument of the wrong size is resized, which gives it other memory.
         if (schema.fills_last && !has_size_of_product(arguments, schema.accesses.size()))
             return nullptr;
         std::unique_ptr<Call> call(new Call(op, schema, keys));
@@ -94,7 +94,7 @@ public:
     }
 
     // Makes the call independent of the default dtype, which a replay can't set, since other
-    // threads go by it. False if that can't be done.
+    // threads use it too. False if that can't be done.
     bool pin_dtype(const Schema& schema, c10::ArrayRef<c10::IValue> results) {
         if (!may_use_default_dtype_ || results.empty() || !results[0].isTensor()) return true;
         const c10::ScalarType dtype = results[0].toTensor().scalar_type();
@@ -104,7 +104,7 @@ public:
         return true;
     }
 
-    // Once the operator has run.
+    // Completes the recording, once the operator has run.
     Recording finish(c10::ArrayRef<c10::IValue> results) {
         uint64_t bytes = 0, made = 0;
         for (const Input& input : inputs_) bytes += input.bytes;
@@ -127,7 +127,7 @@ public:
     bool follows_default_dtype() const { return may_use_default_dtype_; }
 
     void replay(void* const* inputs, void** results, size_t result_count) const {
-        // The script has had the operator's warnings, under the filters of that time.
+        // The script has already seen this operator's warnings, in the original call.
         const Silence silence;
         c10::SmallVector<at::Tensor, 4> tensors;
         for (const Input& input : inputs_) tensors.push_back(input.on(as_storage(*inputs++)));
@@ -231,7 +231,8 @@ private:
         return std::any_of(inputs_.begin(), inputs_.end(), is_float);
     }
 
-    // Beside integer tensors such a number takes the default dtype, even in a comparison.
+    // Whether an argument is a floating-point or complex number. With integer tensors such a number
+    // takes the default dtype, even in a comparison.
     bool has_fractions() const {
         const auto is_fraction = [](const c10::IValue& it) {
             return it.isDouble() || it.isComplexDouble();
@@ -239,7 +240,7 @@ private:
         return std::any_of(arguments_.begin(), arguments_.end(), is_fraction);
     }
 
-    // The cast that gives the input's whole storage back, if this one has lost nothing.
+    // The cast that recovers the input's whole storage, or null unless this cast is lossless.
     std::unique_ptr<Call> inverse(const at::Tensor& result) const {
         constexpr size_t DTYPE = 1;
         const Input& input = inputs_[0];
@@ -252,8 +253,8 @@ private:
         return call;
     }
 
-    // On a GPU, batch norm ends in this other operator. Its statistics are saved, and take longer
-    // to find than to apply.
+    // On a GPU, turns a batch norm into `batch_norm_elemt`, its last stage, which applies the saved
+    // statistics. Computing those again would take longer than applying them.
     bool reuse_statistics(c10::ArrayRef<c10::IValue> results) {
         constexpr size_t MEAN = 3, EPSILON = 7;
         const auto is_ours = [](const c10::IValue& it) { return our_storage(it.toTensor()); };
@@ -328,18 +329,18 @@ private:
 
     c10::OperatorHandle op_;
     c10::DispatchKeySet keys_;
-    // The script may put another in its place before a replay.
+    // The kernel is kept, since the script may register another before a replay.
     c10::KernelFunction kernel_;
     c10::impl::LocalDispatchKeySet local_keys_ = c10::impl::tls_local_dispatch_key_set();
     Shape shape_;
     bool fills_last_;
     Settings settings_;
     bool may_use_default_dtype_ = false;
-    // With None in place of the inputs.
+    // The arguments, with None in place of the input tensors.
     torch::jit::Stack arguments_;
     c10::SmallVector<Input, 2> inputs_;
-    // The arguments that are Python's numbers, which come as tensors. A call may be dropped under
-    // the runtime's locks, so it must own no block.
+    // The arguments that are Python numbers wrapped in tensors. They are stored as scalars, since a
+    // call may be dropped under the runtime's locks and so must own no block.
     c10::SmallVector<std::pair<size_t, c10::ScalarType>, 1> numbers_;
     std::optional<c10::Device> device_;
     std::optional<at::Generator> generator_;

@@ -10,13 +10,16 @@
 
 namespace halomem {
 
-// The CPU computes the last elements of each thread's share by other code. These round alike there.
+// The CPU computes the last elements of each thread's share with scalar code, not vector code.
+// These operators round alike in both.
 constexpr std::string_view POINTWISE_ON_THE_CPU =
     " clone mul div neg add sub exp tanh xlogy where masked_fill clamp clamp_min clamp_max ";
-// The fewest rows that fill a GPU. With fewer than the second, it splits a row's sum differently.
+// The fewest rows that fill a GPU. With fewer than `LEAST_SUMMED_ROWS`, it would split a
+// row's sum differently.
 constexpr uint64_t LEAST_ROWS = OUR_DEVICE == c10::kCUDA ? 512 : 16;
 constexpr uint64_t LEAST_SUMMED_ROWS = OUR_DEVICE == c10::kCUDA ? 1024 : 16;
-// A whole sum is cut into parts of under 2 GiB, and those too must have that many rows.
+// PyTorch cuts a whole sum into parts of under 2 GiB. Each part must have `LEAST_SUMMED_ROWS` rows
+// too, which limits their width.
 constexpr int64_t WIDEST_SUM = 1 << 18;
 
 enum class Form {
@@ -72,7 +75,7 @@ inline bool is_deferred(const at::Tensor& tensor) {
     return storage != nullptr && number(data_of(*storage).get()) >= NOWHERE;
 }
 
-// One call of such an operator, as it is offered to the runtime.
+// One call of a row-wise operator, as it is offered to the runtime.
 class RowWiseCall {
     using Cut = RowCall::Cut;
 
@@ -81,21 +84,21 @@ public:
                 c10::DispatchKeySet keys, const c10::IValue* arguments)
         : op_(op), schema_(schema), form_(form), keys_(keys), given_(arguments) {}
 
-    // Its results, unless it has to run whole.
+    // The call's results, or nothing if it has to run whole.
     std::optional<torch::jit::Stack> run() {
         if (!find_shape() || shape_.size() < 2 || !is_wanted()) return {};
         at::Tensor model;
         try {
             model = describe();
         } catch (const c10::Error&) {
-            // The whole call raises it too.
+            // The call then runs whole, which raises the same error.
         }
         if (!model.defined()) return {};
         wise_.inputs = inputs_.data(), wise_.input_count = inputs_.size();
         wise_.row_size = model.itemsize() * (model.dim() == 2 ? model.size(1) : 1);
         wise_.call = call_.release();
         void* made = nullptr;
-        // After a failure the whole call raises the error, as stock words it.
+        // After a failure the call runs whole, which raises the error with stock's message.
         runtime->run_row_wise(&wise_, &made);
         if (made == nullptr) return {};
         const auto storage = StrongStorage::reclaim(&as_storage(made));
@@ -120,7 +123,7 @@ private:
                !tensor(place).unsafeGetTensorImpl()->is_wrapped_number();
     }
 
-    // That of the widest tensor, whose last dimension is the row.
+    // Sets `shape_` to the shape of the widest tensor, whose last dimension is the row.
     bool find_shape() {
         constexpr auto ours =
             OUR_DEVICE == c10::kCUDA ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
@@ -221,7 +224,8 @@ private:
                        (!has_two || add_like(1, shape_.back()));
             }
             case Form::Sum:
-                // It reads its rows where they lie, and their alignment decides its order.
+                // A sum reads its rows in place, and their alignment decides the
+                // order of additions.
                 return on_rows(1) && tensor(0).is_contiguous() && add(0, Cut::Matrix);
             case Form::LogSumExp:
             case Form::Extreme:
@@ -230,8 +234,8 @@ private:
                 return on_rows(1) && add(0, Cut::Matrix) && tensor(2).size(-1) > 0 &&
                        add_like(2, tensor(2).size(-1));
             case Form::Scatter:
-                // Several additions to a row could come in any order. A forward has checked the
-                // indices.
+                // Several additions to a row could come in any order, so only one is allowed. This
+                // is only for backward, where the forward has checked the indices.
                 return is_in_backward() && on_rows(1) && add(0, Cut::Matrix) && add_like(2, 1) &&
                        add_like(3, 1);
             case Form::Loss:
@@ -256,7 +260,7 @@ private:
                 names[place].name() == "rounding_mode" && !given_[place].isNone();
             if (OUR_DEVICE == c10::kCPU && (is_scaled || is_rounded)) return false;
             if (!is_input(place)) continue;
-            // A tensor with no dimension counts for less in choosing the result's type.
+            // A 0-dimensional tensor stays whole, since it has lower priority in type promotion.
             const Cut cut = tensor(place).dim() == 0 ? Cut::Whole : Cut::Matrix;
             const bool overlaps = wise_.kind == RowKind::InPlace &&
                                   tensor(place).is_alias_of(tensor(0)) &&
@@ -266,14 +270,15 @@ private:
         return wise_.kind != RowKind::InPlace || tensor(0).sizes().equals(shape_);
     }
 
-    // Even a dimension of one element has a say in the strides of a pointwise result.
+    // Whether the strides never increase, ignoring zeros. Even a dimension of size 1 affects the
+    // strides of a pointwise result.
     static bool is_in_order(const at::Tensor& tensor) {
         c10::DimVector strides(tensor.strides());
         const auto end = std::remove(strides.begin(), strides.end(), 0);
         return !tensor.is_complex() && std::is_sorted(strides.begin(), end, std::greater());
     }
 
-    // Whether the result has its one input's very strides.
+    // Whether the result has exactly the strides of its only input.
     bool keeps_strides() const {
         const std::string& name = op_.schema().name();
         if (name != "aten::clone" && name != "aten::_to_copy") return false;
@@ -320,7 +325,7 @@ private:
                                     tensor(place).dtype() == tensor(0).dtype());
     }
 
-    // For `new_zeros`, whose options are a dtype, a layout, a device and pinning.
+    // Whether the options of `new_zeros` (dtype, layout, device, pinning) match its tensor's.
     bool is_like_its_tensor() const {
         const at::Tensor& it = tensor(0);
         return given_[2].toOptional<c10::ScalarType>().value_or(it.scalar_type()) ==
@@ -359,9 +364,8 @@ private:
         return true;
     }
 
-    // The loss of the whole, from its value in each row. The same kernel adds them in the same
-    // order when it finds them in a narrow matrix, which has a column for each class weight that
-    // occurs.
+    // Reduces the per-row losses to the whole loss. It gives them to `nll_loss_forward` as a narrow
+    // matrix, with a column for each distinct class weight, so they are added in stock's order.
     torch::jit::Stack loss_from(const at::Tensor& unweighted) const {
         constexpr int64_t IGNORED = -1;
         const at::Tensor is_ignored = tensor(1) == given_[4].toInt();
@@ -384,7 +388,7 @@ private:
     const c10::IValue* const given_;
     c10::DimVector shape_;
     RowWise wise_{};
-    // As the tiles get them.
+    // The arguments as the tiles get them.
     torch::jit::Stack arguments_;
     std::vector<RowCall::Input> cuts_;
     std::vector<RowInput> inputs_;

@@ -7,7 +7,7 @@
 
 namespace halomem {
 
-// Shorter runs would take a copy for every few rows.
+// The fewest rows in a run of evenly spaced rows. Shorter runs would need a copy every few rows.
 constexpr uint64_t SHORTEST_RUN = 16;
 
 // Has this thread's calls go straight to the back end, whatever the script has switched on.
@@ -56,7 +56,8 @@ inline std::optional<Rows> rows_of(const Geometry& tensor, c10::IntArrayRef lead
 // A recorded call that treats each row by itself, with a matrix for each of its tensors.
 class RowCall {
 public:
-    // How one of its tensors is given: as it was, a tile of it, or any tensor of a tile's shape.
+    // How a tensor is passed: unchanged (`Whole`), as a tile (`Vector`, `Matrix`), or as any tensor
+    // of a tile's shape (`Shape`).
     enum class Cut { Whole, Vector, Matrix, Shape };
     struct Input {
         Cut cut;
@@ -66,7 +67,8 @@ public:
     RowCall(std::unique_ptr<Call> call, std::vector<Input> inputs, c10::Device device)
         : call_(std::move(call)), inputs_(std::move(inputs)), device_(device) {}
 
-    // Its first result. With no `places` it runs on new tensors, which shows that result's type.
+    // Runs the call and returns its first result. With no `places` it runs on new, empty tensors,
+    // which shows the result's type.
     at::Tensor run(const Place* places, int64_t rows) const {
         const Directly directly;
         c10::SmallVector<at::Tensor, 4> tensors;

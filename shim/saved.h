@@ -1,7 +1,7 @@
 // What autograd keeps for a saved tensor while our hooks are the innermost.
 //
-// A tensor that can't move gets no hooks at all. A step saves thousands of the others, and a call
-// through Python for each is slow, so most are kept here.
+// A tensor that can't move gets no hooks at all. A step saves thousands that can, and a call
+// through Python for each is slow, so most of them are handled here in C++.
 #pragma once
 
 #include <ATen/SavedTensorHooks.h>
@@ -27,7 +27,7 @@ using torch::autograd::SavedVariableHooks;
 using PythonHooks = std::pair<c10::SafePyObject, c10::SafePyObject>;
 
 inline const PythonHooks* our_hooks;
-// What the engine would have answered: the innermost hooks in Python.
+// The engine's original `get_default_saved_variable_hooks`, which gives the innermost Python hooks.
 inline std::unique_ptr<SavedVariableHooks> (*innermost_hooks)(Engine*);
 
 inline bool are_ours_innermost() {
@@ -58,7 +58,7 @@ inline Keeping how_to_keep(const at::TensorBase& tensor, uint64_t& context) {
     return runtime->how_to_keep(object, storage_of(&impl), &context);
 }
 
-// A tensor's node, unless another thread has made that, and how many references it has.
+// A tensor's autograd node and that node's reference count. Empty if another thread made the node.
 using NodeUse = std::pair<const void*, size_t>;
 
 inline NodeUse node_use(const at::TensorBase& tensor) {
@@ -69,7 +69,7 @@ inline NodeUse node_use(const at::TensorBase& tensor) {
     return {meta->grad_fn_.get(), meta->grad_fn_.use_count()};
 }
 
-// That of the tensor which is being saved, as it was when autograd began on it.
+// The `NodeUse` of the tensor that is being saved, from just before autograd began to save it.
 inline thread_local NodeUse node_before_saving;
 // Whether the tensor that our hook in Python is given is a result of the node that saves it.
 inline thread_local bool is_packing_result = false;
@@ -80,7 +80,7 @@ inline bool is_result(const at::Tensor& tensor) {
     return node_before_saving != NodeUse() && node_use(tensor) == node_before_saving;
 }
 
-// Hooks switch autograd's own check off.
+// Repeats autograd's check for in-place changes, which it skips for a tensor that has hooks.
 inline void check_version(const at::Tensor& kept, uint32_t expected) {
     const uint32_t version = kept.unsafeGetTensorImpl()->version_counter().current_version();
     if (version == expected) return;
@@ -131,8 +131,8 @@ public:
         return tensor;
     }
 
-    // A script asks this to give one saved tensor its own hooks. Compiled autograd asks before any
-    // node has run, and would trace ours.
+    // A script calls this to give one saved tensor its own hooks. Compiled autograd calls it before
+    // any node has run, and gets nothing, since it would trace our hooks.
     std::optional<PythonHooks> retrieve_unpack_hook_data() const override {
         if (is_in_backward() && !torch::autograd::get_current_node()) return std::nullopt;
         auto& self = const_cast<Saved&>(*this);
@@ -143,7 +143,8 @@ public:
         return python_->retrieve_unpack_hook_data();
     }
 
-    // Before a tensor gets other `.data`, or another shape. Without hooks, backward would see that.
+    // Call it before a tensor gets new `.data` or a new shape. Stock's backward would see that
+    // change, so the tensor itself is kept from now on, in place of its alias.
     static void follow(const at::Tensor& tensor) {
         c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
         runtime->before_new_data(python_object_of(*impl.pyobj_slot()).address);
@@ -181,7 +182,7 @@ private:
     struct Input {
         Weak tensor;
         at::Tensor followed;
-        // That of its storage.
+        // The deleter context of the tensor's storage.
         uint64_t context = 0;
         // Whether it was taken over from another saved tensor.
         bool is_inherited = false;
@@ -189,10 +190,11 @@ private:
         bool is_dead = false;
     };
     static inline auto& inputs = *new std::list<Input>;
-    // By the address of their tensor, which their weak references keep from being reused.
+    // The inputs whose tensors have died, by the tensor's address. Their weak references keep that
+    // address from being reused.
     static inline auto& dead = *new std::unordered_map<const void*, std::list<Input>>;
 
-    // It needs `barrier_mutex`.
+    // Visits the live inputs, and moves those that have died to `dead`. It needs `barrier_mutex`.
     template <class Visit>
     static void for_each_living(Visit visit) {
         for (auto next = inputs.begin(); next != inputs.end();) {
@@ -213,7 +215,7 @@ private:
         const void* const unpacked = Unpacked::input_behind(tensor);
         const std::lock_guard held(barrier_mutex);
         // With `create_graph`, backward saves what it has unpacked, or a view of that. In stock
-        // that is the input itself, or keeps it and its base alive.
+        // PyTorch that would be the input itself, or would keep the input and its base alive.
         if (is_in_backward()) {
             for_each_living([&](const Input& it) {
                 if (it.tensor._unsafe_get_target() == unpacked) all[0] = it.tensor;
@@ -237,7 +239,7 @@ private:
         return at::Tensor(impl.shallow_copy_and_detach(impl.version_counter(), false));
     }
 
-    // Hooks hide from autograd what has become of an input since.
+    // Checks for changes to an input since it was saved, which hooks hide from autograd.
     void check_unchanged(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> impl) const {
         if (!impl) return;
         const at::Tensor input(std::move(impl));
@@ -251,7 +253,7 @@ private:
                     "the forward, or make the tensor a Parameter.");
     }
 
-    // The input, and the same again if it is followed.
+    // A weak reference to the saved input, and a strong one if `follow` has been called on it.
     std::pair<Weak, at::Tensor> own_input() const {
         if (inputs_.empty()) return {Weak(at::Tensor().getIntrusivePtr()), {}};
         const std::lock_guard held(barrier_mutex);
@@ -273,7 +275,7 @@ private:
     }
 
     void let_go() {
-        // Its tensors die outside the lock.
+        // The inputs' tensors are destroyed with this list, outside the lock.
         std::list<Input> dying;
         if (!inputs_.empty()) {
             const std::lock_guard held(barrier_mutex);
@@ -287,15 +289,16 @@ private:
         kept_.reset();
     }
 
-    // An alias, which is a hold on the storage with this context. While that is parked it has no
-    // data.
+    // An alias of the saved tensor, which is a hold on the storage with `context_`. It has no data
+    // while that storage is parked.
     at::Tensor kept_;
     uint64_t context_ = 0;
-    // As the tensor was saved.
+    // The tensor's state when it was saved.
     uint32_t version_ = 0;
     const void* node_ = nullptr;
     bool requires_grad_ = false;
-    // The tensor, unless it is a result, and then the others that stock autograd would keep alive.
+    // The saved tensor and then the others that stock autograd would keep alive through it. Empty
+    // for a node's own result.
     c10::SmallVector<std::list<Input>::iterator, 2> inputs_;
     std::unique_ptr<SavedVariableHooks> python_;
 };
@@ -340,7 +343,8 @@ inline void visit_saved(void (*visit)(void*, void*), void* visitor) noexcept {
     Saved::visit_inputs(visit, visitor);
 }
 
-// Autograd does not say which tensor it wants hooks for, but has just asked whether that is a leaf.
+// Autograd does not say which tensor it wants hooks for, but it calls `is_leaf` on that tensor just
+// before. So `is_leaf` sets this.
 inline thread_local bool needs_no_hooks = false;
 inline bool (*stock_is_leaf)(const at::impl::VariableHooksInterface*, const at::TensorBase&);
 

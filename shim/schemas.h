@@ -34,18 +34,19 @@ constexpr std::string_view ATTENTIONS =
     " _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
     "_scaled_dot_product_efficient_attention ";
 constexpr std::string_view PLANNED_ATTENTION = "_scaled_dot_product_cudnn_attention";
-// Those on lists that treat each place in their lists by itself, as do their forms in place.
+// The `_foreach_` operators that treat each position in their lists independently, as do their
+// in-place forms.
 constexpr std::string_view FOR_EACH =
     " add sub mul div addcmul addcdiv lerp pow sqrt rsqrt reciprocal neg abs sign exp log maximum "
     "minimum clamp_min clamp_max copy zero norm ";
 constexpr std::string_view FUSED =
     " _fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_ "
     "_amp_foreach_non_finite_check_and_unscale_ ";
-// Those of them that write nothing but their weights, gradients and state.
+// The fused operators that write nothing but their weights, gradients and state.
 constexpr std::string_view POSTPONABLE = " _fused_adam_ _fused_adamw_ _fused_sgd_ ";
 // Arguments that PyTorch's own operators write without saying so, while they train.
 constexpr std::string_view STATISTICS = " running_mean running_var ";
-// Likewise at any time.
+// Arguments that they write without saying so, whether training or not.
 constexpr std::string_view WORKSPACES = " reserve reserveSpace workspace dropout_state ";
 
 inline bool takes_tensors(const c10::FunctionSchema& schema) {
@@ -55,7 +56,8 @@ inline bool takes_tensors(const c10::FunctionSchema& schema) {
     return std::any_of(schema.arguments().begin(), schema.arguments().end(), has_tensors);
 }
 
-// Those from `Product` on multiply matrices. For a planned attention, cuDNN builds a plan first.
+// The shapes from `Product` on multiply matrices. For `PlannedAttention`, cuDNN first
+// builds a plan.
 enum class Shape { Other, Cast, BatchNorm, Product, Convolution, Attention, PlannedAttention };
 
 struct Schema {
@@ -70,7 +72,7 @@ struct Schema {
     bool is_seeded;
     // Whether it gives its first argument another shape or storage.
     bool reshapes;
-    // Whether it is a product that overwrites its last argument, as a compiled graph's do.
+    // Whether it is a matrix product that overwrites its last argument, as in a compiled graph.
     bool fills_last;
     bool may_run_in_pieces = false;
     bool may_be_postponed = false;
@@ -142,8 +144,8 @@ struct Schema {
             shape != Shape::Other || op.hasTag(at::Tag::pointwise) || is_among(REPEATABLE, name);
     }
 
-    // Whether an argument is a norm's running statistic that this call updates. Its results then
-    // come from the batch alone.
+    // Whether an argument is a norm's running statistic that this call updates. The call's results
+    // then depend only on the batch, and not on that argument.
     bool updates(const c10::IValue* arguments, size_t index) const {
         return are_statistics[index] && (training < 0 || arguments[training].toBool());
     }
@@ -183,7 +185,7 @@ inline c10::StorageImpl* our_storage(const at::Tensor& tensor) {
     return is_ours && storage->_mutable_data_ptr_no_checks().get() != nullptr ? storage : nullptr;
 }
 
-// Whether it has each byte of its storage, once.
+// Whether the tensor covers each byte of its storage exactly once.
 inline bool is_whole(const at::Tensor& tensor) {
     const c10::StorageImpl* storage = our_storage(tensor);
     return storage != nullptr && tensor.nbytes() == storage->nbytes() &&

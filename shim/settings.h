@@ -53,7 +53,7 @@ private:
             visit(at::get_num_threads(), at::set_num_threads);
             visit(it.userEnabledMkldnn(), [&](bool value) { it.setUserEnabledMkldnn(value); });
         }
-        // The host rounds the numbers among a GPU kernel's arguments too.
+        // This matters on a GPU too, since the host rounds a kernel's scalar arguments.
         visit(_MM_GET_FLUSH_ZERO_MODE() != 0, [&](bool value) { it.setFlushDenormal(value); });
         for_each_setting(visit);
         if (shape_ >= Shape::Product) for_each_product_setting(visit);

@@ -103,7 +103,8 @@ inline Status copy_storage(void* raw, void** copy) noexcept {
 }
 
 inline StorageUsers storage_users(void* storage, uint64_t context, uint32_t most) noexcept {
-    // Most are plainly in use, and are asked again and again. A Python object may count as one.
+    // A quick answer first, since most storages are plainly in use and are polled often. The Python
+    // object may account for one reference.
     auto weak = c10::weak_intrusive_ptr<c10::StorageImpl>::reclaim(&as_storage(storage));
     const auto keep = c10::make_scope_exit([&] { static_cast<void>(weak.release()); });
     if (weak.use_count() > uint64_t(most) + 1) return {most + 1, true, nullptr};
@@ -112,11 +113,12 @@ inline StorageUsers storage_users(void* storage, uint64_t context, uint32_t most
     // A user can turn a strong reference into a weak one and back, so one look could miss both.
     const uint32_t strong_before = weak.use_count();
     std::atomic_thread_fence(std::memory_order_acquire);
-    // One is ours, and all the strong references together hold another.
+    // One weak reference is ours, and all the strong references together hold another.
     const bool has_weak = weak.weak_use_count() > 2;
     std::atomic_thread_fence(std::memory_order_acquire);
     const uint32_t strong = std::max(strong_before, weak.use_count());
-    // An object that was made meanwhile would otherwise pass for a tensor, or the reverse.
+    // Look again: a Python object made or freed meanwhile would be miscounted as a tensor, or a
+    // tensor as the object.
     const PythonObject again = python_object_of(*as_storage(storage).pyobj_slot());
     const bool has_changed = again.address != python.address || again.is_held != python.is_held;
     return {strong - std::min<uint32_t>(strong, python.counts_as_user),

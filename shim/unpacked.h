@@ -1,7 +1,7 @@
-// Knowing a saved input again when a backward with `create_graph` saves it once more.
+// Recognizing a saved input when a backward with `create_graph` saves it again.
 //
-// In stock that backward gets the input itself. Under hooks it gets a new tensor, on the same
-// elements and with the same node.
+// In stock PyTorch that backward gets the input itself. With hooks it gets a new tensor, on the
+// same elements and with the same node.
 #pragma once
 
 #include <ATen/core/Tensor.h>

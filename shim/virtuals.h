@@ -9,24 +9,24 @@
 
 namespace halomem {
 
-// Which entry of its class's table a virtual function has.
+// The index of a virtual function in its class's vtable.
 template <class Member>
 size_t entry_of(Member member) {
-    // A pointer to one begins with one more than its offset in the table.
+    // A pointer to a virtual member function begins with its offset in the vtable, plus one.
     uintptr_t offset = 0;
     std::memcpy(&offset, &member, sizeof(offset));
     TORCH_CHECK(offset % 2 == 1, "a function that halomem replaces is not virtual in this PyTorch");
     return offset / sizeof(void*);
 }
 
-// The type's identity comes before the functions.
+// A vtable has two entries before its functions: the offset to the top, and the type information.
 constexpr size_t BEFORE_FUNCTIONS = 2;
 
-// Gives the object a table of its own. `original` gets the function that was there. Both it and
-// `replacement` take the object and then the function's own arguments.
+// Gives the object its own copy of the vtable, with one function replaced. `original` gets the old
+// function. Both take the object and then the function's own arguments.
 template <class Object, class Member, class Function>
 void replace_virtual(Object& object, Member member, Function* replacement, Function*& original) {
-    // The compiler lays the table out from PyTorch's header, and this function follows its last.
+    // The index of a virtual function that a subclass adds gives the length of the vtable.
     struct Longer : Object {
         virtual void next() = 0;
     };
@@ -40,8 +40,8 @@ void replace_virtual(Object& object, Member member, Function* replacement, Funct
     in_use = table;
 }
 
-// Likewise for every object of the class with this table. Its page stays writable, since it may
-// have been so before.
+// As `replace_virtual`, for every object of the class with this vtable. Its page is left writable,
+// since it may have been so before.
 template <class Member, class Function>
 void replace_for_class(void** table, Member member, Function* replacement, Function*& original) {
     constexpr uintptr_t PAGE = 4096;
