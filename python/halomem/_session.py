@@ -120,7 +120,7 @@ def disable() -> None:
         return
     from halomem import _torch
 
-    _native.settle_all()
+    _native.materialize_all()
     _native.lift_budget()
     _torch.detach()
     _session.is_on = False

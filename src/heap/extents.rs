@@ -41,8 +41,8 @@ pub(crate) struct Extent {
     /// Whether some of its pages may be on another level.
     pub is_mixed: bool,
     /// The extent should not move again before this round.
-    pub rests_until: u64,
-    pub last_rest: u64,
+    pub cools_until: u64,
+    pub last_cooldown: u64,
 }
 
 #[derive(Default)]
@@ -173,8 +173,8 @@ impl Extents {
             score: Score::default(),
             is_moving: false,
             is_mixed: false,
-            rests_until: 0,
-            last_rest: 0,
+            cools_until: 0,
+            last_cooldown: 0,
         };
         self.table.insert(span.start, extent);
         let block = Block::new(span.prefix(size), Source::Extent);

@@ -52,7 +52,7 @@ impl View<'_> {
                     size: extent.span.len,
                     level: extent.level,
                     score: extent.score,
-                    is_settled: !extent.is_moving && extent.rests_until <= levels.round,
+                    is_settled: !extent.is_moving && extent.cools_until <= levels.round,
                 })
             })
         })

@@ -80,7 +80,7 @@ impl State {
             return Ok(());
         }
         self.observers.note(Action::Park, Some(id), None);
-        if pin == Some(Tier::Slow) && self.residency.copies() && self.postponed.is_none() {
+        if pin == Some(Tier::Slow) && self.residency.copies() && self.unreported.is_none() {
             self.afterwards(|state| state.evict(id, &mut At::on(home)).map(drop));
         }
         self.afterwards(|state| state.announce(Event::Parked, id, home));

@@ -124,7 +124,7 @@ struct State {
     observers: Observers,
     lending: Option<lending::Lending>,
     /// A failure that no call has reported yet.
-    postponed: Option<Box<Error>>,
+    unreported: Option<Box<Error>>,
 }
 
 /// What a policy plans for: a forward and its backward or, once objects are bound, a step.
@@ -237,7 +237,7 @@ impl Runtime {
             graphs: Graphs::default(),
             observers,
             lending: None,
-            postponed: None,
+            unreported: None,
             residency: if levels.is_some() { &InPlace } else { &Copying },
             levels,
         };

@@ -14,20 +14,20 @@ const SPARED_PER_BUDGET: u64 = 128;
 pub(crate) struct Pressure {
     pub moved: Bytes,
     pub spilled: Bytes,
-    pub dropped: Bytes,
+    pub recomputed: Bytes,
     pub passes: u64,
 }
 
 impl Pressure {
     pub fn work(&self) -> Bytes {
-        self.moved + self.spilled + self.dropped
+        self.moved + self.spilled + self.recomputed
     }
 }
 
 impl State {
     fn pressure(&self) -> Pressure {
-        let Counts { spilled, recomputed: dropped, passes, .. } = self.counts;
-        Pressure { moved: self.engine.bytes_moved(), spilled, dropped, passes }
+        let Counts { spilled, recomputed, passes, .. } = self.counts;
+        Pressure { moved: self.engine.bytes_moved(), spilled, recomputed, passes }
     }
 }
 

@@ -12,7 +12,7 @@ pub trait Owner {
     /// Points all later work at `addr`.
     fn rebind(&mut self, id: ObjectId, addr: Addr);
 
-    /// Whether [`was_written`](Self::was_written) may miss a write to the object. If so, a checksum
+    /// Whether [`was_written`](Self::was_written) may miss a write to the object. If so, a fingerprint
     /// is compared before a copy is trusted. Once true for an object, it has to stay true.
     fn hides_writes(&mut self, _id: ObjectId) -> bool {
         true

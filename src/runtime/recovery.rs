@@ -10,7 +10,7 @@ impl State {
     /// Runs a call that may fail, unless an earlier failure has yet to be reported.
     #[inline]
     pub(super) fn attempt<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let outcome = match self.postponed.take() {
+        let outcome = match self.unreported.take() {
             None => call(self),
             Some(error) => Err(*error),
         };
@@ -25,7 +25,7 @@ impl State {
     #[inline]
     pub(super) fn afterwards(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) {
         if let Err(error) = work(self) {
-            self.postponed.get_or_insert(Box::new(error));
+            self.unreported.get_or_insert(Box::new(error));
             self.recover();
         }
         self.resume_timing();
@@ -38,6 +38,6 @@ impl State {
             return;
         }
         let outcome = self.quiesce().and(self.residency.recover(self));
-        self.postponed = self.postponed.take().or(outcome.err().map(Box::new));
+        self.unreported = self.unreported.take().or(outcome.err().map(Box::new));
     }
 }

@@ -1,7 +1,7 @@
 //! Large results of row-wise operators that get no memory until something needs them whole.
 //!
 //! A *deferred* storage has its barrier armed, and an address at which nothing is mapped. A row-wise operator
-//! on it is deferred too or, if its result is small, runs in tiles. Any other use *settles* it:
+//! on it is deferred too or, if its result is small, runs in tiles. Any other use *materializes* it:
 //! computes it whole.
 
 use std::sync::Arc;
@@ -35,9 +35,9 @@ const COPIED: u64 = 16;
 struct Deferred {
     storage: Claimed,
     device: &'static Device,
-    /// What computes it, or `None` once it is settled. Another thread may still pass its old context.
+    /// What computes it, or `None` once it is materialized. Another thread may still pass its old context.
     node: Option<Arc<Node>>,
-    /// The partial result of a failed attempt to settle it. It is kept since it may have overwritten a leaf.
+    /// The partial result of a failed attempt to materialize it. It is kept since it may have overwritten a leaf.
     output: Option<Output>,
     width: u64,
     least_rows: u64,
@@ -74,11 +74,11 @@ pub(crate) fn begin(
     if operands.iter().all(|it| id_of(it.context).is_none()) {
         return operators::begin(id, manner, operands, may_record);
     }
-    let settled = |it: &Operand| Ok(Operand { context: settle(it.context)?, ..*it });
+    let materialized = |it: &Operand| Ok(Operand { context: materialize(it.context)?, ..*it });
     operators::begin(
         id,
         manner,
-        &operands.iter().map(settled).collect::<Result<Vec<_>>>()?,
+        &operands.iter().map(materialized).collect::<Result<Vec<_>>>()?,
         may_record,
     )
 }
@@ -88,7 +88,7 @@ pub(crate) fn context_at(address: u64) -> Option<u64> {
     address.checked_sub(NOWHERE).map(|offset| claims::context(DEFERRED, ObjectId(offset >> 9)))
 }
 
-/// The contexts of all deferred storages that are not settled yet.
+/// The contexts of all deferred storages that are not materialized yet.
 pub(crate) fn contexts() -> Vec<u64> {
     with_all(|all| {
         let waiting = all.storages.iter().filter(|(_, it)| it.node.is_some());
@@ -205,7 +205,7 @@ fn overwrite(storage: Storage, node: Node) -> Option<Retained> {
 
 /// Gives a storage its content: computes a deferred one whole, or runs a postponed update. Returns the
 /// context that it has from then on.
-pub(crate) fn settle(context: u64) -> Result<u64> {
+pub(crate) fn materialize(context: u64) -> Result<u64> {
     postponed::run_before(context)?;
     id_of(context).map_or(Ok(context), |id| process::under_gil(|| compute_whole(id)))
 }
@@ -222,7 +222,7 @@ fn compute_whole(id: ObjectId) -> Result<u64> {
     let Some((node, output)) = with_all(|all| all.storages.get_mut(&id).and_then(take)) else {
         return Ok(storage.storage().view().context);
     };
-    device.storages.lock().widths.note_settled(width, node.has_softmax);
+    device.storages.lock().widths.note_materialized(width, node.has_softmax);
     let chain = Chain::of(&node);
     let spare = || chain.spare_leaf(&node).filter(|_| Arc::strong_count(&node) == 2);
     let reused = || Some(Output { storage: device.give_up_leaf(spare()?)?, rows: 0 });
@@ -257,7 +257,7 @@ impl Device {
             if let Some(node) = node_of(context).filter(|node| at.are_rows_of(node.row_size)) {
                 return Ok(Some((Source::Node(node), at)));
             }
-            let mut leaf = claims::decode(settle(context)?).and_then(|(_, id)| self.leaf(id));
+            let mut leaf = claims::decode(materialize(context)?).and_then(|(_, id)| self.leaf(id));
             if leaf.is_none() && storage.view().size <= elements / COPIED {
                 leaf = Some(Arc::new(Leaf(Mutex::new(operators::copy(storage)?))));
             }
@@ -272,7 +272,7 @@ impl Device {
         let result =
             Retained::new(self.index, Bytes(node.rows * node.row_size), Content::Deferred)?;
         self.runtime.count_deferred(Bytes(node.rows * node.row_size));
-        let _settled: Vec<_> = with_all(|all| {
+        let _materialized: Vec<_> = with_all(|all| {
             all.latest += 1;
             let id = ObjectId(all.latest);
             let storage = result.storage().claim(claims::context(DEFERRED, id));

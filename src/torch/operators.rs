@@ -341,7 +341,7 @@ impl Running {
         let mut large = SmallVec::<[(ObjectId, bool); 8]>::new();
         for &(_, id, access) in wanted {
             let Some(claim) = storages.claims.get_mut(&id) else { continue };
-            // The checksum catches a write only in a use that is reported to the runtime. In any other use,
+            // The fingerprint catches a write only in a use that is reported to the runtime. In any other use,
             // assume a write.
             let is_unheard = || self.is_in_reader || !binding::is_of_the_job();
             let access =

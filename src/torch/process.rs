@@ -70,7 +70,7 @@ pub(crate) struct Device {
     pub is_capturing: AtomicBool,
     pub occupancy: Arc<Occupancy>,
     pub min_object: Bytes,
-    pub questions: Arc<Mutex<Vec<RankingRequest>>>,
+    pub ranking_requests: Arc<Mutex<Vec<RankingRequest>>>,
 }
 
 impl Device {
@@ -145,8 +145,8 @@ pub(crate) fn device(index: usize) -> Result<&'static Device> {
     if let Some(device) = slot.get() {
         return Ok(device);
     }
-    let (questions, mut registry) = (Arc::default(), Registry::default());
-    let ranking = Ranking::Delegated(Arc::clone(&questions));
+    let (ranking_requests, mut registry) = (Arc::default(), Registry::default());
+    let ranking = Ranking::Delegated(Arc::clone(&ranking_requests));
     registry.add(PYTHON_POLICY, move |params| Halo::new(params, ranking.clone()));
     let (mut config, wishes) = (with_own_share(config.clone()), WISHES.lock());
     config.share_of_card = Size::Percent(wishes.fractions[index] * 100.0);
@@ -188,7 +188,7 @@ pub(crate) fn device(index: usize) -> Result<&'static Device> {
         is_capturing,
         occupancy,
         min_object,
-        questions,
+        ranking_requests,
     });
     if let Some(&listener) = ON_NOTICE.get() {
         device.runtime.listen(listener);

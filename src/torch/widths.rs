@@ -26,7 +26,7 @@ impl Widths {
         self.note(width, Outcome::Loss);
     }
 
-    pub fn note_settled(&mut self, width: u64, has_softmax: bool) {
+    pub fn note_materialized(&mut self, width: u64, has_softmax: bool) {
         self.note(width, if has_softmax { Outcome::Softmax } else { Outcome::Plain });
     }
 
@@ -69,12 +69,12 @@ mod tests {
                 .map(|(kind, phase)| widths.may_start(7, kind, phase))
         };
         assert_eq!(answers(&widths), [true, true, false]);
-        widths.note_settled(7, false);
+        widths.note_materialized(7, false);
         assert_eq!(answers(&widths), [false, true, false]);
-        widths.note_settled(7, true);
+        widths.note_materialized(7, true);
         assert_eq!(answers(&widths), [false; 3]);
         widths.note_loss(7);
-        (0..2 * MOST_WIDTHS as u64).for_each(|width| widths.note_settled(width, true));
+        (0..2 * MOST_WIDTHS as u64).for_each(|width| widths.note_materialized(width, true));
         assert_eq!(answers(&widths), [true; 3]);
     }
 }

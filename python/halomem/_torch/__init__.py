@@ -65,7 +65,7 @@ def install(backend: str, end_step: Callable[[], None]) -> None:
     _native.on_first_period(labels.label_all_models)
     attach(backend, end_step)
     if backend == "cpu":
-        os.register_at_fork(before=_native.settle_all)
+        os.register_at_fork(before=_native.materialize_all)
     atexit.register(rules.warn_of_unused)
 
 

@@ -87,13 +87,13 @@ def sharer(share: _Function) -> _Function:
     return sharing
 
 
-def settler(function: _Function) -> _Function:
+def materializer(function: _Function) -> _Function:
     """For one after which a deferred or stale tensor could be read unseen, or not be computed."""
 
     @functools.wraps(function)
     @passed_through
-    def settling(*args: Any, **kwargs: Any) -> Any:
-        _native.settle_all()
+    def materializing(*args: Any, **kwargs: Any) -> Any:
+        _native.materialize_all()
         return function(*args, **kwargs)
 
-    return settling
+    return materializing

@@ -65,7 +65,7 @@ _TABLE: dict[_Wrap, str] = {
     borrowers.reader_for_loading: "torch.storage TypedStorage._data_ptr",
     borrowers.reader_for_8_bits: "transformers.trainer Trainer.create_optimizer",
     borrowers.sharer: "torch.storage UntypedStorage._share_cuda_",
-    borrowers.settler: """
+    borrowers.materializer: """
         torch.cuda.graphs CUDAGraph.capture_begin
         importlib.machinery ExtensionFileLoader.create_module
         ctypes CDLL.__init__

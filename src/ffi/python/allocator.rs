@@ -185,7 +185,7 @@ extern "C" fn piece_size(device: u32, new_bytes: u64) -> u64 {
 }
 
 extern "C" fn expose(context: u64) -> Status {
-    status(|| operators::expose(deferred::settle(context)?))
+    status(|| operators::expose(deferred::materialize(context)?))
 }
 
 extern "C" fn find_taker(caller: u64, takes_storage: bool) -> Taker {
@@ -194,7 +194,7 @@ extern "C" fn find_taker(caller: u64, takes_storage: bool) -> Taker {
 }
 
 extern "C" fn give_address(context: u64, taker: Taker) -> Status {
-    status(|| operators::give_address(deferred::settle(context)?, taker))
+    status(|| operators::give_address(deferred::materialize(context)?, taker))
 }
 
 extern "C" fn before_new_data(python_object: *mut c_void) {
@@ -209,7 +209,7 @@ extern "C" fn before_new_data(python_object: *mut c_void) {
 extern "C" fn record_stream(address: u64, stream: JobStream, stream_device: u32) -> Status {
     status(|| {
         let object = match deferred::context_at(address) {
-            Some(context) => claims::decode(deferred::settle(context)?),
+            Some(context) => claims::decode(deferred::materialize(context)?),
             None => claims::object_at(Addr(address)),
         };
         let Some((device, id)) = object else { return Ok(()) };

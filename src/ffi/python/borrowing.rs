@@ -85,7 +85,7 @@ pub(super) fn call_kernel<'py>(
 pub(super) fn fix_in_fast(storage: &Bound<'_, PyAny>) -> PyResult<()> {
     let context = api().any_storage(storage).map_or(0, |it| it.view().context);
     let fix = |(device, id): (&'static Device, _)| device.fix(id, true);
-    Ok(guarded(|| claims::decode(deferred::settle(context)?).map_or(Ok(()), fix))?)
+    Ok(guarded(|| claims::decode(deferred::materialize(context)?).map_or(Ok(()), fix))?)
 }
 
 /// Calls a function that only reads the storages whose addresses it takes.

@@ -107,7 +107,7 @@ impl Wrapped {
         });
         let Some(context) = context.flatten() else { return original() };
         let outcome = guarded(|| {
-            let context = deferred::settle(context)?;
+            let context = deferred::materialize(context)?;
             if !self.only_reads && operators::is_in_operator() && !is_a_borrowers_operator() {
                 return operators::keep(context).map(|()| original());
             }

@@ -74,10 +74,12 @@ pub(super) fn pieces_postponed() -> u64 {
 
 /// Gives every storage its memory and its content.
 #[pyfunction]
-pub(super) fn settle_all() -> Result<()> {
+pub(super) fn materialize_all() -> Result<()> {
     if process::is_forked() {
         return Ok(());
     }
     run_postponed()?;
-    guarded(|| deferred::contexts().into_iter().try_for_each(|it| deferred::settle(it).map(drop)))
+    guarded(|| {
+        deferred::contexts().into_iter().try_for_each(|it| deferred::materialize(it).map(drop))
+    })
 }

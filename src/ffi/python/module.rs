@@ -66,7 +66,7 @@ mod _native {
         borrowing::{call_kernel, call_reader, fix_in_fast},
         builtins::{unwrap_builtins, wrap_builtin},
         compiled::{call_allocator, call_graph},
-        deferring::{pieces_postponed, run_postponed, set_postponing, settle_all},
+        deferring::{materialize_all, pieces_postponed, run_postponed, set_postponing},
         labels::{can_move, describe, is_binding, is_tracing, label, on_first_period},
         launches::{
             call_repeatable, is_recording, pointers_written_by, storage_size, wants_launches,
@@ -166,22 +166,22 @@ mod _native {
     #[pyfunction]
     fn consult(device: usize, policy: &Bound<'_, PyAny>) -> PyResult<()> {
         let device = process::device(device)?;
-        let questions = std::mem::take(&mut *device.questions.lock());
-        for question in questions {
-            let gaps = pythonize::pythonize(policy.py(), &question.candidates)?;
-            for (index, candidate) in question.candidates.iter().enumerate() {
+        let ranking_requests = std::mem::take(&mut *device.ranking_requests.lock());
+        for request in ranking_requests {
+            let gaps = pythonize::pythonize(policy.py(), &request.candidates)?;
+            for (index, candidate) in request.candidates.iter().enumerate() {
                 let site = candidate.site.map(|site| device.runtime.site_name(site));
                 gaps.get_item(index)?.set_item("site", site.unwrap_or_default())?;
             }
             let scores = policy.call1((gaps,))?.try_iter()?.map(|score| score?.extract());
             let (scores, count): (Vec<f64>, _) =
-                (scores.collect::<PyResult<_>>()?, question.candidates.len());
+                (scores.collect::<PyResult<_>>()?, request.candidates.len());
             if scores.len() != count || scores.iter().any(|score| score.is_nan()) {
                 let problem =
                     format!("the policy must return one number for each of its {count} gaps");
                 return Err(PyValueError::new_err(problem));
             }
-            _ = question.scores.set(scores);
+            _ = request.scores.set(scores);
         }
         Ok(())
     }

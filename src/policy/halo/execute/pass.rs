@@ -102,7 +102,7 @@ impl RunningPass {
         let written: FxHashSet<usize> = record.writes.iter().map(|write| write.1).collect();
         for (slot, object) in idle {
             let is_planned = plan.write_backs.contains(&self.gap(slot));
-            let may_wait = || match plan.course.slots[slot].habit {
+            let may_wait = || match plan.record.slots[slot].habit {
                 Habit::Read => !written.contains(&slot),
                 habit => habit == Habit::Updated,
             };
@@ -145,7 +145,7 @@ impl RunningPass {
             return needed;
         }
         // A gap that the plan does not list is either the object's last, or too short to have been recorded.
-        let is_last = plan.course.slots.get(slot).is_none_or(|known| gap.1 >= known.accesses);
+        let is_last = plan.record.slots.get(slot).is_none_or(|known| gap.1 >= known.accesses);
         plan.next_uses.get(&gap).copied().unwrap_or(if is_last { usize::MAX } else { 0 })
     }
 

@@ -44,7 +44,7 @@ impl RunningPass {
         let leaving = written.iter().filter_map(|&id| view.object(id)).filter(|it| it.in_fast);
         let mut room = view.usable() + leaving.map(|object| object.size).sum();
         let (mut taken, mut seen, mut peak) = (view.used() + self.headroom, now, Bytes::ZERO);
-        let (demand, level) = (&course.plan.course.demand, course.demand_at(now));
+        let (demand, level) = (&course.plan.record.demand, course.demand_at(now));
         for (object, needed) in away {
             // Skip the last interval before the object's use, since a rebuild may need it back
             // by then anyway.

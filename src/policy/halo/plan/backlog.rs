@@ -26,7 +26,7 @@ pub(crate) fn pace(costs: &[Cost], link: f64) -> Vec<Bytes> {
 /// first half of the time until their room is needed. They can't all start at once: a new size often loads a
 /// kernel in the first layer, and loading waits for all queued work.
 pub(crate) fn even_pace(plan: &Plan) -> Vec<Bytes> {
-    let Plan { course: PassRecord { slots, demand, .. }, write_backs, ceiling, .. } = plan;
+    let Plan { record: PassRecord { slots, demand, .. }, write_backs, ceiling, .. } = plan;
     let is_due = |&(index, slot): &(usize, &Slot)| {
         slot.habit == Habit::Updated && write_backs.contains(&(index, 0))
     };
@@ -94,10 +94,10 @@ mod tests {
 
     #[test]
     fn without_times_they_are_spread_over_half_of_the_way_to_the_first_excess() {
-        let mut course = PassRecord::stack(&[10; 12]);
-        (0..3).for_each(|slot| course.slots[slot].habit = Habit::Updated);
+        let mut record = PassRecord::stack(&[10; 12]);
+        (0..3).for_each(|slot| record.slots[slot].habit = Habit::Updated);
         let write_backs = [(0, 0), (2, 0), (3, 0)].into_iter().collect();
-        let plan = Plan { course, write_backs, ceiling: 80, ..Plan::default() };
+        let plan = Plan { record, write_backs, ceiling: 80, ..Plan::default() };
         assert_eq!(even_pace(&plan), [5, 10, 15, 20].map(Bytes));
     }
 

@@ -84,7 +84,7 @@ impl Course {
         let Self { record, plan, .. } = self;
         let rebuilt = plan.room_to_rebuild(access, access + 2);
         let rise = record.demand[access] - record.demand_at[access] + rebuilt;
-        plan.course.demand[access].saturating_sub(rise)
+        plan.record.demand[access].saturating_sub(rise)
     }
 }
 

@@ -64,13 +64,13 @@ impl Room<'_> {
 /// Plans for a pass that starts with a demand of `base` and must stay within `limit`. `order` has
 /// the indices of the gaps, the first to leave first.
 pub(crate) fn plan(
-    course: PassRecord,
+    with_drops: PassRecord,
     order: &[usize],
     base: Bytes,
     limit: Bytes,
     ending: Ending,
 ) -> Plan {
-    let (record, ceiling) = (&course, (limit + course.base).0 as i64 - base.0 as i64);
+    let (record, ceiling) = (&with_drops, (limit + with_drops.base).0 as i64 - base.0 as i64);
     let choose = |spare: Bytes| {
         let offset = ceiling - spare.0 as i64;
         let left = record.demand.iter().map(|demand| offset - demand.0 as i64).collect();
@@ -100,7 +100,8 @@ pub(crate) fn plan(
         |gap: &Gap| gap.wraps_from.map(|it| ((gap.slot, it.1), record.demand.len() + gap.end));
     let ends = fetched.clone().map(|gap| ((gap.slot, gap.after_accesses), gap.end));
     let next_uses = fetched.filter_map(later).chain(ends).collect();
-    let mut plan = Plan { write_backs, next_uses, fits, course, ceiling, ..Plan::default() };
+    let mut plan =
+        Plan { write_backs, next_uses, fits, record: with_drops, ceiling, ..Plan::default() };
     ending.apply(&mut plan, &chosen, &mut left, spare);
     plan.prefetches = prefetches(&plan, chosen, left.into_values(), limit);
     plan
@@ -109,7 +110,7 @@ pub(crate) fn plan(
 /// For each bound object that will be evicted, plans a copy right after its last write, even if it is read
 /// later. An object that many short operators have just read, such as a DDP bucket, can then leave at once.
 pub(super) fn copy_early(plan: &mut Plan) {
-    let Plan { course: record, write_backs, early_copies, .. } = plan;
+    let Plan { record, write_backs, early_copies, .. } = plan;
     let writes = record.writes.iter().map(|&(access, slot)| (access, slot, None));
     let last =
         |gap: &Gap| gap.wraps_from.map(|(start, accesses)| (start, gap.slot, Some(accesses)));
@@ -139,7 +140,7 @@ fn prefetches(
     mut left: Vec<i64>,
     limit: Bytes,
 ) -> Vec<Prefetch> {
-    let Plan { course: record, write_backs, .. } = plan;
+    let Plan { record, write_backs, .. } = plan;
     // An earlier pass may have evicted an object that this plan expects in fast memory at the start.
     let assumed =
         record.gaps.iter().filter(|gap| gap.start == 0 && !write_backs.contains(&(gap.slot, 0)));
@@ -186,21 +187,21 @@ mod tests {
 
     #[test]
     fn a_copy_starts_in_the_first_gap_after_the_last_write() {
-        let mut course = PassRecord::stack(&[10; 8]);
-        let first = course.gaps[0];
-        course.slots[0].habit = Habit::Made;
+        let mut record = PassRecord::stack(&[10; 8]);
+        let first = record.gaps[0];
+        record.slots[0].habit = Habit::Made;
         // Accesses 0 and 4 write it, and 2, 6 and 8 read it.
-        course.writes = vec![(0, 0), (4, 0)];
+        record.writes = vec![(0, 0), (4, 0)];
         let gap = |nth: usize| Gap {
             after_accesses: nth as u32,
             start: nth * 2 - 1,
             end: nth * 2,
             ..first
         };
-        course.gaps = (1..=5).map(gap).collect();
+        record.gaps = (1..=5).map(gap).collect();
         let early = |leaves: &[u32]| {
             let write_backs = leaves.iter().map(|&gap| (0, gap)).collect();
-            let mut plan = Plan { course: course.clone(), write_backs, ..Plan::default() };
+            let mut plan = Plan { record: record.clone(), write_backs, ..Plan::default() };
             copy_early(&mut plan);
             plan.early_copies.into_iter().map(|(_, gap)| gap).collect::<Vec<_>>()
         };

@@ -17,17 +17,17 @@ pub(crate) enum Ending {
     /// State leaves as soon as the optimizer has updated it.
     Eager,
     /// State stays where there is room, and this share of the gradients leaves to make more.
-    Deferred { gradients: f64 },
+    Lazy { gradients: f64 },
 }
 
 impl Ending {
-    pub const PLAIN: Self = Self::Deferred { gradients: 0.0 };
+    pub const PLAIN: Self = Self::Lazy { gradients: 0.0 };
 
     /// Amends a plan that has `left` bytes of room in each interval and sends the `chosen` gaps away. Call
     /// it before scheduling prefetches, which would take all the room.
     pub fn apply(self, plan: &mut Plan, chosen: &[Gap], left: &mut MemoryProfile, spare: Bytes) {
-        let Self::Deferred { gradients } = self else { return };
-        let record = &plan.course;
+        let Self::Lazy { gradients } = self else { return };
+        let record = &plan.record;
         let size = |gap: &Gap| record.slots[gap.slot].size.0 as i64;
 
         let mut spent = if gradients > 0.0 { spent_gradients(record) } else { Vec::new() };

@@ -178,7 +178,7 @@ impl Player<'_> {
 /// Forecasts a pass's time under a plan. `costs` has the job's work in each interval, and `link` is in
 /// bytes a second. The host's measured times are multiplied by `host_factor`.
 pub(crate) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64) -> Forecast {
-    let (record, ceiling) = (&plan.course, plan.ceiling);
+    let (record, ceiling) = (&plan.record, plan.ceiling);
     let mut busy = costs.to_vec();
     for &Dropped { needed, cost, .. } in &plan.drops {
         busy[needed - 1].host += cost.host;

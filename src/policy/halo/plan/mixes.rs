@@ -134,7 +134,7 @@ impl Problem<'_> {
             }
             let has_spent = !spent_gradients(self.record).is_empty();
             for gradients in SPENT_GRADIENTS.into_iter().filter(|_| has_spent) {
-                vary(&|mix| Mix { ending: Ending::Deferred { gradients }, ..mix });
+                vary(&|mix| Mix { ending: Ending::Lazy { gradients }, ..mix });
             }
             vary(&|mix| Mix { ending: Ending::Eager, ..mix });
         }
@@ -178,12 +178,12 @@ impl Problem<'_> {
     }
 
     /// The copies for the pass as it is with its drops.
-    fn copies(&self, mut course: PassRecord, drops: &[Dropped], mix: Mix) -> Plan {
+    fn copies(&self, mut record: PassRecord, drops: &[Dropped], mix: Mix) -> Plan {
         let order = self.other_order.filter(|_| mix.weights_sooner).unwrap_or(self.order);
         let few = mix.few_weights.then(|| with_few_weights(self.record, order));
         let order = few.as_deref().unwrap_or(order);
-        let (rereads, order) = rereads::split(&mut course, drops, &self.rebuilds, order);
-        let mut plan = copies::plan(course, &order, self.base, self.limit, mix.ending);
+        let (rereads, order) = rereads::split(&mut record, drops, &self.rebuilds, order);
+        let mut plan = copies::plan(record, &order, self.base, self.limit, mix.ending);
         plan.rereads = rereads;
         if mix.copies_early {
             copies::copy_early(&mut plan);

@@ -32,7 +32,7 @@ pub(crate) struct Plan {
     /// Whether these moves bring every interval within the limit.
     pub fits: bool,
     /// The record as it is with the drops applied, and the highest demand in it that fits the limit.
-    pub course: PassRecord,
+    pub record: PassRecord,
     pub ceiling: i64,
     /// The bytes of activations whose copies are expected to be hidden.
     pub hidden: Bytes,
@@ -44,7 +44,7 @@ impl Plan {
     /// An estimate of the plan's peak use of the slow tier. An object that is written has a copy there
     /// only during its gaps, and any other bound object keeps its copy.
     pub fn host_bytes(&self) -> Bytes {
-        let record = &self.course;
+        let record = &self.record;
         let written: FxHashSet<usize> = record.writes.iter().map(|write| write.1).collect();
         let (mut away, mut kept) =
             (MemoryProfile::new(vec![0; record.demand.len()]), FxHashSet::default());
@@ -80,7 +80,7 @@ impl Plan {
     /// The slots of the activations that are fetched, and not rebuilt, between two accesses. That includes
     /// those that the plan keeps, since any may have been evicted.
     pub fn fetched_between(&self, now: usize, until: usize) -> FxHashSet<usize> {
-        let fetches = &self.course.fetches;
+        let fetches = &self.record.fetches;
         let later = fetches[fetches.partition_point(|fetch| fetch.0 <= now)..].iter();
         let mut slots: FxHashSet<_> =
             later.take_while(|fetch| fetch.0 < until).map(|fetch| fetch.1).collect();

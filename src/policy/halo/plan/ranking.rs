@@ -70,11 +70,11 @@ impl Ranking {
                 _ = scores.set(candidates.map(|c| -f64::from(c.accesses)).collect())
             }
             Self::LifetimeOnly => _ = scores.set(candidates.map(|c| c.lifetime).collect()),
-            Self::Delegated(questions) => {
-                let mut questions = questions.lock();
+            Self::Delegated(ranking_requests) => {
+                let mut ranking_requests = ranking_requests.lock();
                 // Nobody may be answering, and a pass that has been forgotten needs no answer.
-                questions.retain(|question| Arc::strong_count(&question.scores) > 1);
-                questions.push(RankingRequest {
+                ranking_requests.retain(|request| Arc::strong_count(&request.scores) > 1);
+                ranking_requests.push(RankingRequest {
                     candidates: candidates.collect(),
                     scores: scores.clone(),
                 });

@@ -8,10 +8,10 @@ use std::collections::BTreeMap;
 use super::moves::{Dropped, Reread};
 use crate::policy::halo::record::{Gap, PassRecord, Rebuild};
 
-/// Splits the gaps of `course` that `drops` interrupt. Returns the rereads, earliest first, and `order`
+/// Splits the gaps of `record` that `drops` interrupt. Returns the rereads, earliest first, and `order`
 /// with each new gap behind the one that it was part of.
 pub(super) fn split(
-    course: &mut PassRecord,
+    record: &mut PassRecord,
     drops: &[Dropped],
     rebuilds: &[Option<Rebuild>],
     order: &[usize],
@@ -25,16 +25,16 @@ pub(super) fn split(
     let (mut rereads, mut longer) = (Vec::new(), Vec::with_capacity(order.len()));
     for &index in order {
         longer.push(index);
-        let gap @ Gap { slot, .. } = course.gaps[index];
+        let gap @ Gap { slot, .. } = record.gaps[index];
         let Some(((start, accesses), reads)) = gap.wraps_from.zip(reads.get(&slot)) else {
             continue;
         };
         let late = &reads[reads.partition_point(|&it| it <= start)..];
         let (Some(&first), Some(&last)) = (late.first(), late.last()) else { continue };
-        course.gaps[index].wraps_from = Some((last + 1, accesses + 1));
-        longer.push(course.gaps.len());
+        record.gaps[index].wraps_from = Some((last + 1, accesses + 1));
+        longer.push(record.gaps.len());
         let (end, after_accesses) = (first, accesses);
-        course.gaps.push(Gap {
+        record.gaps.push(Gap {
             start,
             end,
             after_accesses,

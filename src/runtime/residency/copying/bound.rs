@@ -25,7 +25,7 @@ pub struct Switching {
     /// The objects that were prefetched and are not switched yet.
     pub(super) arriving: Vec<ObjectId>,
     /// The policy's moves that have to wait for a switch point.
-    pub deferred: Vec<Move>,
+    pub pending: Vec<Move>,
     /// The most fast memory that nothing could have moved, in this pass and the one before.
     unmovable: Bytes,
     unmovable_before: Option<Bytes>,
@@ -82,7 +82,7 @@ impl State {
         }
         self.release_all_but(uses, at)?;
         self.pack_if_due(at)?;
-        self.carry_out_deferred(None, at)?;
+        self.carry_out_pending(None, at)?;
         for &(id, writes) in uses {
             let binding = self.objects.binding(id)?;
             (binding.changed, binding.is_written) = (binding.changed | writes, writes);
@@ -113,13 +113,13 @@ impl State {
         // An allocation that is not given the owner can't evict a bound object, so make room now.
         let room = self.ask(Need::Room, |policy, view| policy.room(view));
         self.keep_free(room, Need::Room, at)?;
-        self.carry_out_deferred(Some(room), at)
+        self.carry_out_pending(Some(room), at)
     }
 
     pub fn end_uses(&mut self, at: &mut At<'_>) -> Result<()> {
         self.note_stream(at.stream);
         self.release_all_but(&[], at)?;
-        self.carry_out_deferred(None, at)
+        self.carry_out_pending(None, at)
     }
 
     pub fn settle(&mut self, at: &mut At<'_>) -> Result<()> {
@@ -227,9 +227,9 @@ impl State {
         }
     }
 
-    /// Starts the deferred write-backs and, if the `room` that they must leave is known, prefetches.
-    fn carry_out_deferred(&mut self, mut room: Option<Bytes>, at: &mut At<'_>) -> Result<()> {
-        for wanted in std::mem::take(&mut self.switching.deferred) {
+    /// Starts the pending write-backs and, if the `room` that they must leave is known, prefetches.
+    fn carry_out_pending(&mut self, mut room: Option<Bytes>, at: &mut At<'_>) -> Result<()> {
+        for wanted in std::mem::take(&mut self.switching.pending) {
             match (wanted, room) {
                 (Move::WriteBack(id) | Move::CopyEarly(id), _)
                     if self.objects.switchable.ids.contains(&id) =>

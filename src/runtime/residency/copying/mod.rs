@@ -98,7 +98,7 @@ impl State {
 
     #[inline(never)]
     fn carry_out(&mut self, event: Event, mut moves: Vec<Move>, stream: Stream) -> Result<()> {
-        if self.graphs.is_capturing() || self.postponed.is_some() {
+        if self.graphs.is_capturing() || self.unreported.is_some() {
             moves.clear();
         } else {
             self.advise(event, &moves, stream)?;
@@ -118,9 +118,9 @@ impl State {
                 Move::WriteBack(id) | Move::CopyEarly(id) | Move::Release(id)
                     if self.objects.switchable.ids.contains(&id) =>
                 {
-                    self.switching.deferred.push(wanted);
+                    self.switching.pending.push(wanted);
                 }
-                Move::Prefetch(_) if is_switching => self.switching.deferred.push(wanted),
+                Move::Prefetch(_) if is_switching => self.switching.pending.push(wanted),
                 Move::Prefetch(id) if may_prefetch => {
                     may_prefetch = self.prefetch(id, Bytes::ZERO, &mut At::on(stream))?;
                 }

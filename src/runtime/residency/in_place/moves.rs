@@ -15,11 +15,11 @@ use crate::{Bytes, ObjectId, Tier};
 
 /// The bytes moved in one call. A thread that touches a page waits for that page's whole batch.
 const BATCH: Bytes = Bytes::mib(8);
-const SHORTEST_REST: u64 = 16;
-const LONGEST_REST: u64 = 1024;
+const SHORTEST_COOLDOWN: u64 = 16;
+const LONGEST_COOLDOWN: u64 = 1024;
 
 /// A move that has begun.
-pub(super) struct Journey {
+pub(super) struct RunningMove {
     id: ObjectId,
     transit: Transit,
     began: Option<Event>,
@@ -27,10 +27,10 @@ pub(super) struct Journey {
     moved: Bytes,
 }
 
-impl Journey {
+impl RunningMove {
     /// Has the kernel move the pages in batches, which needs no lock. After each batch, `goes_on` is given
     /// the bytes moved, and can stop the move.
-    pub fn travel(&mut self, chain: &dyn NodeChain, mut goes_on: impl FnMut(Bytes) -> bool) {
+    pub fn copy(&mut self, chain: &dyn NodeChain, mut goes_on: impl FnMut(Bytes) -> bool) {
         let Transit { span, to, .. } = self.transit;
         for start in span.pages(BATCH) {
             let batch = Span::new(start, span.end() - start).prefix(BATCH);
@@ -79,7 +79,7 @@ impl State {
         } else if let Some((queue, extent)) = queue.zip(self.extent(id))
             && !extent.is_moving
             // After a failed move, even a pinned object waits for its cooldown.
-            && !(extent.is_mixed && round < extent.rests_until)
+            && !(extent.is_mixed && round < extent.cools_until)
         {
             extent.is_moving = queue.send((id, level)).is_ok();
         }
@@ -90,17 +90,17 @@ impl State {
         let is_free = self.extent(id).is_some_and(|extent| !extent.is_moving);
         let chain = self.parts().0.chain.clone();
         let may_move = is_free && chain.nodes().is_none_or(|nodes| nodes.why_unmoving().is_none());
-        let Some(mut journey) = may_move.then(|| self.set_out(id, level)).flatten() else {
+        let Some(mut running) = may_move.then(|| self.begin_move(id, level)).flatten() else {
             return false;
         };
-        journey.travel(&*chain, |_| true);
-        self.counts.on_demand += journey.moved;
-        self.engine.note_stall(journey.began.clone());
-        self.end_journey(journey)
+        running.copy(&*chain, |_| true);
+        self.counts.on_demand += running.moved;
+        self.engine.note_stall(running.began.clone());
+        self.end_move(running)
     }
 
     /// Sets room aside on `level` or, on the way down, on the first level from there that has any.
-    pub(super) fn set_out(&mut self, id: ObjectId, level: usize) -> Option<Journey> {
+    pub(super) fn begin_move(&mut self, id: ObjectId, level: usize) -> Option<RunningMove> {
         let extent = self.extent(id)?;
         let (span, from) = (extent.span, extent.level);
         let begin = |state: &mut Self| {
@@ -114,12 +114,12 @@ impl State {
         };
         self.extent(id)?.is_moving = transit.is_some();
         let (began, outcome) = (self.engine.now(), MoveOutcome::Stuck);
-        Some(Journey { id, transit: transit?, began, outcome, moved: Bytes::ZERO })
+        Some(RunningMove { id, transit: transit?, began, outcome, moved: Bytes::ZERO })
     }
 
     /// Records a move's outcome, and says whether the object arrived.
-    pub(super) fn end_journey(&mut self, journey: Journey) -> bool {
-        let Journey { id, transit, began, outcome, moved } = journey;
+    pub(super) fn end_move(&mut self, running: RunningMove) -> bool {
+        let RunningMove { id, transit, began, outcome, moved } = running;
         let (Transit { from, to, .. }, has_arrived) = (transit, outcome == MoveOutcome::Arrived);
         if moved > Bytes::ZERO {
             self.engine.note_move(moved, to <= from, began);
@@ -160,10 +160,10 @@ impl State {
         self.extent(id).into_iter().for_each(|extent| extent.is_moving = false);
         next.into_iter().for_each(|level| self.move_soon(id, level));
         if let Some(extent) = self.extent(id).filter(|extent| !extent.is_moving) {
-            let is_restless = round < extent.rests_until + extent.last_rest * 4;
-            let rest = if is_restless { extent.last_rest * 2 } else { 0 };
-            extent.last_rest = rest.clamp(SHORTEST_REST, LONGEST_REST);
-            extent.rests_until = round + extent.last_rest;
+            let is_restless = round < extent.cools_until + extent.last_cooldown * 4;
+            let cooldown = if is_restless { extent.last_cooldown * 2 } else { 0 };
+            extent.last_cooldown = cooldown.clamp(SHORTEST_COOLDOWN, LONGEST_COOLDOWN);
+            extent.cools_until = round + extent.last_cooldown;
         }
         has_arrived
     }

@@ -112,15 +112,15 @@ impl Worker {
                 recv(self.stop) -> _ => break,
                 recv(queued) -> next => if let Ok(next) = next { next } else { break },
             };
-            let Some(mut journey) = self.state.lock().set_out(id, level) else { continue };
+            let Some(mut running) = self.state.lock().begin_move(id, level) else { continue };
             let mut began = Instant::now();
-            journey.travel(&*self.chain, |moved| {
+            running.copy(&*self.chain, |moved| {
                 let due = Duration::from_secs_f64(moved.0 as f64 / rate.0 as f64);
                 let goes_on = self.sleep(due.saturating_sub(began.elapsed()));
                 began = Instant::now();
                 goes_on && self.state.lock().objects.get(id).is_ok()
             });
-            self.state.lock().end_journey(journey);
+            self.state.lock().end_move(running);
         }
         let state = &mut *self.state.lock();
         for (id, _) in queued.try_iter() {
