@@ -48,7 +48,7 @@ def pass_on(*, from_launcher: bool) -> None:
 
 
 def adopt() -> None:
-    """At the start of such a process."""
+    """In a new process that `halomem run` has started, take its flags from the environment."""
     if _VARIABLE in os.environ:
         passed = json.loads(os.environ[_VARIABLE])
         _session.flags, _ranks.is_nested = passed["flags"], passed["is_nested"]
@@ -70,7 +70,8 @@ def _enable(_torch: object) -> None:
     try:
         _session.enable()
     except HalomemError as error:
-        # The settings suited the script. A tool that it calls may see no GPU, and need none.
+        # The settings worked for the script. A helper process that it starts may see no GPU, and
+        # need none, so that process goes on without halomem.
         if _ranks.is_nested:
             tell(f"process {os.getpid()} runs without a budget: {error}")
         else:
@@ -79,7 +80,10 @@ def _enable(_torch: object) -> None:
 
 
 def _leave_workers_out(dataloader: Any) -> None:
-    """Each spawned worker would get a budget of its own. Forked ones are untiered as it is."""
+    """Keep the flags from DataLoader workers, or each spawned one would get a budget of its own.
+
+    Forked workers are never tiered anyway.
+    """
     iterator = dataloader._MultiProcessingDataLoaderIter
     start_workers = iterator.__init__
 

@@ -18,7 +18,7 @@ from halomem._report import command as report_command
 from halomem._report import files as report_files
 
 _SETTINGS = ("budget", "policy", "config", "host_budget", "backend", "trace", "model")
-# What the session takes beside those.
+# The flags that go to the session but are not arguments of `Settings`.
 _OTHERS = ("report", "quiet", "plan")
 _FEWEST_STEPS = 4
 
@@ -107,7 +107,7 @@ def _prepare(command: list[str], *, is_module: bool) -> EntryPoint | None:
     if "report" in flags:
         report_files.check(Path(flags["report"]))
     report_files.check_trace(settings.trace, flags.get("report"))
-    # The check leaves an empty file, and the ranks' files have other names.
+    # Skip this for a launcher: the check leaves an empty file, and the ranks write to other names.
     if not is_launcher:
         _native.check_trace(settings)
     for name in flags.keys() & {"config", "trace", "model", "report"}:
@@ -129,7 +129,8 @@ def _run(command: list[str], entry_point: EntryPoint | None, *, is_module: bool)
     if entry_point is not None:
         sys.exit(entry_point.load()())
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(script))
-    # `runpy.run_path` would take this module away again before threads and exit handlers are done.
+    # Not `runpy.run_path`, which would remove the script's `__main__` module before its threads and
+    # exit handlers are done.
     main_module = sys.modules["__main__"] = ModuleType("__main__")
     try:
         if is_module:

@@ -12,8 +12,11 @@ from halomem._native import HalomemError
 
 
 def find(command: list[str]) -> EntryPoint | list[str] | None:
-    """None for a file of Python, which runs in this process, as a package's command does.
-    Otherwise the command line of a program. The Pythons that it starts take the flags up."""
+    """Decide how to run `command`.
+
+    Returns None for a Python file and the entry point for a package's command, both of which run in
+    this process. For any other program it returns the command line to execute.
+    """
     name = command[0]
     if not os.path.isfile(name):
         for entry_point in entry_points(group="console_scripts", name=name):
@@ -34,7 +37,7 @@ def find(command: list[str]) -> EntryPoint | list[str] | None:
 
 
 def become(program: list[str]) -> NoReturn:
-    # Python ignores these, and a program would inherit that.
+    # Python ignores these signals, and the new program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
@@ -58,6 +61,6 @@ def _start_of(script: str) -> bytes:
 def _is_python(script: str) -> bool:
     start = _start_of(script)
     is_shell = script.endswith(".sh") or re.match(rb"#!.*\b(ba|da|z|k)?sh\b", start)
-    # Where Python's path is long, pip's commands are both shell and Python.
+    # If the interpreter's path is long, pip writes commands that are valid as shell and as Python.
     is_both = script.endswith(".py") or b"'''exec'" in start
     return not start.startswith(b"\x7fELF") and (is_both or not is_shell)

@@ -1,7 +1,8 @@
 """Keeping a job that uses Gloo from hanging as it ends.
 
-Each collective has a copy of our saved-tensor hooks, so the worker that drops it needs the GIL. DDP
-destroys its group, and joins the workers, with the GIL held. They have to be idle by then.
+Each collective holds a copy of our saved-tensor hooks, so the Gloo worker that destroys it needs
+the GIL. DDP destroys its group, and joins the workers, with the GIL held. So the workers must be
+idle before a group is destroyed.
 """
 
 import atexit
@@ -34,14 +35,17 @@ def once_idle(function: Callable[..., None]) -> Callable[..., None]:
 
 def _wait_for_workers() -> None:
     deadline, idle_looks = time.monotonic() + _PATIENCE_SECONDS, 0
-    # One look can miss a worker that another has just woken.
+    # Check twice, since one check can miss a worker that another worker has just woken.
     while idle_looks < 2 and time.monotonic() < deadline:
         time.sleep(0.001)
         idle_looks = 0 if _is_a_worker_running() else idle_looks + 1
 
 
 def _is_a_worker_running() -> bool:
-    """Reading lets go of the GIL, so a worker that waits for it counts too."""
+    """Whether a Gloo worker is running.
+
+    Reading /proc releases the GIL, so a worker that was waiting for the GIL shows as running too.
+    """
     for stat in glob("/proc/self/task/*/stat"):
         with suppress(OSError):
             if b"(pt_gloo_runloop) R" in Path(stat).read_bytes():

@@ -39,7 +39,10 @@ class _Finder(MetaPathFinder):
 
 
 class _Loader(Loader):
-    """Libraries look for a module without importing it, so the finder stays until this runs."""
+    """Runs the real loader, then removes the finder and calls its action.
+
+    The finder stays until then, since libraries may look a module up without importing it.
+    """
 
     def __init__(self, finder: _Finder, spec: ModuleSpec, real: Loader) -> None:
         self.finder = finder
@@ -52,6 +55,6 @@ class _Loader(Loader):
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self.spec.loader = self.real
         self.real.exec_module(module)
-        # Not in place: an import further up the stack may be walking this list.
+        # Make a new list, since an import further up the stack may be iterating over the old one.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self.finder]
         self.finder.action(module)

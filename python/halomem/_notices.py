@@ -1,4 +1,4 @@
-"""What a job is told while it runs: how it starts, how it has settled, and that it spills."""
+"""The messages that a running job logs: its start, its settled plan, and warnings of spills."""
 
 import errno
 import logging
@@ -12,10 +12,10 @@ from halomem._report.units import size
 
 logger = logging.getLogger("halomem")
 
-# What the start line says after a default budget. None if the budget was chosen.
+# A hint to append to the start line when the budget is the default. None if the user set a budget.
 _default: str | None = None
 _announced: set[int] = set()
-# A rank holds it once it has warned, so that the others on its machine don't.
+# A socket used as a lock. The first rank to warn binds it, and the machine's others stay silent.
 _speaker: socket.socket | None = None
 
 
@@ -33,7 +33,7 @@ if logger.level == logging.NOTSET:
 
 
 def start_over(*, has_budget: bool) -> None:
-    """Have each device's start line said, or said again."""
+    """Make the next `flush` log each device's start line, even if it was logged before."""
     global _default
     is_misplaced = any(it.partition("=")[0] == "--budget" for it in sys.argv[1:])
     hint = " The --budget after the script's name is the script's." if is_misplaced else ""
@@ -61,7 +61,7 @@ def inform(text: str) -> None:
 
 
 def say(text: str) -> None:
-    """On every rank."""
+    """Log `text` on every rank, whereas `inform` logs only on rank 0."""
     _log(logging.INFO, text)
 
 

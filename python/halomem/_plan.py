@@ -10,7 +10,7 @@ from halomem._messages import tell
 from halomem._report import live, text
 
 DEFAULT_STEPS = 6
-# So many passes with a backward may be the accumulated batches of one step.
+# With gradient accumulation, up to this many passes may belong to one step.
 _PASSES_OF_A_STEP = 16
 
 _steps: int | None = None
@@ -28,7 +28,10 @@ def is_running() -> bool:
 
 
 def look() -> None:
-    """Stop the job if enough of it has been seen. Its own exit handlers might save a model."""
+    """Print the plan and exit, if the job has run enough steps.
+
+    The script's exit handlers are skipped, since they might save a model.
+    """
     if _steps is None or _ranks.is_bystander():
         return
     if any(_has_seen_enough(_native.stats(it), _steps) for it in _native.open_devices()):
@@ -47,7 +50,7 @@ def _has_seen_enough(stats: dict[str, Any], steps: int) -> bool:
         return False
     from torch.optim import Optimizer
 
-    # A script that has one will train, whatever it does first.
+    # A script that has made an optimizer will train later, so wait for its steps.
     _has_optimizer = any(issubclass(type(it), Optimizer) for it in gc.get_objects())
     return not _has_optimizer
 

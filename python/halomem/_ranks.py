@@ -10,13 +10,14 @@ from typing import Any
 from halomem import _gloo, _native
 from halomem._native import HalomemError
 
-# As torchrun, Open MPI and MPICH give it.
+# The variables in which torchrun, Open MPI and MPICH give the number of ranks on this machine.
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-# Only `srun` sets those of a step. A batch script has the job's counts, but is one process.
+# Use the counts of a Slurm step, which only `srun` sets. A batch script sees the whole job's
+# counts, although it is a single process.
 _SLURM_RANK = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
 _SLURM_TASKS = "SLURM_STEP_TASKS_PER_NODE"
 
-# Whether the script started this process, which may then be a rank or only a tool of one.
+# Whether the script started this process, which may then be a rank or only a helper process.
 is_nested = False
 _backend = ""
 _joined: tuple[int, int] | None = None
@@ -47,7 +48,10 @@ def joining(set_default_group: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 def leaving_room_for_nccl(new_group: Callable[..., Any]) -> Callable[..., Any]:
-    """Each group's communicator takes memory from the driver, now or at its first collective."""
+    """Wrap the creation of a process group so that device memory is left for NCCL.
+
+    Each group's communicator allocates from the driver, at once or at its first collective.
+    """
 
     @functools.wraps(new_group)
     def with_room(size: int, rank: int, ranks: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +69,7 @@ def on_joining(listener: Callable[[], None]) -> None:
 
 def rank() -> tuple[int, int] | None:
     """This process's rank and the number of ranks, if there are several."""
-    # A rank's tools inherit its variables.
+    # A rank's helper processes inherit its environment, so a nested process can't trust that.
     if _joined is not None or is_nested:
         return _joined
     names = ("RANK", "WORLD_SIZE") if "RANK" in os.environ else _SLURM_RANK
@@ -87,7 +91,7 @@ def file_tag() -> str | None:
 
 
 def is_bystander() -> bool:
-    """Whether the script started this process, and so far it has done nothing worth telling."""
+    """Whether this is a child of the script's that is no rank, and has done nothing to report."""
     if not is_nested or _joined is not None:
         return False
     figures = map(_native.stats, _native.open_devices())

@@ -1,4 +1,4 @@
-"""Starting halomem in this process, and ending it. PyTorch is imported only when that is due."""
+"""Starting and ending halomem in this process. PyTorch is imported only once it is needed."""
 
 import atexit
 import logging
@@ -136,7 +136,7 @@ def step() -> None:
     if _session.policy is not None:
         for device in _native.open_devices():
             _native.consult(device, _session.policy)
-    # The main thread may be waiting for this one.
+    # Notices are normally logged by the main thread, but that may be blocked waiting for this one.
     _take_notices()
 
 
@@ -171,7 +171,7 @@ def _check_torch() -> None:
         import torch
     except ModuleNotFoundError as error:
         raise HalomemError("halomem needs PyTorch: install it with `pip install torch`") from error
-    # The adapter can't even be imported beside an older one.
+    # Check this first, since importing `halomem._torch` fails with an older PyTorch.
     if torch.__version__ < "2.8.0.dev0":
         raise HalomemError(
             f"PyTorch {torch.__version__} is too old, and halomem needs 2.8 or later: "

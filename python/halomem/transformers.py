@@ -21,5 +21,5 @@ class _StatsCallback(TrainerCallback):  # type: ignore[misc]
         if "loss" in logs:
             figures = _figures.scalars()
             logs.update(figures)
-            # The history has its copy already.
+            # `Trainer` has already copied `logs` into its history, so update that copy too.
             state.log_history[-1].update(figures)

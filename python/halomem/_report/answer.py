@@ -35,7 +35,7 @@ def give(trace: Data | None, stats: Data | None) -> Data:
 
 
 def budgets(trace: Data) -> list[str]:
-    """The budgets that matter, by the forecast."""
+    """Sentences on the budgets at which the forecast speed changes."""
     curve, sentences = trace["simulated"], []
     if free := curve["nearly_free_bytes"]:
         speed = f"{curve['nearly_free_speed']:.0%}"
@@ -59,7 +59,7 @@ class _Job:
         self.trace, self.stats = trace, stats
         self.budget = figures.budget(trace, stats)
         self.totals, self.recent = figures.totals(trace, stats), figures.recent(trace, stats)
-        # Where the card is not known, the user may have a larger one.
+        # A trace alone does not give the card's size, so assume that the budget could be larger.
         self.can_grow = stats is None or stats["budget_can_grow"]
         self.or_raise = ", or raise --budget" if self.can_grow else ""
 

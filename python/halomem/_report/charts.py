@@ -21,13 +21,13 @@ class Shape(NamedTuple):
 
 @dataclass
 class Plot:
-    """Takes coordinates from 0 to 1, rightwards and upwards."""
+    """One drawing. Its methods take coordinates from 0 to 1, rightwards and upwards."""
 
     title: str
     width: int
     height: int
     shapes: list[Shape] = field(default_factory=list)
-    # Shapes that share a tip.
+    # Groups of shapes, each with its tooltip.
     rows: list[tuple[str, list[Shape]]] = field(default_factory=list)
     dots: list[tuple[str, float, float]] = field(default_factory=list)
     labels: list[tuple[float, float, str, str]] = field(default_factory=list)
@@ -73,7 +73,7 @@ def _times(trace: Data) -> dict[float, str]:
 
 
 def memory(trace: Data, budget: int | None) -> Chart:
-    """A chart for each place that holds something, all to one scale."""
+    """Plot the bytes in fast memory, in host memory and dropped, all to one scale."""
     kinds, columns = trace["window"]["kinds"], trace["window"]["memory"]
     peaks = [max((sum(column[place]) for column in columns), default=0) for place in range(3)]
     # A far larger budget would flatten the chart.

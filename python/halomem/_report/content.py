@@ -16,10 +16,13 @@ def build(
     curve: Data | None = None,
     device: int | None = None,
 ) -> Data:
-    """From either or both. Only a running job has `stats`, and a `curve` that its trace lacks."""
+    """Build a report from a trace, from a running job's `stats` and `curve`, or from both.
+
+    The `curve` is the forecast, which a trace gets only when its job ends.
+    """
     trace = json.loads(_native.analyse(trace_file, device)) if trace_file else None
     if trace and stats:
-        # That its end is missing is no news while the job runs.
+        # A running job's trace has no end record yet, so drop the note about that.
         trace["notes"] = [note for note in trace["notes"] if "did not end in order" not in note]
         trace["simulated"] = curve
     return {

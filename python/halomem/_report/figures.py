@@ -26,7 +26,7 @@ def budget(trace: Data | None, stats: Data | None) -> int | None:
 
 
 def totals(trace: Data | None, stats: Data | None) -> Data:
-    """Of the whole job, with the keys of `halomem.stats()`."""
+    """The whole job's totals, with the keys of `halomem.stats()`."""
     moves = trace["moves"] if trace else {}
     return stats or {key: total(moves, *causes) for key, causes in _CAUSES.items()}
 

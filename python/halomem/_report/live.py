@@ -19,7 +19,8 @@ from halomem._native import HalomemError, Settings
 from halomem._report import content, files, page, text
 from halomem._report.figures import Data
 
-# It waits for a line. If the pipe closes without one, the job has died.
+# A shell script that waits for a line from the job. If the pipe closes without one, the job has
+# died, and the script runs the rescue command.
 _STAND_BY = 'read -r _ || exec "$@"'
 
 
@@ -41,7 +42,7 @@ class Report(Data):
         return {"text/html": page.render_inline(self), "text/plain": text.render(self)}
 
 
-# When `halomem run` began, in a process that it has started.
+# When `halomem run` began. It is set only in the processes that the run has started.
 run_began: float | None = None
 
 _request: Request | None = None
@@ -69,7 +70,7 @@ def prepare(
 
 
 def begin(request: Request | None) -> None:
-    """Start the process that writes the report if this one is killed, as for want of memory."""
+    """Start the process that writes the report if the job is killed, as by the OOM killer."""
     global _request, _stand_in
     if request is None:
         return
@@ -89,7 +90,7 @@ def begin(request: Request | None) -> None:
 
 
 def follow_rank() -> None:
-    """The report's name has the rank in it, which some processes learn late."""
+    """Restart the rescue process once the rank is known, since the report's name includes it."""
     begin(_request)
 
 
@@ -128,7 +129,8 @@ def _write_all(output: Path) -> bool:
         try:
             stats = report(device, path)["stats"]
             if run_began and not stats["steps"] and not stats["recent"]:
-                # A later process of this run may be the one that trains, and should get the name.
+                # This process did not train. Backdate its report, so that a later process of the
+                # same run may overwrite it.
                 os.utime(path, (run_began - 1, run_began - 1))
             _notices.say(f"the report is in {path}")
         except HalomemError as error:
@@ -143,7 +145,7 @@ def how_to_retry(error: HalomemError, trace: Path | None, output: Path) -> str:
 
 
 def remove_traces(spare: Path) -> None:
-    """Ranks and further GPUs add to its name."""
+    """Delete the temporary trace, and those of ranks and other GPUs, whose names start the same."""
     for path in spare.parent.glob(f"{spare.name}*"):
         path.unlink(missing_ok=True)
 
@@ -156,7 +158,10 @@ def _own(output: Path) -> Path:
 
 @functools.cache
 def _is_of_this_run(path: Path) -> bool:
-    """Whether an earlier process wrote it, as where a shell script trains and then evaluates."""
+    """Whether an earlier process of this `halomem run` wrote the file.
+
+    That happens when a shell script trains and then evaluates, for example.
+    """
     if run_began is None or not path.is_file():
         return False
     return path.stat().st_size > 0 and path.stat().st_mtime > run_began

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     import jinja2
 
 START = "<!doctype html><!-- halomem report -->"
-# Laying out thousands of rows takes a browser seconds. The rest are sorted and filtered unseen.
+# Laying out thousands of rows takes a browser seconds. Further rows are hidden, but still take part
+# in sorting and filtering.
 _ROWS_SHOWN = 200
 
 
@@ -24,7 +25,7 @@ def render(report: Data) -> str:
 
 
 def render_inline(report: Data) -> str:
-    """In a frame, so that the page's style and script stay out of a notebook's."""
+    """The page inside an iframe, so that its style and script don't affect a notebook."""
     frame = (
         '<iframe sandbox="allow-scripts" title="halomem report" srcdoc="{{ page|forceescape }}" '
         'style="width: 100%; height: 760px; border: 0"></iframe>'
@@ -34,14 +35,15 @@ def render_inline(report: Data) -> str:
 
 @functools.cache
 def _environment() -> "jinja2.Environment":
-    # Every Python below `halomem run` imports this module as it starts, and few render a page.
+    # Imported late: each process under `halomem run` loads this module, and few render a page.
     import jinja2
 
     return jinja2.Environment(
         loader=jinja2.PackageLoader("halomem._report", ""),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        # Escaping leaves what would reorder the text around it. Markup has been through here.
+        # HTML escaping leaves control characters that reorder text, so replace those. `Markup`
+        # values are output of a template, and have been cleaned already.
         finalize=lambda value: printable(value) if type(value) is str else value,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -34,7 +34,7 @@ def render(report: Data) -> str:
 
 
 def render_plan(report: Data) -> str:
-    """For a report that has a forecast."""
+    """The output of `halomem plan`. The report must have a forecast."""
     table, points = tables.budgets(report), report["trace"]["simulated"]["points"]
     assert table is not None
     bars = ["" if it["spills"] else "#" * round(it["speed"] * _BAR) for it in points]

@@ -27,5 +27,5 @@ def span(time: float, has_times: bool) -> str:
 
 
 def printable(text: str) -> str:
-    """Without what a terminal would obey, or what would reorder the text around it."""
+    """Replace control characters, which a terminal would obey or which would reorder text."""
     return "".join(char if char.isprintable() else "\ufffd" for char in text)

@@ -15,13 +15,13 @@ PREBUILT = Path(__file__).with_name("prebuilt")
 
 def load(torch: Torch, is_cuda: bool) -> None:
     path = PREBUILT / torch.shim_name(is_cuda)
-    # Conda keeps PyTorch's libraries among all others, and only links to them from the package.
+    # Conda keeps PyTorch's libraries in a shared folder, and the package has only symlinks to them.
     own = [torch.root, *(torch.root / "lib").glob("*.so")]
     _native.load_shim(path if path.exists() else _cached(torch, is_cuda), own)
 
 
 def _cached(torch: Torch, is_cuda: bool) -> Path:
-    # A build from source keeps its version and commit when it is changed and built again.
+    # Key the cache by a library's hash, since rebuilding from source keeps the version and commit.
     library = (torch.root / "lib/libc10.so").resolve()
     which_build = hashlib.sha256(library.read_bytes()).hexdigest()[:16]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "halomem")
@@ -38,7 +38,7 @@ def _cached(torch: Torch, is_cuda: bool) -> Path:
 
 
 def _build_once(torch: Torch, is_cuda: bool, path: Path) -> None:
-    """The ranks of a job all come here at once. One compiles, and the others wait for it."""
+    """Compile the shim under a file lock, so that one rank compiles and the others wait for it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

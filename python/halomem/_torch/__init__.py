@@ -41,14 +41,17 @@ def check_not_too_late(backend: str) -> None:
 
 
 def load_shim(backend: str) -> None:
-    """It may refuse, and changes nothing in PyTorch."""
+    """Check the machine, then load and test the shim. A failure leaves PyTorch unchanged."""
     _native.check_machine(backend == "cuda")
     _shim.load(compat.installed(), backend == "cuda")
     self_test.run()
 
 
 def bytes_alive(backend: str) -> int:
-    """Those of the tensors that PyTorch's own allocator has served, if they could have moved."""
+    """The bytes of existing tensors that are large enough to move, but that halomem can't move.
+
+    PyTorch's own allocator made them, before halomem was enabled.
+    """
     if backend == "cuda":
         return 0
     tensors = (it for it in gc.get_objects() if issubclass(type(it), torch.Tensor))
@@ -70,7 +73,10 @@ def install(backend: str, end_step: Callable[[], None]) -> None:
 
 
 def attach(backend: str, end_step: Callable[[], None]) -> None:
-    """All that `detach` takes away again. The allocator stays, since it has served tensors."""
+    """Install the hooks and patches, which `detach` removes again.
+
+    The allocator is not among them: once it has served tensors, it has to stay.
+    """
     hook_stack.follow_rest()
     patches.install(backend)
     optimizers.follow(end_step)

@@ -15,13 +15,16 @@ _Function = Callable[..., Any]
 
 
 def reader(function: _Function) -> _Function:
-    """For one that saves, copies or compares. A storage keeps its address until it returns, since
-    two that had the same one would pass for tied weights."""
+    """Wrap a function that saves, copies or compares storages, and so only reads them.
+
+    Each storage keeps its address until the function returns. Otherwise two could show the same
+    address, and be mistaken for tied weights.
+    """
 
     @functools.wraps(function)
     @passed_through
     def reading(*args: Any, **kwargs: Any) -> Any:
-        # It may read through a constant address, which nothing reports.
+        # The function may read through a constant address unobserved, so finish updates first.
         _native.run_postponed()
         return _native.call_reader(function, args, kwargs)
 
@@ -29,7 +32,7 @@ def reader(function: _Function) -> _Function:
 
 
 def inspector(function: _Function) -> _Function:
-    """For one that looks at the addresses of only some of the tensors that it is given."""
+    """Wrap a function that checks only some arguments' addresses, without fetching them all."""
 
     @functools.wraps(function)
     @passed_through
@@ -40,7 +43,10 @@ def inspector(function: _Function) -> _Function:
 
 
 def reader_for_loading(function: _Function) -> _Function:
-    """For a getter of the address, which `torch.load` calls only to see whether there is one."""
+    """Wrap an address getter so that it only borrows the address when `torch.load` calls it.
+
+    `torch.load` only checks whether the storage has an address.
+    """
     reading = reader(function)
 
     @functools.wraps(function)
@@ -53,8 +59,11 @@ def reader_for_loading(function: _Function) -> _Function:
 
 
 def reader_for_8_bits(create_optimizer: _Function) -> _Function:
-    """`Trainer` counts an embedding's weights by their addresses, for an optimizer of 8 bits. Other
-    kinds may make their state at once, and what a reader makes is not watched."""
+    """Treat `Trainer.create_optimizer` as a reader, but only if the optimizer is an 8-bit one.
+
+    For those, `Trainer` counts an embedding's weights by their addresses. Other optimizers may
+    create their state in this call, and tensors created inside a reader are not watched.
+    """
     reading = reader(create_optimizer)
 
     @functools.wraps(create_optimizer)
@@ -66,7 +75,7 @@ def reader_for_8_bits(create_optimizer: _Function) -> _Function:
 
 
 def writer(function: _Function) -> _Function:
-    """For one that launches a kernel, or resizes a storage, past the dispatcher."""
+    """Wrap a function that launches a kernel or resizes a storage, bypassing the dispatcher."""
 
     @functools.wraps(function)
     @passed_through
@@ -77,7 +86,10 @@ def writer(function: _Function) -> _Function:
 
 
 def sharer(share: _Function) -> _Function:
-    """Another process can map only device memory, and the address is kept for good."""
+    """Wrap CUDA IPC sharing so that it first fixes the storage in fast memory.
+
+    The other process can map only device memory, and keeps the address for good.
+    """
 
     @functools.wraps(share)
     def sharing(storage: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +100,10 @@ def sharer(share: _Function) -> _Function:
 
 
 def materializer(function: _Function) -> _Function:
-    """For one after which a deferred or stale tensor could be read unseen, or not be computed."""
+    """Wrap a function so that deferred tensors and postponed updates are computed before it runs.
+
+    After such a function, a tensor could be read unobserved, or could no longer be computed.
+    """
 
     @functools.wraps(function)
     @passed_through

@@ -1,7 +1,7 @@
-"""Saving through our hooks what one of the script's own checkpoints recomputes.
+"""Saving through our hooks the tensors that `torch.utils.checkpoint` recomputes.
 
-A reentrant checkpoint does that by itself. The other kind keeps its tensors in a table, where they
-can be copied but not dropped. That is enough unless one region takes much of the budget.
+A reentrant checkpoint does that by itself. A non-reentrant one keeps its tensors in a table, where
+they can be copied out but not dropped. That is enough unless one region takes much of the budget.
 """
 
 import functools
@@ -16,7 +16,7 @@ from torch import Tensor
 
 
 class _Table(weakref.WeakKeyDictionary[Any, Any]):
-    """Stands in for the tensors that one backward has recomputed."""
+    """Replaces PyTorch's table of the tensors that one backward has recomputed, and packs them."""
 
     def __init__(self, describe: Callable[[Tensor], Any]) -> None:
         super().__init__()
@@ -24,7 +24,8 @@ class _Table(weakref.WeakKeyDictionary[Any, Any]):
 
     @never_compiled
     def keep(self, store: Callable[[Tensor], Tensor], tensor: Tensor) -> Any:
-        # Of any other, the table has the script's own object, and sees a change of its shape.
+        # Pack only a tensor that requires a gradient, which PyTorch detaches. For any other, the
+        # table must hold the script's own object, so that it sees a change of shape.
         self.packs = tensor.requires_grad
         return _native.pack(store(tensor)) if self.packs else store(tensor)
 
@@ -47,12 +48,12 @@ def _unpack(kept: Any) -> Any:
 def _saved_bytes(frame: Any) -> int:
     known = [it for it in getattr(frame, "x_metadatas", ()) if isinstance(it, dict)]
     sizes = (math.prod(it["shape"]) * it["dtype"].itemsize for it in known)
-    # The length of a nested tensor is no number.
+    # A nested tensor's size is symbolic, so leave it out.
     return sum(size for size in sizes if isinstance(size, int))
 
 
 def through_our_hooks(hooks: Any) -> Any:
-    """For the class of the hooks under which a region is recomputed."""
+    """Subclass the hooks that recompute a region, so that a large region saves through ours."""
 
     class Hooks(hooks):  # type: ignore[misc]
         @never_compiled
@@ -78,7 +79,10 @@ def through_our_hooks(hooks: Any) -> Any:
 
 
 def without_unpacking(check: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-    """For the check of the recomputed shapes, which would bring every tensor back."""
+    """Wrap the check of recomputed shapes so that it compares stored metadata.
+
+    It would otherwise unpack every tensor, and so bring them all back to fast memory.
+    """
 
     @never_compiled
     def check_recomputed_tensors_match(frame: Any, backward: Any) -> None:

@@ -18,7 +18,7 @@ def installed() -> Torch:
 
 
 def gpu_count() -> int:
-    """The visible GPUs. CUDA's own count would start it, and so fix which those are."""
+    """Count the visible GPUs without starting CUDA, which would freeze the set of visible ones."""
     if torch.version.hip is not None:
         raise HalomemError(
             f"PyTorch {torch.__version__} is built for ROCm, and halomem needs NVIDIA's GPUs"
@@ -34,32 +34,32 @@ def gpu_count() -> int:
 
 
 def packed_in(saved: Any) -> object:
-    """What the hooks made of one of a node's saved tensors. Until 2.10 that can't be seen."""
+    """The value that a pack hook returned for a saved tensor. None before PyTorch 2.10."""
     return getattr(saved, "data", None)
 
 
 @functools.lru_cache(1024)
 def runs_in_python(source: str) -> bool:
-    """Whether a graph's code calls operators and launchers. In C++ it calls kernels directly."""
+    """Whether a compiled graph's wrapper is Python. A C++ wrapper bypasses our launchers."""
     return "def call(" in source and "CppWrapperCodeCache" not in source
 
 
 def tensor_at(address: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """One element there, in memory that is somebody else's."""
+    """A tensor of one element at `address`. It does not own that memory."""
     storage = torch._C._construct_storage_from_data_pointer(address, device, dtype.itemsize)
     return torch.empty(0, dtype=dtype, device=device).set_(storage)
 
 
 class Use(IntEnum):
-    """What a kernel does to a tensor. One that fills it leaves nothing of what was there."""
+    """What a kernel does to a tensor. `FILLS` means that it overwrites all of the old content."""
 
     READS, WRITES, FILLS = range(3)
 
 
 class Kernel(NamedTuple):
-    """One of Inductor's. Of one that is not recognised, the worst is assumed."""
+    """What is known of an Inductor kernel. The defaults assume the worst, for an unknown one."""
 
-    # For each argument. It may write to any further ones.
+    # A `Use` for each argument. The kernel may write to any arguments beyond these.
     uses: bytes = b""
     is_repeatable: bool = False
 
@@ -76,7 +76,7 @@ def describe_triton(kernel: Any) -> Kernel:
     kinds = {"in_ptr": Use.READS, "out_ptr": Use.FILLS if is_plain else Use.WRITES}
     uses = [kinds.get(it.rstrip("0123456789"), Use.WRITES) for it in names]
     uses = [Use.WRITES if name in changed else use for name, use in zip(names, uses, strict=True)]
-    # Blocks that work together do so through a workspace.
+    # A kernel with a workspace or semaphores has blocks that cooperate, so it is not repeated.
     return Kernel(
         bytes(uses), is_plain and not any(it.startswith(("ws_ptr", "sem")) for it in names)
     )
@@ -84,6 +84,6 @@ def describe_triton(kernel: Any) -> Kernel:
 
 def describe_cpp(argtypes: Sequence[str], code: str) -> Kernel:
     uses = [Use.READS if it.startswith("const ") else Use.WRITES for it in argtypes]
-    # One whose threads are not counted in advance may split a sum differently each time.
+    # A kernel with atomics, or no fixed division among threads, may sum in another order each time.
     varies = r"atomic|omp_get_max_threads|schedule\(dynamic|omp parallel\n[\s\S]*\[tid\]"
     return Kernel(bytes(uses), not re.search(varies, code))

@@ -1,4 +1,4 @@
-"""Inductor's graphs, whose kernels are operators that say what they write and can be run again."""
+"""Wrappers for Inductor's graphs, so that each kernel is watched and recorded like an operator."""
 
 import functools
 import inspect
@@ -21,9 +21,10 @@ def graph(call: _Function) -> _Function:
     def running(graph: Any, *args: Any, **kwargs: Any) -> Any:
         is_watched = compat.runs_in_python(getattr(graph, "source_code", ""))
         if not is_watched:
-            # It may read its inputs unseen, so each has to have memory.
+            # A C++ wrapper reads its inputs unobserved, so give each of them memory first.
             _native.call_reader(lambda *_: None, args, {})
-        # A rule is asked about a tensor when autograd saves it, which would be too late.
+        # With rules, saved tensors must not leave while the graph runs: the rules are consulted
+        # only when autograd saves them, after it returns.
         code = graph.cache_key if is_watched and not rules.exist() else None
         return _native.call_graph(code, call, (graph, *args), kwargs)
 
@@ -39,7 +40,7 @@ def allocator(allocate: _Function) -> _Function:
 
 
 class _Launch:
-    """One launch of a kernel that looks only at its tensors' addresses. It holds no tensor."""
+    """A kernel launch that can be repeated on new addresses. It holds no tensor."""
 
     is_repeatable = True
 
@@ -65,7 +66,7 @@ class _Launch:
 
 
 def _is_whole(tensor: Tensor) -> bool:
-    """Whether it has every byte of its storage."""
+    """Whether the tensor covers every byte of its storage."""
     size = 1
     for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if length > 1 and stride != size:
@@ -92,7 +93,7 @@ def triton_launcher(run: _Function) -> _Function:
     @passed_through
     def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if "halomem" not in vars(kernel):
-            # As plain data, since Inductor's caches pickle the kernel.
+            # Cache the description as a plain tuple, since Inductor's caches pickle the kernel.
             kernel.halomem = tuple(compat.describe_triton(kernel))
         return _run(kernel, Kernel(*kernel.halomem), functools.partial(run, kernel), args, kwargs)
 
@@ -100,7 +101,7 @@ def triton_launcher(run: _Function) -> _Function:
 
 
 def cpu_loader(load: Any) -> Any:
-    """For the class method that loads a C++ kernel, or in a subclass a whole graph."""
+    """Wrap the class method that loads a C++ kernel. Subclasses load whole graphs with it."""
 
     @functools.wraps(load.__func__)
     def loading(cache: Any, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ def never_compiled(function: _Function) -> _Function:
 
 
 def passed_through(function: _Function) -> _Function:
-    """Likewise for a wrapper, but what it calls is compiled as it would be without it."""
+    """Stop Dynamo from compiling a wrapper, but let it compile what the wrapper calls."""
     strategy = eval_frame._FrameExecStrategy(
         eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
     )

@@ -83,7 +83,11 @@ def off_for_tracing(trace: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def off_for_compiled_autograd(enable: Callable[..., Any]) -> Callable[..., Any]:
-    """It too knows tensors by their identity. Saved ones still move, as any others do."""
+    """Turn our hooks off for good once compiled autograd is enabled.
+
+    It identifies tensors by their Python objects, which hooks change. Saved tensors can still move,
+    like any other tensor.
+    """
 
     @functools.wraps(enable)
     @never_compiled
@@ -119,13 +123,16 @@ def on_after_torch_func(enable: _Function) -> _Function:
 
 
 def _named_as_pytorchs(function: _Function) -> _Function:
-    """Compiled graphs call it by name."""
+    """Give a replacement the name of PyTorch's function, since compiled graphs call it by name."""
     function.__module__, function.__qualname__ = _autograd.__name__, function.__name__
     return function
 
 
 def beneath_hooks_on_one_tensor(register: _Function) -> _Function:
-    """PyTorch allows one pair for each saved tensor, and ours is there already."""
+    """Wrap `SavedTensor.register_hooks` so that it works on a tensor that our hooks have packed.
+
+    PyTorch allows only one pair of hooks for each saved tensor, so ours call the script's.
+    """
 
     def register_hooks(saved: Any, pack_hook: Any, unpack_hook: Any) -> None:
         packed = compat.packed_in(saved)

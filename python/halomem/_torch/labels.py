@@ -19,20 +19,23 @@ from halomem._torch import rules
 from halomem._torch.eager import never_compiled
 from torch import Tensor
 
-# Finding the models takes about as long as a full collection, and some jobs keep making new ones.
+# Finding the models scans every Python object, and some jobs keep making new models.
 _MOST_SCANS = 16
 
 _scans = 0
-# Until tensors are bound, only a trace hears of their labels.
+# Whether binding has begun. Until then, labels go only to a trace, unless there are rules.
 _is_binding = False
-# By each parameter's id. A weak reference would make `torch.utils.swap_tensors` refuse it.
+# Names by `id(parameter)`. `torch.utils.swap_tensors` refuses a tensor with a weak reference.
 _names: dict[int, str] = {}
-# The ids of the state that each had when it was last labelled.
+# For each optimizer, the ids of its state tensors when they were last labelled.
 _labelled: "weakref.WeakKeyDictionary[Optimizer, list[int]]" = weakref.WeakKeyDictionary()
 
 
 def are_wanted() -> bool:
-    """Once binding begins, all starts over, so that a trace makes no difference to it."""
+    """Whether tensors should be labelled, which is while binding or tracing.
+
+    Labelling starts over when binding begins, so that a traced job binds like an untraced one.
+    """
     global _is_binding, _scans
     if not _is_binding and _native.is_binding():
         _is_binding, _scans = True, 0
@@ -58,7 +61,7 @@ def name_of(parameter: Tensor) -> str:
 
 
 def label(tensor: Tensor, kind: str, parameter: Tensor) -> None:
-    """`tensor` is `parameter`, or belongs to it."""
+    """Label `tensor`, which is `parameter` itself, its gradient or its optimizer state."""
     name = name_of(parameter)
     keep_fast = rules.tier_for(name, kind)
     for part in parts_of(tensor):
@@ -76,7 +79,10 @@ def label_model(root: Module) -> None:
 
 @never_compiled
 def label_all_models() -> None:
-    """Without rules, which name a model by its outermost call, no hook tells of models."""
+    """Find every model by scanning Python's objects, and label its parameters.
+
+    With rules this is not needed, since the hooks in `modules` label each model when it is called.
+    """
     global _scans
     if rules.exist() or not are_wanted():
         return

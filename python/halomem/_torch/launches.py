@@ -1,4 +1,4 @@
-"""Launches of Triton kernels, as operators that say what they write and can be made again."""
+"""Wrappers for Triton, so that each launch of a kernel is watched and recorded like an operator."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _PLAIN = (int, float, str, type(None))
 
 
 class _Launch:
-    """One launch. It holds no tensor, and none of the script's functions."""
+    """A kernel launch that can be repeated. It holds no tensor, and no function of the script's."""
 
     def __init__(self, kernel: Any, values: list[Any]) -> None:
         self.kernel, self.device = kernel, torch.cuda.current_device()
@@ -76,7 +76,8 @@ def triton_launcher(run: _Function) -> _Function:
     def launch(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         is_wanted = not warmup and not function.pre_run_hooks and _native.wants_launches()
         if is_wanted and (values := _values(function, args, kwargs)) is not None:
-            # What is written has to be known before the launch, and depends on the constants.
+            # Compile first: we must know before the launch which arguments the kernel writes, and
+            # that depends on its compile-time constants.
             kernel = compiling(function, *args, grid=grid, warmup=True, **kwargs)
             writes = None if kernel is None else _writes(kernel)
             tensors = [it for it in values if type(it) in _TENSORS]

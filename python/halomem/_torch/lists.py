@@ -16,7 +16,7 @@ from torch import Tensor
 
 
 def in_pieces(update: Callable[..., None]) -> Callable[..., None]:
-    """For a function that takes lists with a place for each parameter, and then keywords."""
+    """Wrap an update whose positional arguments are lists with one entry for each parameter."""
 
     @functools.wraps(update)
     @passed_through
@@ -61,7 +61,11 @@ def _cut(sizes: list[int], most: int) -> Iterator[slice]:
 
 
 def _is_regular(tensors: list[Tensor | None], parameters: list[Tensor]) -> bool:
-    """One odd tensor sends a whole list to other code, which may round differently or refuse it."""
+    """Whether a list is uniform enough to be split without changing the result.
+
+    One irregular tensor sends a whole list down another code path in PyTorch, which may round
+    differently or raise an error.
+    """
     present = [it for it in tensors if it is not None]
     if len(tensors) != len(parameters) or len(present) not in (0, len(tensors)):
         return False

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def without_warm_up(warm_up: Callable[..., None]) -> Callable[..., None]:
-    """For one that allocates and frees the whole model's size, to fill PyTorch's own cache.
+    """Skip a function that allocates and frees the whole model's size to fill PyTorch's cache.
 
     Under a budget that would evict every tensor, and then pin as much host memory.
     """

@@ -1,4 +1,4 @@
-"""Following the calls of modules, which only rules need: they go by a module's name."""
+"""Tracking which module is running. Only rules need that, since they match modules by name."""
 
 import threading
 import warnings

@@ -22,7 +22,8 @@ class _Steps:
     def __init__(self, end: Callable[[], None]) -> None:
         self.end = end
         self.node_number = -1
-        # By `id`: those of this step so far, and those that another followed in the step before.
+        # The ids of the optimizers that have stepped in this step, and of all but the last one of
+        # the step before. Those in `followed` don't end the step, since another is still to come.
         self.stepped: list[int] = []
         self.followed: list[int] = []
 

@@ -22,8 +22,9 @@ from halomem._torch import (
 
 _Wrap = Callable[[Any], Any]
 
-# For each wrapper, lines of a module and names in it. A name that a release lacks is skipped: the
-# addresses that it would have borrowed are fixed, and its lists are updated whole.
+# For each wrapper, lines that give a module and then the names to wrap in it. A name that a release
+# lacks is skipped. That is safe: addresses are then fixed instead of borrowed, and lists are
+# updated whole.
 _TABLE: dict[_Wrap, str] = {
     compiled.graph: "torch._inductor.output_code CompiledFxGraph.__call__",
     compiled.triton_launcher: "torch._inductor.runtime.triton_heuristics CachingAutotuner.run",
@@ -93,7 +94,7 @@ _TABLE: dict[_Wrap, str] = {
     hook_stack.with_the_scripts_own_tensors: """
         torch.autograd.function BackwardCFunction.saved_tensors
     """,
-    # Starting and ending a group always come to these, under whatever name they were imported.
+    # Creating or destroying a group always calls these, however the public functions were imported.
     _ranks.joining: "torch.distributed.distributed_c10d _update_default_pg",
     _ranks.leaving_room_for_nccl: "torch.distributed.distributed_c10d _new_process_group_helper",
     _gloo.once_idle: """
@@ -101,7 +102,7 @@ _TABLE: dict[_Wrap, str] = {
     """,
 }
 
-# The built-ins that give out an address, and those that do so, or read, only in a job on the CPU.
+# The built-ins that give out an address. On the CPU, `numpy` does too, and `tolist` reads memory.
 _BUILTINS = {
     torch._C.TensorBase: "data_ptr const_data_ptr",
     torch._C.StorageBase: "data_ptr",
@@ -109,7 +110,7 @@ _BUILTINS = {
 }
 _ONLY_READS_ON_THE_CPU = {"numpy": False, "tolist": True}
 
-# What puts each patch back, oldest first. None while no patch should be made.
+# The functions that undo the patches, oldest first. None while no patch should be made.
 _undoing: list[Callable[[], None]] | None = None
 
 
@@ -138,7 +139,7 @@ def undo() -> None:
 
 
 def _patch(module: Any, names: list[str], wrap: _Wrap, undoing: object) -> None:
-    # The module may be imported only after `undo`, and after another `install`.
+    # Skip a stale callback: the module may be imported only after `undo`, or a later `install`.
     if undoing is not _undoing:
         return
     for name in names:

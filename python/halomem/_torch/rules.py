@@ -36,7 +36,7 @@ def exist() -> bool:
 
 
 def tier_for(name: str, kind: str) -> bool | None:
-    """By the first rule that matches: True for fast memory, False for host memory."""
+    """The tier that the first matching rule sets: True for fast, False for host, None for none."""
     matching = [rule for rule in _rules if rule.matches(name, kind)]
     for rule in matching:
         rule.used = True

@@ -10,7 +10,10 @@ from halomem._native import HalomemError
 
 
 def run() -> None:
-    """A tensor that passed for unreachable while it is not would be moved from under its user."""
+    """Raise unless the shim counts a storage's users correctly.
+
+    A storage that is wrongly taken to be unreachable would be moved while it is in use.
+    """
     tensor = torch.empty(3, dtype=torch.int16, device="cpu")
 
     def expect(case: str, users: int, is_alone: bool) -> None:

@@ -1,4 +1,4 @@
-"""Naming the line that a tensor comes from. The runtime finds it, and asks once for each."""
+"""Naming the source line that a tensor comes from. The Rust side finds it and caches the name."""
 
 import os
 from types import CodeType, FrameType
@@ -11,7 +11,7 @@ _SKIPPED = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) 
 
 @never_compiled
 def classify(code: CodeType) -> tuple[bool, bool, bool]:
-    """Whether it is PyTorch's or ours, whether it is a layer's, and whether it starts backward."""
+    """Whether `code` is PyTorch's or ours, is a `forward` method, and starts a backward."""
     name = code.co_name
     return code.co_filename.startswith(_SKIPPED), name == "forward", name == "_engine_run_backward"
 
