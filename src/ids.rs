@@ -14,11 +14,12 @@ impl fmt::Display for ObjectId {
     }
 }
 
-/// A table by object, for the allocation path.
+/// A hash map keyed by object id, tuned for the allocation path.
 pub(crate) type ObjectMap<T> = HashMap<ObjectId, T, BuildHasherDefault<Neighbourly>>;
 
-/// Puts each run of `NEIGHBOURS` ids side by side in a table. PyTorch empties the processor's caches
-/// between two allocations, so an entry at a random place costs more than all else that one does.
+/// A hasher that puts each run of `NEIGHBOURS` consecutive ids side by side in a table. PyTorch's work
+/// between two allocations flushes the CPU's caches, so a cache miss here would dominate an allocation's
+/// cost.
 #[derive(Default)]
 pub(crate) struct Neighbourly(u64);
 
@@ -33,7 +34,7 @@ impl Hasher for Neighbourly {
         self.0 = id;
     }
 
-    /// The low bits choose the place, and the high ones tell neighbours apart.
+    /// The low bits choose the bucket. The top seven are the table's tag, which tells neighbours apart.
     fn finish(&self) -> u64 {
         let run = (self.0 / NEIGHBOURS).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
         (run * NEIGHBOURS + self.0 % NEIGHBOURS) | self.0 << 57
@@ -65,7 +66,7 @@ pub struct SiteId(pub(crate) u32);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Stream(pub(crate) u64);
 
-/// A handle is an address, which leaves the bits from here on free to name another GPU.
+/// A stream's handle is an address, so the bits from this one up are free to hold another GPU's ordinal.
 const GPU_SHIFT: u32 = 56;
 
 impl Stream {

@@ -28,14 +28,15 @@ pub(crate) struct Object {
     pub other_streams: SmallVec<[Stream; 1]>,
     /// While it is parked, the end of its last use.
     pub parked: Option<Fence>,
-    /// Whether it would be parked, but for a CUDA graph or a private pool that holds its address.
+    /// Whether parking was put off because a CUDA graph or a private pool holds the object's address.
     pub is_held: bool,
-    /// The latest copy that its user has not waited for. It follows any earlier copy.
+    /// The end of the object's latest copy, unless its user has waited for that. Earlier copies end before
+    /// it.
     pub copy: Option<Mark>,
     pub binding: Option<Binding>,
     /// The tier that it must be kept in.
     pub pin: Option<Tier>,
-    /// While it is saved, the pass in which that began.
+    /// While the object is saved for backward, the pass in which it was saved.
     pub saved_in: Option<u64>,
     pub site: Option<SiteId>,
     /// The line that allocated it, or its name, if a report or a warning may want that.
@@ -51,7 +52,7 @@ pub(crate) struct Object {
     pub groups: Groups,
 }
 
-/// On whose behalf an object is in use. Only the job's uses are announced and traced.
+/// Whether an object is in use by the job or by a rebuild. Only the job's uses are reported and traced.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Role {
     #[default]
@@ -62,12 +63,12 @@ pub(crate) enum Role {
     Borrowed,
 }
 
-/// The state of an object that its owner can reach at any time.
+/// The state of a bound object, which its owner can reach at any time.
 pub(crate) struct Binding {
     pub kind: Kind,
     /// The tier of the block that the owner points at. The other block, if any, is a copy.
     pub live: Tier,
-    /// Whether no use of it has been announced, so that it may be switched.
+    /// Whether no announced use is under way, so that the owner may be pointed at another block.
     pub idle: bool,
     /// Whether the fast block differs, or is about to differ, from the slow one.
     pub changed: bool,
@@ -75,8 +76,8 @@ pub(crate) struct Binding {
     pub is_written: bool,
     /// Whether the policy has asked for its write-back since its latest use.
     pub is_leaving: bool,
-    /// The fast block's checksum when it last matched the slow one.
-    /// It is kept only if writes may be hidden.
+    /// The fast block's checksum when it last matched the slow one. It is kept only if the object may be
+    /// written without notice.
     pub fingerprint: Option<Box<dyn Fingerprint>>,
 }
 
@@ -84,7 +85,8 @@ impl Object {
     /// Whether nothing has happened to it since the job allocated it in fast memory.
     #[inline]
     pub fn is_plain(&self) -> bool {
-        // Without `..`, so that a new field can't be left over in a recycled object.
+        // The pattern has no `..`, so a new field must be handled here, and can't leak into a recycled
+        // object.
         let Self {
             requested: _,
             size: _,
@@ -115,7 +117,7 @@ impl Object {
         heat.is_cold() && other_streams.is_empty()
     }
 
-    /// What a copy or a new use of a parked object has to follow.
+    /// The work that a copy or a new use of this parked object must wait for.
     pub fn busy_until(&self) -> Fence {
         match self.copy {
             Some(copy) => Fence::from_slice(&[copy]),
@@ -146,7 +148,8 @@ impl Object {
     }
 }
 
-/// The groups that an object is in, so that only a change has to search one.
+/// The groups that an object is in. With these flags, a group's set is searched only when membership
+/// changes.
 #[derive(Default)]
 pub(crate) struct Groups {
     movable: bool,
@@ -180,7 +183,7 @@ pub(crate) struct Objects {
     spare: Vec<Box<Object>>,
     /// The parked objects that could give up fast memory.
     pub movable: Group,
-    /// The bound objects that could give up fast memory while their owner is at hand.
+    /// The bound objects that could give up fast memory in a call that has access to their owner.
     pub switchable: Group,
     pub bound: Group,
     last_id: u64,

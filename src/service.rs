@@ -1,10 +1,10 @@
-//! The service: the one thread on which a runtime's memory grows.
+//! The service: the one thread that gets more memory from the driver for a runtime.
 //!
-//! Host callers send it orders, which wake it. A kernel can't wake a thread, so the service also
-//! looks after its [`Client`]s at the intervals that they ask for.
+//! Host threads send it *orders*, which are closures to run, and those wake it. A GPU kernel can't wake a
+//! thread, so the service also polls its [`Client`]s at the intervals that they ask for.
 //!
-//! A host caller may hold any lock while it waits for its order. So orders take no lock, and the
-//! service blocks on none that a host caller can hold, except through [`Service::lock`].
+//! A host thread may hold any lock while it waits for its order. So orders take no lock, and the service
+//! waits for a lock that a host thread can hold only through [`Service::lock`].
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use parking_lot::{Mutex, MutexGuard};
 use crate::Result;
 use crate::backend::{self, Backend};
 
-/// How long an order may lie while the service waits for a lock.
+/// The longest that an order is delayed while the service waits for a lock.
 const LOCK_SLICE: Duration = Duration::from_micros(50);
 
 type Order = Box<dyn FnOnce() + Send>;
@@ -32,7 +32,7 @@ pub(crate) trait Client: Send + Sync {
 
 pub(crate) struct Service {
     backend: Arc<dyn Backend>,
-    /// The service's thread. `None` on a backend that is only a model, whose callers run their own orders.
+    /// The service's thread. `None` in a replay, where callers run their own orders.
     worker: Option<Worker>,
     clients: Arc<Clients>,
     orders_done: AtomicU64,

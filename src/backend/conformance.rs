@@ -171,7 +171,7 @@ fn every_policy_returns_every_byte_within_the_budget(backend: Arc<dyn Backend>) 
     }
 }
 
-/// A queue in them wraps at their end, which the device knows only by their count.
+/// A ring buffer in shared words wraps at their end, and the device computes that end from the count.
 fn shared_words_are_as_many_as_asked_for(backend: Arc<dyn Backend>) {
     assert_eq!(backend.shared_words(1001).unwrap().len(), 1001);
 }

@@ -33,7 +33,7 @@ impl Workers {
     }
 }
 
-/// When a point was reached, once it has been.
+/// The time at which a stream reached an event, or `None` until then.
 #[derive(Default)]
 struct Latch {
     reached: Mutex<Option<Duration>>,
@@ -142,7 +142,7 @@ impl Cpu {
         Self { spec, workers: Arc::default(), epoch: Instant::now(), chain: None }
     }
 
-    /// A backend of two DRAM arenas. `why` there are no nodes goes into its name, for the summary.
+    /// A backend of two DRAM arenas. `why` says why NUMA nodes are not used, and is shown in the summary.
     pub fn without_nodes(why: &str) -> Self {
         let mut cpu = Self::new();
         cpu.spec.name += &format!(" ({why})");

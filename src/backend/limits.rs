@@ -21,7 +21,7 @@ struct Controller {
     /// The files that hold a limit, each with its name for people.
     limits: &'static [(&'static str, &'static str)],
     usage: &'static str,
-    /// The line of `memory.stat` for page cache that the kernel would drop before it kills.
+    /// The lines of `memory.stat` that count page cache, which the kernel drops before it kills a process.
     droppable: [&'static str; 2],
 }
 
@@ -47,7 +47,7 @@ pub(crate) static LOCAL_RANKS: AtomicU64 = AtomicU64::new(1);
 /// The room under the tightest limit, less a margin for the rest of the process.
 pub(crate) fn host_room() -> Room {
     let room = room_under(&root());
-    // Ranks run in step, so they all find the same memory free and then all take it.
+    // Ranks run in lockstep and would all claim the same free memory, so each gets an equal share.
     Room { free: room.free / LOCAL_RANKS.load(Ordering::Relaxed), ..room }
 }
 

@@ -73,7 +73,7 @@ pub(super) fn prefer(span: Span, nodes: &[u32]) -> io::Result<()> {
     };
     match nodes {
         [] | [_] => mbind(libc::MPOL_PREFERRED, nodes),
-        // Kernels before 5.15 can prefer only one.
+        // Kernels before 5.15 can prefer only one node.
         [first, ..] => {
             mbind(MPOL_PREFERRED_MANY, nodes).or_else(|_| mbind(libc::MPOL_PREFERRED, &[*first]))
         }

@@ -40,7 +40,7 @@ pub(crate) fn open_cpu(settings: &Numa) -> Result<Arc<dyn Backend>> {
     }))
 }
 
-/// The most that the fast tier could have, and what it is, for people. It checks the settings too.
+/// The largest possible size of the CPU's fast tier, and its name for messages. Fails on a wrong setting.
 #[cfg(feature = "python")]
 pub(crate) fn cpu_fast_memory(settings: &Numa) -> Result<(Bytes, String)> {
     let backend = open_cpu(settings)?;
@@ -89,7 +89,7 @@ pub(crate) enum SlabKernel {
     Free(Addr),
     /// Sends the host every slab that holds no block.
     Sweep,
-    /// As `Sweep`, but leaves the reserve, and the slabs that are being handed out.
+    /// As `Sweep`, but leaves the reserve, and the slabs that kernels are still allocating from.
     RecallSpares,
 }
 
@@ -111,8 +111,8 @@ pub(crate) struct Spec {
     pub slow_total: Bytes,
     /// The smallest page.
     pub granularity: Bytes,
-    /// Whether a stitch shares its pages. If not, it takes them from their old address, which loses
-    /// its content at once and works again when the stitch is gone.
+    /// Whether a remap (`stitch`) maps the same pages at both addresses. If not, it takes them from their
+    /// old address, which loses its content at once and is usable again after `unstitch`.
     pub shares_pages: bool,
 }
 
@@ -143,7 +143,7 @@ pub(crate) trait Backend: Send + Sync {
     fn memory_speed(&self) -> f64 {
         10e9
     }
-    /// Whether there is no memory behind its addresses, and no device.
+    /// Whether this backend only models time, as in a replay, with no memory behind its addresses.
     fn is_model(&self) -> bool {
         false
     }
@@ -177,8 +177,8 @@ pub(crate) trait Backend: Send + Sync {
     fn decommit_host(&self, span: Span, page: Bytes) -> Result<()> {
         self.decommit(span, page)
     }
-    /// Maps committed pages a second time, at reserved addresses. A backend that doesn't
-    /// share pages backs `at` instead of them.
+    /// Maps committed pages a second time, at the reserved addresses `at`. A backend that can't share pages
+    /// decommits them, and commits new ones at `at`.
     fn alias(&self, at: Span, spans: &[Span], page: Bytes) -> Result<()> {
         spans.iter().try_for_each(|&span| self.decommit(span, page))?;
         let backed = self.commit(at, page)?;
@@ -225,14 +225,14 @@ pub(crate) trait Backend: Send + Sync {
     fn stopwatch(&self, _stream: Stream) -> Option<Box<dyn Stopwatch>> {
         None
     }
-    /// The host's clock, on a backend whose host queues work ahead of the device and takes time to do so.
+    /// The host's clock, on a backend where the host queues work ahead of the device. `None` on any other.
     fn host_clock(&self) -> Option<Duration> {
         None
     }
     fn copy(&self, from: Span, to: Addr, stream: Stream) -> Result<()>;
     /// Lets other users of the link go before the next of `stream`'s copies to tier `to`.
     fn give_way(&self, _stream: Stream, _to: Tier) {}
-    /// A copy whose source may be written meanwhile. The caller finds that out, and copies again.
+    /// A copy whose source may be written meanwhile. The caller must detect such a write, and copy again.
     fn snapshot(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
         self.copy(from, to, stream)
     }

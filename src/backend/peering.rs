@@ -47,7 +47,7 @@ pub(crate) trait Peering {
     fn is_pinned(&self, addr: Addr) -> bool;
     /// A copy between the memories of two GPUs, by their ordinals, that needs no grant.
     fn copy_between(&self, from: (Span, u32), to: (Addr, u32), stream: Stream) -> Result<()>;
-    /// A copy within pinned memory that only queues work. The driver's own would block the host.
+    /// A copy within pinned memory that only queues work. The driver's own copy would block the host.
     fn copy_pinned(&self, from: Span, to: Addr, stream: Stream) -> Result<()>;
     /// The pages under a range, for another process to map. `None` unless it is in fast memory.
     fn export(&self, span: Span) -> Result<Option<Exported>>;

@@ -61,14 +61,15 @@ pub struct Config {
     pub(crate) backend: BackendKind,
     pub(crate) device: FastTier,
     pub(crate) hbm: FastTier,
-    /// A second limit on the fast tier, which a script sets and may lift again.
+    /// A second limit on the fast tier, beside the budget: the memory fraction that a script sets in
+    /// PyTorch.
     pub(crate) share_of_card: Size,
     pub(crate) host_budget: Option<Size>,
     pub(crate) numa: numa::Numa,
     pub(crate) min_object: Bytes,
     pub(crate) summary: bool,
     pub(crate) verify: bool,
-    /// The C++ extensions of which the user knows that they keep no address.
+    /// The C++ extensions that, according to the user, keep no tensor's address after a call.
     pub(crate) borrowers: Vec<String>,
     pub(crate) others: others::Others,
     pub(crate) rules: Vec<Rule>,

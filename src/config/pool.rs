@@ -9,7 +9,7 @@ use crate::lifetime::Model;
 
 #[derive(Clone, Debug)]
 pub(crate) struct PoolSettings {
-    /// Whether holes are joined before the heap grows, and not only once it has reached the budget.
+    /// Whether the heap remaps its holes before it grows. Otherwise it does so only at the budget.
     pub compact: bool,
     /// What the heap keeps mapped at the end of a step. `None` for all.
     pub release_threshold: Option<Size>,

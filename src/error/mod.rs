@@ -99,7 +99,7 @@ impl Error {
     }
 }
 
-/// Reports a failure that no caller can be given. It takes one write, since ranks share the stream.
+/// Prints a failure that can't be returned to a caller. It uses a single write, since ranks share stderr.
 pub(crate) fn tell(message: impl Display) {
     _ = io::stderr().write_all(format!("halomem: {message}\n").as_bytes());
 }

@@ -11,7 +11,7 @@ use crate::stats::SiteStats;
 use crate::{Bytes, SiteId};
 pub use sampled::Score;
 
-/// What a pass's observations weigh one pass later.
+/// The factor by which past observations lose weight with each pass.
 const DECAY: f64 = 0.75;
 
 /// An object's accesses, with those of earlier passes fading.

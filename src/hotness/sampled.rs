@@ -1,19 +1,21 @@
 //! An object's hotness by a sampler's readings.
 
-/// About how many of the latest readings count for noticing a change, and for the score.
+/// About how many of the latest readings count: the short span detects a change, and the long one gives the
+/// score.
 const SHORT_MEMORY: u32 = 16;
 const LONG_MEMORY: u32 = 128;
-/// The fewest readings that a mean is trusted after. Fewer could all agree by chance.
+/// A mean is trusted only after this many readings. Fewer could all agree by chance.
 const LEAST_READINGS: u32 = 12;
 /// The margin of doubt, in standard errors. It is wide, since many objects are compared many times.
 const DOUBT: f64 = 3.5;
 
-/// A decaying mean of a sampler's readings, and how far it can be trusted. A referenced bit is
-/// little more than a coin toss, so the means of objects that are used alike differ widely. Compare
-/// [`at_least`](Self::at_least) with [`at_most`](Self::at_most), and they won't trade places.
+/// A decaying mean of a sampler's readings, with a confidence interval. A referenced bit is very noisy, so
+/// the means of objects that are used alike differ widely. Compare one object's
+/// [`at_least`](Self::at_least) with the other's [`at_most`](Self::at_most), so that noise does not swap
+/// them.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Score {
-    /// The long-term mean, which comes to tell small differences.
+    /// The long-term mean, which resolves small differences once it has enough readings.
     steady: Mean,
     /// The short-term mean. If it disagrees with `steady`, the use has changed and the score starts over.
     recent: Mean,
@@ -23,7 +25,7 @@ pub struct Score {
 struct Mean {
     value: f64,
     variance: f64,
-    /// How many readings a plain mean would need to be as steady.
+    /// The effective sample size: how many readings an unweighted mean would need to be as precise.
     worth: u32,
 }
 
@@ -39,7 +41,7 @@ impl Mean {
         match self.worth {
             ..LEAST_READINGS => f64::INFINITY,
             worth => {
-                // Readings that all agree so far may yet differ, as by one toss of a coin.
+                // Add a little variance, since readings that all agree so far may do so by chance.
                 let worth = f64::from(worth);
                 DOUBT * ((self.variance + 0.25 / worth) / worth).sqrt()
             }

@@ -12,11 +12,11 @@ const LAST_DISTINCT_STEP: u64 = 3;
 pub(super) struct Measures {
     /// The steps that have ended.
     pub step: u8,
-    /// The bits in the number of earlier allocations.
+    /// The bit length of the number of earlier allocations.
     pub time: u8,
-    /// The bits in the number of earlier allocations from the same stack.
+    /// The bit length of the number of earlier allocations from the same stack.
     pub frequency: u8,
-    /// The bits in the size.
+    /// The bit length of the size.
     pub size: u8,
 }
 

@@ -1,7 +1,7 @@
 //! A random forest over yes-or-no questions.
 //!
-//! A stack is the set of its frames, among thousands. Libraries of trees take dense matrices of
-//! numbers, which for that are a thousand times as large and as slow as these sparse rows.
+//! A stack's features are the set of its frames, out of thousands. Decision-tree libraries take dense
+//! matrices, which would be a thousand times larger and slower than these sparse rows.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ use super::features::Measures;
 
 const TREES: u64 = 64;
 const DEEPEST: usize = 32;
-/// A split considers one in so many of the questions, unless none of those helps.
+/// A split considers a random one in this many of the questions, or all of them if none of those helps.
 const QUESTION_SHARE: u64 = 3;
 
 /// Whether the stack holds a frame, or a figure is above a limit.
@@ -70,7 +70,7 @@ pub(super) fn vote(trees: &[Tree], frames: &[u32], figures: Measures) -> bool {
     2.0 * trees.iter().map(share).sum::<f32>() > trees.len() as f32
 }
 
-/// The objects that no question tells apart.
+/// A training row: all the objects that have the same features.
 #[derive(Clone, Copy)]
 pub(super) struct Row<'a> {
     pub frames: &'a [u32],
@@ -83,8 +83,8 @@ pub(super) struct Row<'a> {
 pub(super) fn fit(rows: &[Row<'_>], frames: usize) -> (Vec<Tree>, Vec<(Question, f64)>) {
     let mut grower = Grower { random: 0, frames, tree: Vec::new(), gains: Vec::new() };
     let tree = |_| {
-        // Weights drawn from an exponential distribution stand for a bootstrap sample. They drop no
-        // row, which matters because many a stack makes a single permanent object.
+        // Exponentially distributed weights replace bootstrap sampling. Unlike that, they drop no row,
+        // which matters because many stacks allocate just one permanent object.
         let mut weighed = rows.to_vec();
         for row in &mut weighed {
             let weight = -(((grower.random() >> 11) + 1) as f64 / (1u64 << 53) as f64).ln();
@@ -159,7 +159,8 @@ impl Grower {
             (is_drawn, question, impurity(total) - impurity(side) - impurity(rest))
         });
         let useful = scored.filter(|&(_, _, gain)| gain > impurity(total) * 1e-9);
-        // Of equal questions the first wins, which is one about the stack: it changes least.
+        // Among equally good questions the first wins. Those about the stack come first, as the most
+        // stable.
         let best = useful.min_by(|a, b| b.0.cmp(&a.0).then((b.2 as f32).total_cmp(&(a.2 as f32))));
         best.map(|(_, question, gain)| (question, gain))
     }

@@ -13,15 +13,15 @@ use super::stack;
 use crate::Bytes;
 use crate::trace::stacks::{FrameId, StackId, Stacks};
 
-/// For a model, all stacks are taken until the second step ends, or until there were this many.
+/// With a model, every allocation's stack is unwound until the second step ends, or this many have been.
 const MOST_CAPTURES: u64 = 1 << 16;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Origin {
-    /// Only the depth of the caller's stack is known.
+    /// Only the caller's stack *height* is known: the position of its stack pointer.
     Height(usize),
     Stack(StackId),
-    /// A height for the predictor, as with no trace, and a stack for the trace.
+    /// The predictor uses the height, as it would with no trace, and the trace records the stack.
     Traced(usize, StackId),
     /// Whether the object is permanent, as a replay can know.
     Known(bool),
@@ -44,7 +44,7 @@ pub(crate) struct Origins {
 }
 
 struct Cache {
-    /// How many more stacks are taken even though one is known for their height.
+    /// How many more stacks to unwind before the stack cached for a height is reused instead.
     captures_left: u64,
     by_height: FxHashMap<(usize, u8), StackId>,
     by_address: FxHashMap<usize, Native>,
@@ -54,7 +54,8 @@ struct Cache {
 enum Native {
     Frame(FrameId),
     Skipped,
-    /// A frame of the interpreter, which changes as that specialises code. Python's frames replace it.
+    /// A native frame of the Python interpreter. Those change as it specialises code, so Python's own
+    /// frames are used from there on.
     Interpreter,
 }
 
@@ -78,8 +79,8 @@ impl Origins {
         if self.has_model { Origin::Stack(stack) } else { Origin::Traced(height, stack) }
     }
 
-    /// Notes a step's end. After the second, unless tracing, a known height stands in for its stack:
-    /// permanent objects are mostly made in the first steps.
+    /// Notes a step's end. After the second step, unless tracing, a height that was seen before reuses its
+    /// cached stack. That is enough, since permanent objects are mostly made in the first steps.
     pub fn step(&self, steps: u64) {
         if let Some(cache) = self.cache.as_ref().filter(|_| steps == 2) {
             let left = &mut cache.lock().captures_left;

@@ -1,8 +1,8 @@
-//! The live prediction: a first guess, which the lifetimes that are then seen can overturn.
+//! Predicts lifetimes while a job runs: a first guess, which observed lifetimes can overturn.
 //!
-//! The guess is a model's or, with none, that what the first step allocates outside its forward and
-//! backward is permanent. A replay also recognises those by their stacks. Evidence is kept for each
-//! origin, size class and guess.
+//! The guess comes from a model. With no model, whatever the first step allocates outside its forward and
+//! backward is guessed to be permanent. A replay also uses stacks to recognise the forward and backward.
+//! Lifetimes are counted for each *site*, which here is a combination of origin, size class and guess.
 
 use std::sync::Arc;
 
@@ -14,11 +14,13 @@ use super::{Model, Origin};
 use crate::Bytes;
 use crate::trace::stacks::{StackId, Stacks, is_of_a_pass};
 
-/// Counts are halved at this many, so that a site that changes its ways is followed.
+/// A site's counts are halved when they reach this sum, so that the prediction follows a change in
+/// behaviour.
 const MEMORY: u32 = 1024;
-/// In a program without steps, an epoch ends each time that its allocations double, from this many.
+/// An *epoch* is normally a step. In a program without steps, one ends each time that the number of
+/// allocations doubles, starting from this many.
 const FIRST_EPOCH: u64 = 1024;
-/// Each new thread brings new heights. Beyond this many sites, the guess stands.
+/// Limits the table, since each new thread brings new stack heights. Further sites keep their first guess.
 const MOST_SITES: usize = 1 << 18;
 
 /// What an object carries for the predictor.
@@ -35,7 +37,8 @@ struct Site {
     /// Objects that died before two epochs ended, and those that didn't.
     young: u32,
     old: u32,
-    /// Objects that it is too soon to judge, by the parity of their epoch.
+    /// The objects that are too young to classify, indexed by the parity of the epoch in which they were
+    /// born.
     undecided: [u32; 2],
     is_listed: bool,
 }
@@ -110,7 +113,7 @@ impl Predictor {
             None => !self.has_steps && !in_pass,
         };
         let (guess, class) = match origin {
-            // One caller is one line, whose objects live alike whatever their size.
+            // A stack identifies one source line, whose objects have similar lifetimes whatever their size.
             Origin::Stack(_) if self.model.is_none() && self.has_stacks() => {
                 (guess && !self.is_of_a_pass(stack), 0)
             }
@@ -150,7 +153,8 @@ impl Predictor {
         let of_a_pass = |id| stacks.names(StackId(id as u32)).any(is_of_a_pass);
         let count = if stacks.are_real() { stacks.stacks.len() } else { 1 };
         self.are_of_passes = (0..count).map(of_a_pass).collect();
-        // Autograd's threads have no frames of Python.
+        // Stack 0 is the empty stack. Count it as inside a pass, since autograd's threads have no Python
+        // frames.
         self.are_of_passes[0] = self.are_of_passes.contains(&true);
     }
 

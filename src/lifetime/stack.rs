@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_int, c_void};
 /// The most frames unwound. Each costs time, and the innermost ones say the most.
 const DEEPEST: usize = 40;
 
-/// How deep the stack is. It tells most callers apart for nothing, but only within one run.
+/// The position of the stack pointer. It tells most callers apart at no cost, but only within one run.
 #[inline(always)]
 pub(crate) fn height() -> usize {
     let local = 0u8;
@@ -46,10 +46,10 @@ pub(crate) fn locate(address: usize) -> Option<(String, usize)> {
         found.is_some().into()
     }
     let mut search: Search = (address, None);
-    // SAFETY: the callback uses its argument as what it is.
+    // SAFETY: the callback casts its argument back to `Search`, which is its real type.
     unsafe { libc::dl_iterate_phdr(Some(look), (&raw mut search).cast()) };
     let (path, offset) = search.1?;
-    // The program itself has no name there.
+    // The loader gives the main program an empty name.
     let path = if path.is_empty() { std::env::current_exe().ok()? } else { path.into() };
     Some((path.file_name()?.to_string_lossy().into(), offset))
 }

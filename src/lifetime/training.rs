@@ -25,9 +25,10 @@ pub struct Training {
     pub is_held_out: bool,
     /// The forest's score.
     pub forest: Score,
-    /// The score of a table from each whole stack to its commoner class, with unknown stacks as temporary.
+    /// The score of a baseline that looks up each whole stack's commoner class. Unknown stacks count as
+    /// temporary.
     pub stack_table: Score,
-    /// What the forest goes by.
+    /// How much each feature matters to the forest.
     pub importance: Importance,
 }
 

@@ -5,7 +5,8 @@ use crate::backend::Event;
 use crate::{Bytes, Stream};
 
 impl Engine {
-    /// This moment, on the CPU backend.
+    /// An event for the present moment. It is meant for the CPU backend, whose default stream is the
+    /// caller.
     pub fn now(&self) -> Option<Event> {
         self.backend.record(Stream::DEFAULT).ok()
     }

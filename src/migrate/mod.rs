@@ -1,7 +1,7 @@
 //! The copy engine: one stream for each direction of the link.
 //!
-//! Copies are queued by the thread that decides on them. That keeps their order the same from step
-//! to step, which the heap needs in order to settle.
+//! Copies are queued by the thread that decides on them. That keeps their order the same from step to step,
+//! which the heap needs in order to reach a stable layout.
 
 mod in_place;
 mod monitor;
@@ -21,10 +21,10 @@ use crate::{Addr, Bytes, Result, Stream, Tier};
 use monitor::Monitor;
 pub(crate) use verify::verify;
 
-/// The shortest stall counted. Less can't be told from the time that a watching thread takes to wake.
+/// The shortest stall that is counted. A shorter one is lost in the monitor thread's own wake-up time.
 const SHORTEST_STALL: Duration = Duration::from_micros(50);
 
-/// Other users of the link get their turn about once in this many bytes of ours.
+/// Our copies let other users of the link go first about once in this many bytes.
 const TURN: Bytes = Bytes::mib(32);
 
 /// One direction of the link.

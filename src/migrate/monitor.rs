@@ -1,5 +1,5 @@
-//! Workers that time copies and stalls by watching their events, so that the events need no timing
-//! and the job never waits for a measurement.
+//! Threads that time copies and stalls by waiting for their events. So the events need no timestamps, and
+//! the job never waits for a measurement.
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -13,7 +13,7 @@ use crate::backend::{self, Event};
 use crate::stats::Latency;
 use crate::{Bytes, Result};
 
-/// A speed is taken over at least this much copying, beside which the polling of events is brief.
+/// A speed is measured over a *spell* of copies at least this long, so that polling delays hardly matter.
 const SPELL: Duration = Duration::from_millis(5);
 
 /// An interval's start and end, and the bytes that moved in it.
@@ -28,7 +28,7 @@ pub(super) struct Monitor {
 struct Times {
     micros: Histogram<u64>,
     total: Duration,
-    /// The bytes a second of each spell of copies, and the spell that is not yet long enough.
+    /// A histogram of the spells' speeds in bytes a second, and the totals of the unfinished spell.
     speeds: Histogram<u64>,
     spell: (Bytes, Duration),
 }
@@ -73,7 +73,7 @@ impl Monitor {
         let shared = times.clone();
         let thread = backend::spawn(name, move || {
             for (from, to, bytes) in intervals {
-                // An error here is the context's, and reaches the job through its own next call.
+                // Ignore errors: they are the CUDA context's, so the job gets them from its own next call.
                 if let (Ok(from), Ok(to)) = (from.observe(), to.observe())
                     && let Some(time) = to.checked_sub(from).filter(|&time| time >= least)
                 {
@@ -131,7 +131,7 @@ mod tests {
         let mut times = Times::new();
         assert_eq!(times.speed(), None);
         times.add(Duration::from_millis(50), Bytes(1_000_000));
-        // Ten copies of 20 microseconds each end between two looks.
+        // Ten copies of 20 microseconds each finish between two polls.
         for index in 0..2000 {
             times.add(
                 Duration::from_micros(if index % 10 == 0 { 191 } else { 1 }),

@@ -79,8 +79,8 @@ impl Device {
         unsafe { cu!(cuDeviceGetAttribute(&mut value, attribute, self.handle)) }.map(|()| value)
     }
 
-    /// The speed of the card's memory in bytes a second: two thirds of the bus's,
-    /// as PyTorch's kernels reach.
+    /// The speed of the card's memory in bytes a second. It is two thirds of the bus's peak, which is about
+    /// what PyTorch's kernels reach.
     pub(super) fn memory_speed(&self) -> Result<f64> {
         let kilohertz = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
         let bits = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
@@ -209,7 +209,8 @@ impl Context {
         Ok(event)
     }
 
-    /// As `record`, after the work on all its streams. Before CUDA 12.5 that takes waiting for them.
+    /// As `record`, but after the work on all of the context's streams. Before CUDA 12.5 this blocks until
+    /// that work is done.
     pub fn record_all(self: &Arc<Self>, home: &Arc<Self>) -> Result<CudaEvent> {
         let _entered = self.enter()?;
         let event = self.new_event(home)?;
@@ -233,7 +234,8 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: each event holds the context, so all are spare by now, and nobody has a stream.
+        // SAFETY: each live event holds the context, so only spare events are left, and no stream is in
+        // use.
         unsafe {
             for &event in self.spare_events.get_mut().iter() {
                 answer!(cuEventDestroy_v2(event));
@@ -249,7 +251,7 @@ impl Drop for Context {
 pub(super) struct CudaEvent {
     raw: CUevent,
     context: Arc<Context>,
-    /// The context of the streams that name no other GPU.
+    /// The backend's own context, to which a `Stream` belongs unless it names another GPU.
     home: Arc<Context>,
 }
 
@@ -285,7 +287,8 @@ impl Signal for CudaEvent {
     fn observe(&self) -> Result<Duration> {
         let _entered = self.context.enter()?;
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the pointer is to a local. Otherwise a query would end another thread's capture.
+        // SAFETY: the pointer is to a local. Without relaxed mode, a query would break another thread's
+        // capture.
         unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut mode))? };
         while !self.is_done()? {
             std::thread::sleep(POLL);

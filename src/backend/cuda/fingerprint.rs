@@ -17,7 +17,8 @@ const PTX: &str = concat!(include_str!("../../../kernels/fingerprint.ptx"), "\0"
 const THREADS: u64 = 512;
 /// The most thread blocks in a launch: enough to fill a large GPU twice over.
 const MOST_BLOCKS: u64 = 1056;
-/// The kernels work on pairs of 64-bit words. A slot is one pair: the sum taken, and the sum now.
+/// The kernels work on pairs of 64-bit words. A fingerprint's slot is one pair: its stored checksum, and
+/// the current one.
 const PAIR: u64 = 16;
 const SLOTS_PER_SLAB: u64 = 1 << 14;
 

@@ -1,8 +1,9 @@
-//! A word that our streams of copies check between their pieces.
+//! The gate: a word in pinned memory that our copy streams check between the pieces of a copy. They wait
+//! while it is closed.
 //!
-//! A copy engine stays with one stream for as long as that has work. The job's own copies, like
-//! that of `loss.item()`, get their turn at each check. The driver needs the outbound engine to map
-//! pages, and would wait a millisecond for each, so that stream is held at the gate meanwhile.
+//! A GPU's copy engine stays with one stream for as long as that stream has work. Each check lets the job's
+//! own copies, such as that of `loss.item()`, go first. The driver also needs the device-to-host engine to
+//! map pages, and would wait a millisecond for each page, so the gate holds our outbound stream meanwhile.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -18,7 +19,8 @@ use super::pinned::PinnedWords;
 use crate::backend::{self};
 use crate::{Result, Stream, Tier};
 
-/// A closed gate opens by itself after this long, in case a mapping waits for the very copies it holds.
+/// A closed gate opens by itself after this long, in case the mapping call is waiting for the blocked
+/// copies.
 const LONGEST_CLOSURE: Duration = Duration::from_millis(50);
 const OPEN: u64 = 0;
 const CLOSED: u64 = 1;

@@ -47,7 +47,7 @@ pub(super) struct Cuda {
     pinned: Mutex<BTreeMap<Addr, Pinned>>,
     /// The fingerprint and copy kernels, loaded at their first use.
     kernels: Mutex<Option<Arc<Kernels>>>,
-    /// What managed memory may come to take of the card.
+    /// The most device memory that managed allocations may take.
     managed_cap: Mutex<Bytes>,
 }
 

@@ -31,7 +31,8 @@ pub(super) struct Pages {
 }
 
 struct Table {
-    /// Each mapping of a page, with the page's size. A stitch is a second mapping.
+    /// Each mapping of a page, with the page's size. A page that has been remapped (stitched) appears
+    /// twice.
     mapped: BTreeMap<Addr, (Physical, Bytes)>,
     /// The GPUs that may use the mappings, the owner first.
     users: Vec<sys::CUmemAccessDesc>,
@@ -257,8 +258,8 @@ impl Pages {
 
     /// Maps `pages` one after the other into `span`, all or none. The context must be current.
     ///
-    /// The CPU gets no access, even to host pages. If it had, the driver would have the CPU make a copy that
-    /// has one such page, and crash at the first device page.
+    /// The CPU gets no access, even to host pages. With access, the driver would use the CPU for any copy
+    /// that includes a host page, and crash at the first device page.
     fn map(&self, span: Span, page: Bytes, pages: &[Physical]) -> Result<()> {
         let (start, len, mut mapped) = (span.start.0, span.len.usize(), Bytes::ZERO);
         let mut map_and_open = || {

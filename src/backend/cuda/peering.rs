@@ -65,7 +65,7 @@ mod tests {
     use super::*;
     use crate::backend::Backend;
 
-    /// One card stands in for the other GPU, which takes the same driver calls.
+    /// Uses one card as its own peer, which exercises the same driver calls as a second GPU.
     #[test]
     #[ignore = "needs a GPU: make test-gpu"]
     fn the_calls_for_another_gpu_work_on_this_one() {

@@ -1,7 +1,6 @@
 //! Pinned host memory that the GPU reaches at the CPU's addresses.
 //!
-//! It is huge pages that are registered with CUDA, which is about eight times faster than
-//! `cudaHostAlloc`.
+//! We map huge pages and register them with CUDA, which is about eight times faster than `cudaHostAlloc`.
 
 use std::ops::Deref;
 use std::sync::Arc;

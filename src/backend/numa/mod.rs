@@ -29,17 +29,17 @@ pub(crate) enum MoveOutcome {
 ///
 /// Addresses are not checked: callers pass ranges from [`reserve`](Self::reserve).
 pub(crate) trait NodeChain: Send + Sync {
-    /// The real nodes behind the chain. A replay has none, and no threads: its job waits for each move.
+    /// The real NUMA nodes behind the chain. `None` in a replay, which moves pages synchronously.
     fn nodes(&self) -> Option<&Nodes>;
     fn depth(&self) -> usize;
-    /// What a level could still give.
+    /// The memory that is still available on a level.
     fn available(&self, level: usize) -> Bytes;
     /// Addresses for memory that is placed in multiples of `unit`. `None` if there are none.
     fn reserve(&self, len: Bytes, unit: Bytes) -> Result<Option<Span>>;
     fn unreserve(&self, span: Span) -> Result<()>;
     /// Has the range's future pages put on a level, if it has room for them by then.
     fn place(&self, span: Span, level: usize);
-    /// Gives the pages back, and with them their content.
+    /// Gives the range's pages back to the kernel, which discards their content.
     fn release(&self, span: Span);
     /// Moves a range's pages to a level while other threads use them. Also says how much moved.
     fn relocate(&self, span: Span, level: usize) -> (MoveOutcome, Bytes);
@@ -53,7 +53,7 @@ fn discover() -> Vec<Node> {
     nodes
 }
 
-/// The nodes with their figures and default tiers, and why they can't be tiered or moved, if so.
+/// The nodes, with their speeds and default tiers, and the reason if tiering or moving pages doesn't work.
 pub(super) fn survey() -> (Vec<Node>, Option<String>) {
     let mut nodes = discover();
     measure::fill_in(&mut nodes);

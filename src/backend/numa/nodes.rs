@@ -111,7 +111,7 @@ impl Nodes {
         counts
     }
 
-    /// Those of the pages that are on another level, with their nodes.
+    /// Those of `pages` that are not on `level`, each with its node.
     fn astray(&self, pages: Vec<Addr>, level: usize) -> Option<Vec<(Addr, u32)>> {
         let nodes = pages::locate(&pages).ok()?;
         let placed = pages.into_iter().zip(nodes).filter_map(|(page, node)| Some((page, node?)));
@@ -144,7 +144,7 @@ impl NodeChain for Nodes {
 
     fn reserve(&self, len: Bytes, unit: Bytes) -> Result<Option<Span>> {
         let span = mapping::map(len, unit)?.map(|start| Span::new(start, len));
-        // A huge page would take its neighbours along, and past the budget.
+        // Moving a huge page would move the neighbouring objects too, and could exceed the budget.
         if let Some(span) = span.filter(|_| unit < HUGE_PAGE) {
             mapping::advise(span, libc::MADV_NOHUGEPAGE);
         }
@@ -157,7 +157,7 @@ impl NodeChain for Nodes {
     }
 
     fn place(&self, span: Span, level: usize) {
-        // If the kernel refuses, a census finds the pages.
+        // A refusal is ignored, since a later `census` finds where the pages really are.
         _ = mapping::prefer(span, &ids(&self.levels[level]));
     }
 
@@ -175,7 +175,8 @@ impl NodeChain for Nodes {
                 continue;
             }
             let mut ran_out = false;
-            // One address moves a whole huge page. Small pages follow, then those that were busy.
+            // One address moves a whole huge page, so try that first. Then move small pages, and retry busy
+            // ones.
             for step in [HUGE_PAGE, SMALL_PAGE, SMALL_PAGE] {
                 let left: Vec<Addr> = astray.iter().map(|&(page, _)| page).collect();
                 let mut heads = left.clone();

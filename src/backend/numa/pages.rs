@@ -12,8 +12,8 @@ pub(super) fn locate(pages: &[Addr]) -> io::Result<Vec<Option<u32>>> {
     Ok(move_pages(pages, None)?.into_iter().map(|status| status.try_into().ok()).collect())
 }
 
-/// Tries to move pages, and says whether the node ran out of memory. Only [`locate`] tells which
-/// have moved: the statuses call a huge page busy that did move, and stay unwritten after a failure.
+/// Tries to move pages, and says whether the node ran out of memory. Only [`locate`] tells which have
+/// moved: the kernel may report a moved huge page as busy, and writes no statuses after a failure.
 pub(super) fn send(pages: &[Addr], node: u32) -> bool {
     match move_pages(pages, Some(&vec![node as i32; pages.len()])) {
         Ok(statuses) => statuses.contains(&-libc::ENOMEM),

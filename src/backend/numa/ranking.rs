@@ -14,7 +14,7 @@ const LIKE_LATENCY: f64 = 1.5;
 /// The nodes of each level.
 pub(super) type Levels = Vec<Vec<Node>>;
 
-/// Whether the ranking depends on figures. Nodes with CPUs are all DRAM, whatever they measure.
+/// Whether ranking needs bandwidths and latencies. Nodes with CPUs count as DRAM, whatever their speed.
 pub(super) fn needs_figures(nodes: &[Node]) -> bool {
     let local: Vec<_> = nodes.iter().filter(|node| node.allowed && is_local(node)).collect();
     local.len() > 1 && local.iter().any(|node| node.cpus.is_empty())
@@ -91,7 +91,8 @@ impl Scale {
         Self { bandwidth: mean(|node| Some(node.bandwidth?.0)), latency: mean(|n| n.latency_ns) }
     }
 
-    /// Whether it is far, and its time for a byte and for a read, as multiples of DRAM's.
+    /// A node's sort key: whether it is remote, then its time per byte and its latency as multiples of
+    /// DRAM's.
     fn rank(&self, node: &Node) -> (bool, f64, f64) {
         let snap = |ratio: f64, like| if are_like(ratio, 1.0, like) { 1.0 } else { ratio };
         let bandwidth = node.bandwidth.zip(self.bandwidth).map(|(own, dram)| dram / own.0 as f64);
@@ -107,7 +108,7 @@ impl Scale {
         }
     }
 
-    /// Joins the neighbours that are alike.
+    /// Groups consecutive nodes of similar speed into levels.
     fn group(&self, nodes: &[&Node]) -> Levels {
         let alike = |a: &&Node, b: &&Node| {
             let (a, b) = (self.rank(a), self.rank(b));

@@ -103,7 +103,7 @@ impl Peering for Sim {
         self.copy(from, to, stream)
     }
 
-    /// Each file holds the name of a frame, so it means something in this process alone.
+    /// Each file holds only a simulated frame's address, so it can be imported only in this process.
     fn export(&self, span: Span) -> Result<Option<Exported>> {
         let machine = &mut *self.machine.lock();
         if machine.owner_at(span.start).is_none() {

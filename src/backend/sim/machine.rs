@@ -36,7 +36,7 @@ impl VectorClock {
 pub(super) enum Mode {
     Read,
     Write,
-    /// A read that a later write may overtake.
+    /// A read that may race with a later write without that being a fault.
     Peek,
 }
 
@@ -201,7 +201,8 @@ impl Machine {
                 let race = format!("streams {rival} and {stream} race on {span:x?}");
                 return Err(self.fault(race));
             }
-            // An access that this one covers and follows can't race with anything that this doesn't.
+            // Forget finished accesses, and those that this write covers and follows: whatever races with
+            // one of those also races with this write.
             let covered = |a: &Access| {
                 a.through == through && bytes.start <= a.bytes.start && a.bytes.end <= bytes.end
             };

@@ -34,7 +34,8 @@ impl Sim {
         self.account.lock().sabotage.garbles = garbles;
     }
 
-    /// Gives the host a clock, which each stitch moves on by `time`. The streams don't notice.
+    /// Gives the host a clock, which each remap (`stitch`) advances by `time`. The streams' times are
+    /// unaffected.
     pub fn slow_stitches(&self, time: Duration) {
         let sabotage = &mut self.account.lock().sabotage;
         sabotage.stitch_time = time;

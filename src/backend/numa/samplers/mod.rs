@@ -10,8 +10,8 @@ use perf::{FirstTouch, Hardware};
 use referenced::Referenced;
 
 pub(crate) trait Sampler {
-    /// How much each range has been used lately, for its size, or `None` where that was not seen.
-    /// Only readings of one sampler compare. It may sleep for a moment.
+    /// How much each range has been used lately, relative to its size, or `None` for a range that was not
+    /// sampled. Readings of different samplers are not comparable. The call may sleep briefly.
     ///
     /// `spans` are in address order, and each has mapped memory right in front of it. `fast_share`
     /// of their bytes fit in the fast tier, so that is where the readings should tell them apart.
@@ -27,7 +27,7 @@ pub(crate) fn open(kind: SamplerKind) -> Result<Box<dyn Sampler>, String> {
     })
 }
 
-/// The first of `kinds` that works, and what the user should know if that is not what they expect.
+/// The first of `kinds` that works, and a note for the user if a better one failed unexpectedly.
 pub(super) fn choose(kinds: &[SamplerKind]) -> (Option<SamplerKind>, Option<String>) {
     let mut problem = None;
     for &kind in kinds {

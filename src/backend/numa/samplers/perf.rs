@@ -21,10 +21,10 @@ const MOST_THREADS: usize = 128;
 /// Loads that take fewer cycles were served by a cache, and gain nothing from fast memory.
 const LEAST_LATENCY: u64 = 64;
 
-/// One event, sampled in each thread. An event that new threads inherit can't have a buffer.
+/// One perf event, opened separately in each thread, since an inherited event can't have a sample buffer.
 struct Threads {
     event: Builder<'static>,
-    /// What the event has to be grouped behind.
+    /// The group leader that the event needs, if any.
     leader: Option<Builder<'static>>,
     open: FxHashMap<i32, (perf_event::Sampler, Option<Counter>)>,
 }
@@ -56,7 +56,7 @@ impl Threads {
         Ok((counter.sampled(BUFFER.usize())?, leader))
     }
 
-    /// The events in each range since the last call, for each of its pages.
+    /// For each range, the events per page since the last call.
     fn rates(&mut self, spans: &[Span]) -> Vec<f64> {
         let mut rates = vec![0.0; spans.len()];
         for (ring, _) in self.open.values_mut() {
@@ -155,8 +155,8 @@ impl Faults {
         Threads::new(Builder::new(Software::PAGE_FAULTS), None).map(Self)
     }
 
-    /// About the share of each range that was first touched since the last call, if its pages are
-    /// small. A huge page counts as one of them.
+    /// Estimates the share of each range that was first touched since the last call. It assumes small
+    /// pages, so a huge page counts as a single small one.
     pub fn shares(&mut self, spans: &[Span]) -> Vec<f64> {
         self.0.rates(spans)
     }

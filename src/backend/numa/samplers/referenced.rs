@@ -1,9 +1,9 @@
 //! The referenced bits of the page tables: cleared with `MADV_COLD`, and read back from `smaps`.
 //!
-//! A bit tells only whether a page was used at all, so the *window* between the two adapts until
-//! just the hottest ranges show. That can take a window far shorter than reading all of `smaps`. But
-//! the kernel looks at a mapping only when the reader gets there, so the ranges are cleared a few at
-//! a time, just ahead of it.
+//! A bit tells only whether a page was used at all. So the *window*, the time between clearing and reading,
+//! adapts until only the hottest ranges show as used. That window can be far shorter than it takes to read
+//! all of `smaps`. But the kernel examines a mapping only when the reader gets to it, so the ranges are
+//! cleared a few at a time, just ahead of the reader.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
@@ -19,9 +19,10 @@ const SHORTEST_WINDOW: f64 = 20e-6;
 const LONGEST_WINDOW: f64 = 0.2;
 /// Each range that is watched splits a mapping, and a process may have only 65,530.
 const MOST_WATCHED: usize = 4096;
-/// Of a larger range, each round watches another piece of this size.
+/// In a range larger than this, each round watches one piece of this size, and the next round the next.
 const PIECE: Bytes = Bytes::mib(8);
-/// Less than what follows `Referenced` in a record, so that reading that far starts no other.
+/// The size of the read buffer. It is less than the text after `Referenced` in a mapping's record, so that
+/// reading that line does not make the kernel examine the next mapping early.
 const READ_AHEAD: usize = 256;
 
 pub(super) struct Referenced {
@@ -90,8 +91,8 @@ impl Sampler for Referenced {
 /// The bytes of each range that are used within a `window`. `wait` sleeps for what is left of that.
 fn watch(spans: &[Span], window: Duration, wait: impl Fn(Duration)) -> io::Result<Vec<Bytes>> {
     let smaps = BufReader::with_capacity(READ_AHEAD, File::open("/proc/self/smaps")?);
-    // smaps has one total for each mapping. Neighbours with different advice are never one, and
-    // this advice changes only how they would be swapped.
+    // smaps has one total for each mapping, so each range must be its own mapping. The kernel never merges
+    // neighbours with different advice, and this advice affects only swapping.
     let advice = [libc::MADV_RANDOM, libc::MADV_SEQUENTIAL].into_iter().cycle();
     spans.iter().zip(advice).for_each(|(&span, advice)| mapping::advise(span, advice));
     let referenced = read(smaps, spans, |ahead| {
@@ -100,7 +101,7 @@ fn watch(spans: &[Span], window: Duration, wait: impl Fn(Duration)) -> io::Resul
             mapping::advise(ahead[cleared], libc::MADV_COLD);
             cleared += 1;
         }
-        // Even when it is late it sleeps, since the job may be waiting for this core.
+        // Sleep even if the window has passed, since the job may be waiting for this core.
         wait(window.saturating_sub(began.elapsed()).max(window / 2));
         cleared
     });
