@@ -1,8 +1,8 @@
 //! The machine that a replay runs on. It has addresses and a clock, but no memory.
 //!
-//! The job's accesses run one after another, and the host keeps pace with them. Each direction of
-//! the link works beside them, and slows nothing but what waits for it. An object is written when it is
-//! allocated, and read at each use or, if it has none, before it is freed.
+//! The job's accesses run one after another, and the host never runs ahead of them. Copies in each
+//! direction run in parallel with them, and delay only the work that waits for a copy. An object is written
+//! when it is allocated, and read at each use or, if it has no use, before it is freed.
 
 use std::sync::Arc;
 use std::time::Duration;

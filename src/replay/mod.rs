@@ -22,7 +22,7 @@ use crate::{Bytes, Config, Error, Result, Runtime, Size};
 
 /// The events between two reports of progress.
 const STRIDE: usize = 1 << 14;
-/// A GPU's smallest page. A trace that is small beside it gets smaller ones.
+/// A GPU's smallest page. An imported trace with a small peak gets smaller pages.
 const GPU_PAGE: Bytes = Bytes::mib(2);
 const LEAST_PAGE: Bytes = Bytes::kib(4);
 
@@ -48,7 +48,7 @@ pub enum Lifetimes {
     Predicted,
     /// Nothing: all objects share one pool.
     Ignored,
-    /// The trace's own future.
+    /// The true lifetimes, read ahead from the trace.
     Oracle,
 }
 
@@ -115,7 +115,7 @@ impl Replay {
         }
         let (config, machine, budget) = self.prepare(trace);
         let runtime = Runtime::new(&config, registry, machine.clone())?;
-        // The machine's clock needs no threads to watch it.
+        // Stop the threads that time copies, since a replay reads its simulated clock instead.
         runtime.finish();
         *runtime.origins.stacks.lock() = trace.stacks.clone();
         if let Pool::Quick(first_block) = self.pool {

@@ -17,7 +17,8 @@ pub(super) struct Player<'a> {
     objects: Vec<Played>,
     /// For the next switch point: each object's index, and whether it is written.
     uses: Vec<(usize, bool)>,
-    /// The owner to pass to each call, once the trace has shown that the recorded job did so.
+    /// The owner to pass to allocations and fetches. It is set once the trace shows that the job passed
+    /// one.
     attending: Option<Obliging>,
     /// The time spent on accesses. The rest was spent waiting for copies.
     busy: f64,
@@ -30,7 +31,7 @@ pub(super) struct Player<'a> {
 #[derive(Clone, Copy)]
 struct Played {
     id: ObjectId,
-    /// Where it was allocated, until it is first read.
+    /// The tier and the stream that the object was allocated on, until it is first read.
     unread: Option<(Tier, u16)>,
     predicted_permanent: bool,
 }
@@ -61,7 +62,8 @@ impl<'a> Player<'a> {
         for _ in 1..trace.streams {
             streams.push(runtime.create_stream()?);
         }
-        // The sites keep their numbers, even where two names were cut to the same.
+        // Name the sites by number, so that they keep their ids even if two names were truncated to the
+        // same text.
         for number in 0..trace.sites.len() {
             runtime.site(&number.to_string());
         }

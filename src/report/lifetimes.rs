@@ -11,7 +11,8 @@ const BINS: usize = 16;
 pub(super) struct Lifetimes {
     /// How good the predictions were, or `None` if the trace has none.
     score: Option<Score>,
-    /// A histogram of lifetimes, shortest first. Each bin reaches twice as far; the last spans the trace.
+    /// A histogram of lifetimes, shortest first. Each bin's limit is twice the one before, and the last is
+    /// the trace's length.
     bins: Vec<Bin>,
 }
 

@@ -21,7 +21,7 @@ pub(super) enum Whereabouts {
 pub(super) enum Class {
     Parameter,
     State,
-    /// Not bound, but it outlives steps, as weights do that never had to move.
+    /// Not bound, but it outlives steps, like weights that never had to move.
     Permanent,
     Gradient,
     /// Saved for backward.
@@ -47,7 +47,8 @@ impl Class {
             Kind::Parameter => Self::Parameter,
             Kind::Gradient => Self::Gradient,
             Kind::State => Self::State,
-            // Weights are saved too. But in a few steps an activation may seem permanent.
+            // Weights are saved too, so permanence comes first. But in a short trace an activation may seem
+            // permanent.
             _ if is_permanent && !has_few_steps => Self::Permanent,
             _ if object.site.is_some() => Self::Activation,
             _ if is_permanent => Self::Permanent,
@@ -97,7 +98,7 @@ pub(super) struct Places<'a> {
     states: Vec<State>,
     /// The first event of the job's latest call.
     call: usize,
-    /// Between NUMA nodes pages move, so a copy leaves nothing behind to evict.
+    /// Whether a copy event is a move, as between NUMA nodes, so that no eviction follows it.
     copies_move: bool,
 }
 
@@ -189,7 +190,8 @@ impl<'a> Places<'a> {
         cause.map(|cause| TracedMove { cause, object: Some(object), size })
     }
 
-    /// The move for a spill, whose event names no object: it is the next event's, or the current fetch's.
+    /// The move for a spill. Its event names no object, so use the allocation that follows or the fetch in
+    /// progress.
     fn spill(&self, index: usize, size: Bytes) -> TracedMove {
         let object_if = |event: usize, action: Action| {
             let event = self.trace.events.get(event).filter(|event| event.action == action)?;

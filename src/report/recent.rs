@@ -32,7 +32,7 @@ pub(super) fn of(
 fn figures(step: &Step) -> Figures {
     let bytes = |causes: &[Cause]| {
         let sum: u128 = causes.iter().filter_map(|it| step.moves.get(it)).map(|it| it.bytes).sum();
-        // The recent steps are added up, and a file may claim anything.
+        // Cap the value, so that the sum over the recent steps can't overflow whatever the file says.
         Bytes(sum.min(u128::from(u64::MAX / MOST_ROUNDS as u64)) as u64)
     };
     Figures {

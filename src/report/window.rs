@@ -20,7 +20,8 @@ pub(super) struct Window {
     step: Option<usize>,
     time: f64,
     kinds: [Class; Class::ALL.len()],
-    /// For each column, and for fast, slow and dropped: the bytes of each kind at their highest sum.
+    /// For each time column, and for fast, slow and dropped: the bytes of each kind when their sum was
+    /// highest.
     memory: Vec<[[u64; Class::ALL.len()]; 3]>,
     /// The number of objects that are alive in it.
     objects: usize,
@@ -83,7 +84,7 @@ impl<'a> Painter<'a> {
         Self { timeline, events: first..=last, window, rows }
     }
 
-    /// Called before an event, to fill the columns up to its own with things as they are.
+    /// Called before an event. Fills the columns up to the event's own with the current state.
     pub fn advance(&mut self, event: usize, places: &Places<'_>) {
         if !self.events.contains(&event) {
             return;

@@ -6,7 +6,7 @@ use crate::Bytes;
 
 /// The memory of common cards, in GiB.
 const CARDS: [u64; 6] = [12, 16, 24, 32, 48, 80];
-/// What CUDA's context and the heap's margin take of a card.
+/// The part of a card's memory that CUDA's context and the heap's margin take.
 const BESIDE_THE_BUDGET: Bytes = Bytes::mib(1600);
 const NEARLY_FREE: f64 = 0.97;
 
@@ -100,7 +100,7 @@ impl Curve {
         self.nearly_free_bytes = free.last().map(|point| point.budget_bytes);
     }
 
-    /// Adds a point nearer to the budget at which the points stop being good.
+    /// Bisects for the smallest budget at which `is_good` still holds, and adds a point there.
     fn refine(&mut self, is_good: impl Fn(&Point) -> bool, at: impl Fn(Bytes) -> Point) {
         let knee = self.points.iter().take_while(|point| is_good(point)).count();
         let Some(mut high) = knee.checked_sub(1).map(|last| self.points[last].budget_bytes) else {
@@ -123,7 +123,7 @@ impl Curve {
 mod tests {
     use super::*;
 
-    /// A job of 50 GiB that is free down to 42, and spills below 13.
+    /// A job of 50 GiB that runs at nearly full speed down to a budget of 42 GiB, and spills below 13 GiB.
     fn curve(is_whole: bool) -> Curve {
         let mut curve = Curve::new(5, "halo", (1e9, true), is_whole);
         curve.draw(Bytes::gib(50), Bytes::gib(26), |budget_bytes| Point {

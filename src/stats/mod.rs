@@ -170,7 +170,7 @@ pub struct SiteStats {
     pub bytes_per_pass: Bytes,
     /// The bytes copied, in both directions.
     pub bytes_moved: Bytes,
-    /// The mean wait for a fetch, in passes; `None` if there never was one.
+    /// The mean time that an object is unused before a fetch, in passes; `None` if none was ever fetched.
     pub idle: Option<f64>,
     /// The mean lifetime, in passes; `None` if nothing has died yet.
     pub lifetime: Option<f64>,

@@ -20,7 +20,7 @@ pub struct NumaStats {
     pub sampling_seconds: f64,
 }
 
-/// One NUMA node's figures, as of the last census.
+/// One NUMA node's figures, as of the last census, which asks the kernel where the pages are.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct NodeStats {

@@ -1,4 +1,4 @@
-//! The job as it has been of late, apart from its loading and its first steps.
+//! Figures for the job's latest steps, which leave out its loading and its first steps.
 
 use std::fmt::{Display, Formatter, Result};
 
@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::printable;
 use crate::Bytes;
 
-/// A plan has settled by this round.
+/// The plan counts as settled after this many rounds. A round is a step or, in a job without steps, a pass.
 pub(crate) const SETTLED: u64 = 5;
 /// The most rounds that count as recent.
 pub(crate) const MOST_ROUNDS: usize = 10;
@@ -51,7 +51,7 @@ pub(crate) fn recent_among(count: u64) -> usize {
     (count as usize / 2).min(MOST_ROUNDS)
 }
 
-/// Whether work in host memory goes on in the recent rounds, and is no accident of one.
+/// Whether the job keeps working in host memory: in at least two recent rounds, or in the only one.
 pub(crate) fn keeps_crossing(
     recent: impl Iterator<Item = Figures> + Clone,
     capacity: Bytes,
@@ -71,7 +71,7 @@ pub struct Recent {
     pub first: u64,
     /// The number of the last.
     pub last: u64,
-    /// Whether enough came before them for the policy to have learnt the job.
+    /// Whether enough rounds have run for the policy to have learnt the job.
     pub is_settled: bool,
     /// The mean time of a round.
     pub seconds: f64,
@@ -89,11 +89,11 @@ pub struct Recent {
     pub bytes_spilled: Bytes,
     /// The bytes that a round's operators read or made in the slow tier, counted at each use.
     pub bytes_across_link: Bytes,
-    /// The most that any of them would have held with no budget.
+    /// The most memory that any of these rounds would have held with no budget.
     pub bytes_needed: Bytes,
     /// The number of the latest round that worked in host memory. It is past `last` for work since then.
     pub last_in_host: Option<u64>,
-    /// The same in words, as the end of a sentence.
+    /// `last_in_host` in words, to end a sentence with.
     pub when_in_host: Option<String>,
     /// Why the job goes on working in host memory, if it does.
     pub crossing: Option<Crossing>,
@@ -107,7 +107,8 @@ pub struct Crossing {
     pub tensors: Vec<String>,
     /// The source line that did most of it.
     pub line: Option<String>,
-    /// Why they are there. A trace does not tell, so there this and the cure are empty.
+    /// Why the objects are in host memory. A trace does not record that, so its `cause` and `cure` are
+    /// empty.
     pub cause: String,
     /// What the user can do about that.
     pub cure: String,
@@ -121,14 +122,14 @@ pub(crate) enum CrossingReason {
     Rule,
 }
 
-/// What advice has to go by, beside the reason.
+/// The facts about the job that the advice depends on, beside the `CrossingReason`.
 pub(crate) struct Circumstances<'a> {
     pub capacity: Bytes,
     /// Whether the card has room for a larger budget.
     pub can_grow: bool,
-    /// Whether other tensors could have made room, at another moment.
+    /// Whether a request found no room only because bound tensors could not move at that moment.
     pub was_interrupted: bool,
-    /// Whether other tensors could have made room, had the slow tier had any for them.
+    /// Whether other tensors could not leave because the slow tier was full.
     pub was_host_full: bool,
     pub policy: &'a str,
     /// The most that one operator has read and made.

@@ -1,4 +1,5 @@
-//! Memory for pages: fast pages that the runtime's heap lends, and host pages within its limit.
+//! *Frames*, the physical memory behind a kernel heap's pages. Fast ones are borrowed from the runtime's
+//! heap, and host ones are created within the host budget.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -15,13 +16,14 @@ pub(super) type SharedRuntime = Arc<dyn Deref<Target = Runtime> + Send + Sync>;
 pub(super) struct Frames {
     pub runtime: SharedRuntime,
     pub backend: Arc<dyn Backend>,
-    /// A frame's size, and the runtime's page, of which it is a multiple.
+    /// The size of a frame. It is a multiple of `piece`, the runtime's page size.
     pub size: Bytes,
     piece: Bytes,
-    /// Host pages have a first mapping too, so that one can be filled before it replaces another.
+    /// The addresses at which host frames are first mapped, so that one can be filled before it backs a
+    /// page.
     pub homes: Span,
     free_homes: FreeList,
-    /// Host pages that have been given back, and that the driver has yet to take.
+    /// Host pages that have been given back, but that the driver has not yet released.
     leaving: Vec<Span>,
     pub fast: Bytes,
     pub held: Gauge,
@@ -85,7 +87,8 @@ impl Frames {
         Ok(())
     }
 
-    /// The pages of fast frames, which the caller gives to the runtime.
+    /// Takes fast frames off this heap's account, and returns their pages for the caller to give to the
+    /// runtime.
     pub fn part_with(&mut self, frames: Vec<Frame>) -> Spans {
         let len = self.size * frames.len() as u64;
         self.fast -= len;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 thread_local! {
-    /// Stands for this thread, and dies with it.
+    /// A token that identifies this thread, and is dropped when the thread ends.
     static THREAD: Arc<()> = Arc::default();
 }
 
@@ -18,7 +18,7 @@ impl Launchers {
         self.0.lock().extend(THREAD.try_with(Arc::downgrade));
     }
 
-    /// Returns whether any other is left.
+    /// Removes this thread, and returns whether any other live thread may still launch.
     pub fn remove_this_thread(&self) -> bool {
         let (ours, mut all) = (THREAD.try_with(Arc::as_ptr), self.0.lock());
         all.retain(|it| it.strong_count() > 0 && Ok(it.as_ptr()) != ours);

@@ -14,7 +14,7 @@ pub(super) const SLAB: Bytes = Bytes::mib(1);
 const CLASSES: u64 = 55;
 const CONTROL: u64 = 320 << 10;
 const MOST_SHARDS: u64 = 8;
-/// Slab numbers have 20 bits, and some stand for failures.
+/// Slab numbers have 20 bits, and some values are reserved as error codes.
 const MOST_SLABS: u64 = 1 << 19;
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 /// Keeps each table a whole number of cache lines long.
@@ -29,7 +29,7 @@ pub struct Handle(pub [u64; 8]);
 
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
-    /// What is mapped, lent and moved at a time: the runtime's page, but at least a slab.
+    /// The unit in which memory is mapped, borrowed and moved: the runtime's page, but at least a slab.
     pub page: Bytes,
     slabs: u64,
     large_pages: u64,
@@ -44,10 +44,11 @@ impl Layout {
         Self {
             page,
             slabs: slabs.next_multiple_of(SLAB_MULTIPLE.max(page.0 / SLAB.0)),
-            // Twice the memory, so that holes between blocks rarely refuse what would fit.
+            // Reserve addresses for twice the memory, so that fragmentation rarely refuses a block that
+            // would fit.
             large_pages: 2 * all.0.div_ceil(page.0),
             reserve: reserve.0.div_ceil(SLAB.0).min(MOST_SLABS),
-            // Each shard of each class in use holds a slab, which a small budget can't afford.
+            // Each shard of each size class in use holds a slab, so a small budget gets fewer shards.
             shards: 1 << (budget.0 / Bytes::gib(1).0).clamp(1, MOST_SHARDS).ilog2(),
         }
     }
@@ -62,7 +63,8 @@ impl Layout {
         [all.prefix(SLAB * self.slabs), all.skip(SLAB * self.slabs)]
     }
 
-    /// The offsets of the stock's two bitmaps, the heats, the states, the lists, and their end.
+    /// The offsets of the device's tables: the two bitmaps of empty slabs, the pages' access counts, the
+    /// slabs' states, each size class's list of slabs with freed slots, and the end.
     fn offsets(&self) -> [u64; 5] {
         let heats = (4 * self.large_pages).next_multiple_of(128);
         let mut end = 0;
@@ -86,7 +88,7 @@ impl Layout {
         (SLAB * self.reserve).max(self.metadata()).min(SLAB * self.slabs)
     }
 
-    /// The places in the queue of frees that found no box: one for each 256 KiB, or more.
+    /// The length of the late queue (see `ring.rs`): at least one entry for each 256 KiB of slabs.
     pub fn late_places(&self) -> usize {
         4 * self.slabs.next_power_of_two() as usize
     }

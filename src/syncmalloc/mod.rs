@@ -1,15 +1,17 @@
 //! SyncMalloc: the host's side of `malloc` and `free` in GPU threads. `kernels/include` is the
 //! device's.
 //!
-//! The lanes of a warp share an atomic, whose ticket names a slab and a slot. A free sets a bit, and
-//! freed slots are used before fresh ones. Slabs and large blocks are asked of the service, which
-//! maps pages ahead of demand. Those are the fast heap's own, mapped a second time.
+//! Small blocks are slots in 1 MiB *slabs*. The lanes of a warp share one atomic increment, whose result
+//! picks a slab and a slot. A free sets a bit, and freed slots are used before fresh ones. Kernels request
+//! slabs and large blocks from the service thread, which maps pages ahead of demand. Those pages are
+//! borrowed from the runtime's fast heap, and mapped a second time.
 //!
-//! The policy's `place` chooses the tier of new pages, and its `promote` what a rebalancing moves. The
-//! runtime holds the service up, until a kernel times out, only after a driver call has failed and with
-//! `runtime.verify`. After a timeout other requests fail at once until the service answers, and it takes
-//! back what it granted too late. On driver 580 the heap grows while the program waits in
-//! `cudaDeviceSynchronize`, `cudaMemcpy` or `cudaFree`; `syncmalloc beside-calls` tries those.
+//! The policy's `place` chooses the tier of new pages, and its `promote` chooses the pages that a
+//! rebalancing moves. The runtime can block the service until a kernel times out in only two cases: after a
+//! failed driver call, and with `runtime.verify` set. After a timeout, other requests fail at once until
+//! the service answers again, and the service takes back what it granted too late. On driver 580 the heap
+//! can grow while the program waits in `cudaDeviceSynchronize`, `cudaMemcpy` or `cudaFree`;
+//! `syncmalloc beside-calls` tests those.
 //!
 //! `make test-kernels` runs the checks with CPU fibers as lanes, which can't show a missing fence.
 //! `make test-kernels-gpu` runs them on a GPU, with 100 million tagged allocations and memcheck.
@@ -93,7 +95,8 @@ pub struct KernelHeapStats {
     pub batches: u64,
     /// Those that a thread gave up waiting for.
     pub cancelled: u64,
-    /// The times that the service has grown the runtime for host callers, this heap's or not.
+    /// How often the service has grown the runtime's memory for a host thread, for this heap or any other
+    /// use.
     pub host_requests: u64,
 }
 
@@ -259,7 +262,8 @@ impl KernelHeap {
     /// until it has ended. It is refused while a graph is captured, and while another thread may be about
     /// to launch: from that thread's call of `handle` until it ends or looks for [failures](Self::check).
     pub fn rebalance(&self, stream: Stream) -> Result<Bytes> {
-        // A running kernel may be waiting for another, which is yet to get its handle.
+        // Wait before locking out `handle`: a running kernel may be waiting for one that is not launched
+        // yet.
         self.runtime.wait_for_all_work(stream)?;
         let _alone = self.pages_stay.write();
         if self.launchers.remove_this_thread() {
@@ -328,7 +332,8 @@ impl KernelHeap {
         }
     }
 
-    /// Ends the service to kernels. Blocks stay valid, and a kernel that needs the host gets null at once.
+    /// Stops serving kernels' requests. Blocks stay valid, and a kernel that needs the host gets null at
+    /// once.
     pub fn stop(&self) {
         self.runtime.service.remove(&*self.shared);
         self.shared.server.lock().ring.stop();
@@ -344,7 +349,7 @@ impl KernelHeap {
 
 impl Drop for KernelHeap {
     fn drop(&mut self) {
-        // Kernels that are still queued get their answers, and end.
+        // Keep serving until the queued kernels have ended, since they may need the host.
         if let Some(slab_kernels) = &self.slab_kernels {
             _ = slab_kernels.wait_for_device();
         }

@@ -11,7 +11,7 @@ use crate::migrate::verify;
 use crate::units::Span;
 use crate::{Addr, Bytes, Result, Stream, Tier};
 
-/// What a page's heat weighs at the next rebalancing.
+/// The factor by which a page's heat, its count of accesses, decays at each rebalancing.
 const DECAY: f64 = 0.5;
 
 impl Space {
@@ -39,7 +39,8 @@ impl Space {
         self.release_all()?;
         let (hot, cold) = (self.take_heats(Tier::Slow), self.take_heats(Tier::Fast));
         let (mut cold, mut moved) = (cold.into_iter(), Bytes::ZERO);
-        // Host pages are slow to create, so the one that a page leaves serves the next.
+        // Host frames are slow to create, so the one that a promoted page leaves is reused for the next
+        // victim.
         let mut spare = None;
         let mut promote = |(page, heat)| {
             let runtime = self.frames.runtime.clone();
@@ -81,7 +82,7 @@ impl Space {
         heats
     }
 
-    /// Puts a page's content into `frame`, and `frame` behind the page. Returns the old one.
+    /// Copies a page's content into `frame`, and maps `frame` at the page. Returns the page's old frame.
     fn replace(&mut self, start: Addr, frame: Frame, stream: Stream) -> Result<Frame> {
         let frames = &mut self.frames;
         let page = self.regions[Unit::Block as usize].pages.get_mut(&start).expect("it has a heat");
@@ -96,7 +97,8 @@ impl Space {
             let restore = |_: &_| _ = frames.map(start, std::slice::from_ref(&page.frame));
             frames.map(start, std::slice::from_ref(&frame)).inspect_err(restore)
         };
-        // Where pages aren't shared, the content is at the address itself, and only the charge moves.
+        // On a backend that can't share pages, the content stays at its address, and only the accounting
+        // changes.
         if frames.backend.spec().shares_pages
             && let Err(error) = switch()
         {

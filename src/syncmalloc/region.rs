@@ -23,7 +23,7 @@ pub(super) struct Region {
     page: Bytes,
     pub pages: BTreeMap<Addr, Page>,
     holes: FreeList,
-    /// The parts of the holes that are in pages.
+    /// The parts of the holes that are backed by memory.
     ready: FreeList,
     unbacked: FreeList,
 }

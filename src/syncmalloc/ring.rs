@@ -1,8 +1,8 @@
 //! The host's end of the request and reply rings. `kernels/include/halomem/ring.cuh` is the other.
 //!
-//! Atomics don't cross the link, so each word has one writer. A *box* is a request word, which the
-//! device writes, and a reply word, which the host writes. GPU threads take boxes in turn, by locks
-//! in their own memory. Requests are numbered within their box, and a reply repeats the number.
+//! Atomic operations don't work across the link, so each word has one writer. A *box* is a request word,
+//! which the device writes, and a reply word, which the host writes. GPU threads take turns at a box, using
+//! a lock in device memory. Requests are numbered within their box, and a reply repeats the number.
 //!
 //! The host answers boxes in any order, so a thread that gives up holds nobody back. Such a thread
 //! overwrites its request with a cancellation, and the host takes back whatever it granted.
@@ -19,12 +19,12 @@ use crate::Reason;
 mod model;
 
 pub(super) const BOXES: usize = 1024;
-/// After the requests and the replies come the pulse and, a cache line or two on, the failures.
+/// Offsets of the words that follow the requests and replies. Word 0 is the *pulse*, the host's heartbeat.
 const FAILURES: usize = 16;
 const LATE_READ: usize = 1;
 const HAS_SPARES: usize = FAILURES + 8;
 const LATE: usize = FAILURES + 16;
-/// All but the late queue.
+/// The number of shared words, without the late queue.
 pub(super) const WORDS: usize = 2 * BOXES + LATE;
 const STOPPED: u64 = u64::MAX;
 const VALUE: u64 = (1 << 52) - 1;
@@ -109,7 +109,8 @@ impl<W: Word> Ring<W> {
     pub fn collect(&mut self) -> Vec<RingRequest> {
         let mut batch = self.scan(|_| true);
         if batch.iter().any(|request| matches!(request.ask, Ask::Take(..))) {
-            // A free that came before one of these may lie in a box that the scan had passed.
+            // Scan again for frees: one that was sent before these requests may be in a box that the scan
+            // had passed.
             batch.extend(self.collect_frees());
             batch.sort_by_key(|request| matches!(request.ask, Ask::Take(..)));
         }
@@ -159,7 +160,8 @@ impl<W: Word> Ring<W> {
                 TAKE_BLOCK => Ask::Take(Unit::Block, value),
                 GIVE_SLAB => Ask::Give(Unit::Slab, value),
                 GIVE_BLOCK => Ask::Give(Unit::Block, value),
-                // If the request was overwritten unseen, the grant is an earlier caller's.
+                // If the host never saw the cancelled request, then `granted` is an earlier request's, and
+                // stays.
                 CANCEL => Ask::Cancel(granted.filter(|_| before.wrapping_add(1) == number)),
                 _ => Ask::Unknown,
             };

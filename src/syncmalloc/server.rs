@@ -24,14 +24,15 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(4);
 /// Empty pages stay mapped for this long after the last request, unless somebody needs them.
 const LINGER: Duration = Duration::from_secs(1);
 const MOST_AHEAD: Bytes = Bytes::mib(256);
-/// A batch's last request for a slab may get so many more, if no other is waiting. They become spares.
+/// The most extra memory that a batch's last request for a slab gets, if no other request is waiting. The
+/// device keeps the extra slabs as spares.
 const MOST_MORE: Bytes = Bytes::mib(32);
 /// As in `ring.cuh`, `stock.cuh` and `runs.cuh`.
 const ONLY_FAST: u64 = 1 << 51;
 const RUN_LENGTH: u64 = 0xff;
 const IS_IN_HOST: u64 = 1;
 const MORE_SHIFT: u32 = 1;
-/// How long a caller that holds the runtime's lock waits for the server's.
+/// How long a caller that holds the runtime's lock waits for the server's lock.
 const SHORT_WAIT: Duration = Duration::from_millis(1);
 
 pub(super) struct RequestServer {
@@ -117,7 +118,8 @@ impl RequestServer {
         self.recall.as_ref().is_some_and(|recall| is_flagged || recall.is_running())
     }
 
-    /// Gets back the device's spare slabs, if it answers soon. A stopped ring could not bring them.
+    /// Gets back the device's spare slabs, if it answers soon. That is impossible once the ring has
+    /// stopped.
     pub fn recall_spares(&mut self) {
         if let Some(recall) = self.recall.as_mut().filter(|_| !self.ring.has_stopped()) {
             // After a failure they stay where they are, and the next caller tries again.
@@ -156,14 +158,14 @@ impl RequestServer {
             _ => (run_in(&request).max(SLAB), Unit::Slab, request),
         };
         let mut requests: Vec<_> = self.ration_runs(requests).into_iter().map(sized).collect();
-        // Nobody should wait behind gigabytes being mapped.
+        // Serve small requests first, so that they don't wait while gigabytes are mapped.
         requests.sort_by_key(|request| request.0);
         let page = self.space.frames.size;
         let demand = [Unit::Slab, Unit::Block].map(|unit| {
             let lens = requests.iter().filter(|request| request.1 == unit && request.0 <= page);
             (unit, lens.map(|request| request.0).sum::<Bytes>())
         });
-        // A failure here comes up again for the request that it matters to.
+        // Ignore a failure here: it happens again, and is reported, for the request that needs the memory.
         for (unit, len) in demand.into_iter().filter(|&(_, len)| len > page) {
             _ = self.space.prepare(unit, len, true);
         }
@@ -197,8 +199,9 @@ impl RequestServer {
         }
     }
 
-    /// Refuses the runs that would give slabs more than half of the room, and returns the other requests. A run
-    /// may be twice as large as its block, which the device then asks for at its own size.
+    /// Refuses the requests for *runs* (adjacent slabs that hold one block) that would give slabs more than
+    /// half of the room, and returns the other requests. A run may be twice as large as its block. After a
+    /// refusal, the device asks for a large block of the exact size instead.
     fn ration_runs(&mut self, mut requests: Vec<RingRequest>) -> Vec<RingRequest> {
         if requests.iter().all(|request| run_in(request) == Bytes::ZERO) {
             return requests;
@@ -215,7 +218,8 @@ impl RequestServer {
         requests
     }
 
-    /// The low bits of the reply that grants a run. One that the policy has put in the host's memory is taken back.
+    /// The low bits of the reply that grants a run. A run in host memory is taken back, and the request
+    /// refused.
     fn run_flags(&mut self, run: Span) -> Result<u64, Reason> {
         let region = self.space.region(Unit::Slab);
         if run.pages(SLAB).all(|slab| region.tier_at(slab) == Some(Tier::Fast)) {
@@ -225,14 +229,14 @@ impl RequestServer {
         Err(Reason::Full)
     }
 
-    /// The low bits of the reply that grants a slab. With `gets_more`, the slabs after it that are mapped
-    /// already go along, up to an eighth of what the device has.
+    /// The low bits of the reply that grants a slab. With `gets_more`, the free, mapped slabs that follow
+    /// it are granted too, up to an eighth of what the device has.
     fn slab_flags(&mut self, slab: Addr, gets_more: bool) -> u64 {
         let region = self.space.region(Unit::Slab);
         if region.tier_at(slab) != Some(Tier::Fast) {
             return IS_IN_HOST;
         }
-        // Near the budget, slabs that are on their way could drive the next request to host pages.
+        // Grant no extra slabs near the budget, where they could force the next request into host memory.
         if !gets_more || self.space.frames.runtime.fast_room() < region.used() {
             return 0;
         }
@@ -300,7 +304,7 @@ pub(super) struct SharedServer {
 
 impl Client for SharedServer {
     fn attend(&self) -> Duration {
-        // A host caller that has the server may be waiting for the service.
+        // Don't block: a host thread that holds the server's lock may be waiting for the service.
         let Some(mut server) = self.server.try_lock() else { return SHORTEST_SLEEP };
         let expects_work = self.expects_work.swap(false, Ordering::Relaxed);
         // A policy may panic, and then the device has to be told.

@@ -27,8 +27,9 @@ impl Space {
         &self.regions[unit as usize]
     }
 
-    /// Allocates slabs or a block. `None` if the tiers have no room. Slabs are taken in multiples of their
-    /// size. With `only_fast`, what the policy wants in the fast tier gets no new pages in the host's.
+    /// Allocates slabs or a block. `None` if the tiers have no room. For slabs, `len` is a multiple of the
+    /// slab size. With `only_fast`, a request that the policy wants in the fast tier fails instead of
+    /// spilling.
     pub fn take(&mut self, unit: Unit, len: Bytes, only_fast: bool) -> Result<Option<Addr>> {
         if len > self.region(unit).span.len {
             return Ok(None);
@@ -57,7 +58,7 @@ impl Space {
         is_there
     }
 
-    /// Ends a slab's or a block's life. Its addresses are still taken.
+    /// Checks a free of the slab or block at `start`, and returns its range. That stays taken until `give`.
     pub fn forget(&mut self, unit: Unit, start: Addr) -> Result<Span, Reason> {
         let region = self.region(unit);
         if !region.contains(start) {
@@ -104,7 +105,7 @@ impl Space {
         self.frames.part_with(frames)
     }
 
-    /// Backs all of `pages` or none. It spares the empty pages in `keep`.
+    /// Backs all of `pages` or none. To make room it may release empty pages, except those in `keep`.
     fn back(&mut self, unit: Unit, pages: &[Addr], keep: Span, only_fast: bool) -> Result<bool> {
         let (count, len) = (pages.len(), self.frames.size * pages.len() as u64);
         self.release(count, keep, Some(Tier::Fast))?;
@@ -171,7 +172,7 @@ impl Space {
         frames
     }
 
-    /// Gives everything back, blocks or not. No kernel may be running.
+    /// Gives all memory back, even pages that still hold blocks. No kernel may be running.
     pub fn close(&mut self) {
         let pages = self.regions.iter_mut().flat_map(|region| std::mem::take(&mut region.pages));
         let unmapped = pages.filter(|&(start, _)| self.frames.unmap(start).is_ok());

@@ -109,8 +109,8 @@ impl Builder {
 /// The live objects of a format that knows them by their address.
 pub(super) struct Addresses<K> {
     live: FxHashMap<K, u32>,
-    /// For an object that got the address of a live one, the earlier object. Requests for no bytes may
-    /// share an address, and a reallocation may move an object without a record.
+    /// Maps an object to the live object whose address it reused. That happens because empty allocations
+    /// may share an address, and a reallocation may move an object without a record.
     hidden: FxHashMap<u32, u32>,
     unknown_frees: usize,
 }

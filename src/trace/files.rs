@@ -6,7 +6,8 @@ use std::path::Path;
 
 use crate::{Bytes, Error, Result};
 
-/// A file is judged by so much of its start, and by twice that, before the rest is read.
+/// A large file's first this many bytes, and twice as many, are parsed to reject it before the rest is
+/// read.
 const START: usize = 2 << 20;
 
 /// The content of a file that holds a `what`, unless it is larger than `limit` or its start rules it

@@ -51,8 +51,8 @@ pub(super) const CHECK: u64 = 6;
 pub(super) const END: u64 = 7;
 /// The forecast for other budgets, in JSON.
 pub(super) const CURVE: u64 = 8;
-/// A record with this tag or a higher one is an event. It starts with its time, its object and its
-/// stream, and the reader follows the time of one that it doesn't know.
+/// A record with this tag or a higher one is an event. It starts with its time, its object and its stream,
+/// so a reader can advance its clock even for an event that it doesn't know.
 pub(super) const FIRST_EVENT: u64 = 32;
 
 const KINDS: [Kind; 4] = [Kind::Activation, Kind::Parameter, Kind::Gradient, Kind::State];
@@ -146,7 +146,7 @@ pub(super) fn encode(action: Action, out: &mut Vec<u8>) -> u64 {
     FIRST_EVENT + index
 }
 
-/// Reads an action. `None` if a field is missing or wrong, and `Some(None)` for one of a later release.
+/// Reads an action. `None` if a field is missing or wrong, and `Some(None)` for an unknown tag.
 pub(super) fn decode(tag: u64, fields: &mut Fields<'_>) -> Option<Option<Action>> {
     Some(Some(match tag - FIRST_EVENT {
         0 => Action::Allocate(fields.one_of(&TIERS)?),

@@ -23,7 +23,7 @@ use std::time::Duration;
 
 pub(crate) use files::{read_file, write_file};
 pub(crate) use recorder::Recorder;
-// A replay drives the runtime, so it lies above this module. Users find it here.
+// `replay` depends on the runtime, so it is a separate, higher module. Its public types are exported here.
 pub use crate::replay::{Lifetimes, Outcome, Pool, Replay, Speeds, Step};
 use stacks::{StackId, Stacks};
 
@@ -159,7 +159,7 @@ pub enum Action {
     /// A forward has followed a backward, while the pass still had saved objects.
     Overlap,
     Trim(Tier),
-    /// The object was bound by an owner that sees each use, and can switch inside any allocation.
+    /// The object was bound by an owner that sees each use, and lets any allocation evict it.
     Enlist,
     /// The object is no longer bound, and stays where it is.
     Unbind,

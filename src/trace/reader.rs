@@ -78,7 +78,7 @@ fn record(bytes: &[u8], at: usize) -> Result<Option<Record<'_>>, Damage> {
 
 struct Reader {
     builder: Builder,
-    /// What the file's numbers stand for.
+    /// The ids of the frames and the stacks, indexed by their numbers in the file.
     frames: Vec<FrameId>,
     stacks: Vec<StackId>,
     unknown: usize,

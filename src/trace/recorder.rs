@@ -35,7 +35,7 @@ pub(crate) struct Recorder {
     objects: FxHashMap<ObjectId, u32>,
     streams: Vec<Stream>,
     allocations: u32,
-    /// How many of each have been written.
+    /// How many sites, frames and stacks have been written.
     sites: u32,
     frames: usize,
     stacks: usize,
@@ -124,7 +124,7 @@ impl Recorder {
         self.write_event(Action::Allocate(tier), 0, Some(stream), &more);
     }
 
-    /// Records an action. One on an object that is not alive will fail, and is left out.
+    /// Records an action. An action on an object that is not alive is left out, since that call will fail.
     pub fn event(&mut self, action: Action, id: Option<ObjectId>, stream: Option<Stream>) {
         let index = match id {
             Some(id) if action == Action::Free => self.objects.remove(&id),
@@ -157,7 +157,7 @@ impl Recorder {
         self.end_record(format::CURVE);
     }
 
-    /// Writes an event. `age` names its object by counting back from the next,
+    /// Writes an event. `age` identifies its object by counting back, with 1 for the latest allocation,
     /// which keeps the number small.
     fn write_event(&mut self, action: Action, age: u32, stream: Option<Stream>, more: &[u64]) {
         let now = self.began.elapsed();

@@ -116,7 +116,7 @@ extern "C" fn allocate(request: &Request, address: &mut u64) -> Status {
 }
 
 extern "C" fn free(context: u64) -> bool {
-    // A forked child can't tell whose the block is, and leaks it.
+    // A forked child can't tell which allocator owns the block, so it leaks the block.
     let free = || Ok(deferred::free(context) || blocks::free(context)?);
     process::is_forked() || report_once(free).unwrap_or(true)
 }

@@ -31,8 +31,8 @@ struct Call<'a, 'py> {
 }
 
 impl<'py> Call<'_, 'py> {
-    /// Makes the call as an operator. `access` says what it does to the storages of the argument in each
-    /// place. The new storages among its arguments and results are watched afterwards.
+    /// Makes the call as an operator. `access` gives, for each argument's position, whether its storages
+    /// are read or written. New storages among the arguments and results are watched afterwards.
     fn run(
         self,
         operator: u64,
@@ -66,8 +66,8 @@ impl<'py> Call<'_, 'py> {
     }
 }
 
-/// Calls a function that launches `kernel`. It may write to any storage whose address it takes, and to
-/// those of its arguments, except in the places in which `uses` says that it only reads.
+/// Calls a function that launches `kernel`. The kernel may write to any storage whose address it takes, and
+/// to any argument that `uses` does not mark as only read.
 #[pyfunction]
 pub(super) fn call_kernel<'py>(
     kernel: &Bound<'py, PyAny>,

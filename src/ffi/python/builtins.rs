@@ -1,8 +1,8 @@
 //! PyTorch's built-in functions that give Python an address, or read through one.
 //!
-//! The barrier misses some of them, and misses all while an operator on another thread, or a
-//! collective, has the storage disarmed. They are wrapped in their C definitions, so Python and Dynamo
-//! see the objects that they have always seen.
+//! The barrier misses some of these functions, and misses all of them while a collective, or an operator on
+//! another thread, has disarmed it. They are wrapped by patching their C method definitions, so that Python
+//! and Dynamo still see the same function objects.
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
@@ -23,7 +23,7 @@ use crate::torch::{deferred, process};
 
 /// The packages whose operators are known to keep no address.
 const BORROWERS: [&str; 3] = ["torch", "bitsandbytes", "torchao"];
-/// The module whose frame lies beneath an operator's own.
+/// The module that calls an operator's Python implementation. Its frame marks where the operator begins.
 const CALLER_OF_OPERATORS: &str = "torch._ops";
 
 struct Wrapped {
@@ -39,7 +39,7 @@ unsafe impl Send for Wrapped {}
 // SAFETY: as above.
 unsafe impl Sync for Wrapped {}
 
-/// A C function has no closure, so each that is wrapped gets an instance of the wrappers to itself.
+/// A C function can't capture state, so each wrapped built-in gets its own instance of the wrappers.
 const WRAPPERS: [(ffi::PyCFunction, ffi::PyCFunctionWithKeywords); 8] = [
     wrappers::<0>(),
     wrappers::<1>(),
@@ -127,8 +127,8 @@ impl Wrapped {
     }
 }
 
-/// Whether all the Python code of the running operator is a borrower's. Any other could get the address
-/// through a borrower's function, such as `Tensor.__dlpack__`.
+/// Whether every Python frame of the running operator belongs to one of the `BORROWERS`. Checking the
+/// innermost is not enough: other code could get the address through, say, `Tensor.__dlpack__`.
 fn is_a_borrowers_operator() -> bool {
     let look = |py: Python<'_>| {
         // SAFETY: we hold the GIL, and the result is a borrowed reference or null.

@@ -38,8 +38,8 @@ fn follow(code: &str, arguments: &Bound<'_, PyTuple>) -> PyResult<Option<GraphCa
     Ok(Some(guarded(|| GraphCall::begin(key, device, site, &inputs))?))
 }
 
-/// Calls a compiled graph, whose kernels each say what they use. With a name for its `code`, what it
-/// saves may leave before it returns.
+/// Calls a compiled graph, whose kernels each report what they use. If `code` gives a key for the graph,
+/// the tensors that it saves may leave fast memory before it returns.
 #[pyfunction]
 pub(super) fn call_graph<'py>(
     code: Option<&str>,

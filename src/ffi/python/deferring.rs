@@ -72,7 +72,7 @@ pub(super) fn pieces_postponed() -> u64 {
     postponed::pieces_so_far()
 }
 
-/// Gives every storage its memory and its content.
+/// Runs every postponed update, and computes every deferred storage.
 #[pyfunction]
 pub(super) fn materialize_all() -> Result<()> {
     if process::is_forked() {

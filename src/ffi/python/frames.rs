@@ -8,7 +8,8 @@ use rustc_hash::FxHashMap;
 use super::guards::inside_operator;
 use crate::trace::stacks::{DEEPEST_STACK, source_frame};
 
-/// Frames' names, by the address of a code object, which is kept alive, and a line. `None` for our own.
+/// Frames' names, by the address of a code object (which is kept alive) and a line. `None` for halomem's
+/// frames.
 type Names = FxHashMap<(usize, i32), Option<&'static str>>;
 static NAMES: Mutex<Option<Names>> = Mutex::new(None);
 
@@ -47,7 +48,7 @@ fn walk(py: Python<'_>) -> PyResult<Vec<&'static str>> {
 fn name(code: &Bound<'_, PyAny>, line: i32) -> PyResult<Option<&'static str>> {
     let text = |name| code.getattr(name)?.str().map(|text| text.to_string_lossy().into_owned());
     let file = text("co_filename")?;
-    // How the script was started is no part of where a tensor comes from.
+    // Leave out the frames that only start the script, so that stacks don't depend on how it was started.
     if ["/halomem/_", "/bin/halomem", "runpy"].iter().any(|ours| file.contains(ours)) {
         return Ok(None);
     }

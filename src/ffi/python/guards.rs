@@ -56,7 +56,8 @@ pub(super) fn with_gil<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<T> {
             unsafe { pyo3::ffi::PyGILState_Release(self.0) };
         }
     }
-    // Beneath one of our functions PyO3 assumes that the GIL is held, though the operator has released it.
+    // Inside one of our Python functions PyO3 assumes that the GIL is held, but an operator may have
+    // released it.
     // SAFETY: both may be called from any thread, the second while the interpreter is running.
     let _held = unsafe {
         (pyo3::ffi::Py_IsInitialized() != 0).then(|| Held(pyo3::ffi::PyGILState_Ensure()))?
@@ -84,7 +85,7 @@ pub(super) fn inside_operator<T>(look: impl FnOnce(Python<'_>) -> PyResult<T>) -
         let raised = PyErr::take(py);
         // SAFETY: we hold the GIL. A collection would run finalisers in the middle of an operator.
         let collects = unsafe { pyo3::ffi::PyGC_Disable() } != 0;
-        // Only a signal's handler can raise there, and its exception can't pass through the shim.
+        // Only a signal handler can raise in `look`. Its exception can't cross the shim, so raise it later.
         let seen = look(py).map_err(raise_soon).ok();
         if collects {
             // SAFETY: as above.

@@ -18,10 +18,10 @@ pub(super) unsafe extern "C" fn how_to_keep(
     storage: *mut c_void,
     context: &mut u64,
 ) -> Keeping {
-    // SAFETY: the shim keeps the tensor alive, which keeps both, and its object keeps its type.
+    // SAFETY: the shim keeps the tensor alive, and with it the Python object, its type and the storage.
     let (is_plain, storage) = unsafe {
         let is_tensor = || ffi::Py_TYPE(object.cast()).cast() == api().tensor_type.as_ptr();
-        // Python tells of an object's death only once.
+        // Python finalises an object only once, so we would not be told when a finalised one dies.
         let is_new = || ffi::PyObject_GC_IsFinalized(object.cast()) == 0;
         (object.is_null() || (is_tensor() && is_new()), Storage::from_raw(storage))
     };
@@ -30,8 +30,8 @@ pub(super) unsafe extern "C" fn how_to_keep(
         return Keeping::AsStock;
     };
     *context = movable;
-    // PyTorch's operators release the GIL. A custom `Function` holds it, and may ask for the very
-    // objects that it has saved.
+    // PyTorch's operators release the GIL, so a caller that holds it is a custom `Function`. Its backward
+    // may expect the same Python objects that it saved.
     if holds_gil() { Keeping::InPython } else { Keeping::Alias }
 }
 
@@ -47,14 +47,14 @@ pub(super) extern "C" fn hold(context: u64) -> Status {
     })
 }
 
-/// Asks Python once for all that one node saves, since taking the GIL is slow.
+/// Gets the site and the rule's tier once for each autograd node, since taking the GIL is slow.
 fn answers_for(device: &Device) -> Option<Answers> {
     thread_local! {
         static LATEST: Cell<Option<((usize, u64), Answers)>> = const { Cell::new(None) };
     }
     let node = (device.index, shim::next_node());
     let known = LATEST.get().filter(|latest| latest.0 == node).map(|latest| latest.1);
-    // Only a signal's handler can raise there, and its exception can't pass through the shim.
+    // Only a signal handler can raise here. Its exception can't cross the shim, so raise it later.
     let ask = || with_gil(|py| saved::ask_about(py, device).map_err(raise_soon).ok())?;
     known.or_else(ask).inspect(|&answers| LATEST.set(Some((node, answers))))
 }

@@ -13,7 +13,7 @@ use crate::{Kind, ObjectId, Tier};
 
 static ON_PERIOD: OnceLock<Py<PyAny>> = OnceLock::new();
 
-/// Has the main thread call `callback` soon after a pass first ends by itself.
+/// Has the main thread call `callback` soon after the job is first seen to repeat without marking a step.
 #[pyfunction]
 pub(super) fn on_first_period(callback: Py<PyAny>) {
     ON_PERIOD.get_or_init(|| callback);
@@ -36,7 +36,7 @@ pub(super) fn can_move(tensor: &Bound<'_, PyAny>) -> bool {
     movable(tensor).is_some()
 }
 
-/// Whether a trace wants to hear what tensors are.
+/// Whether any device is recording a trace, which needs tensors' labels.
 #[pyfunction]
 pub(super) fn is_tracing() -> bool {
     process::open_devices().any(|device| device.runtime.is_recording())

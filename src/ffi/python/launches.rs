@@ -1,4 +1,5 @@
-//! Launches of kernels that can be made again: the script's own in Triton, and Inductor's.
+//! Kernel launches that can be repeated to rebuild a tensor: the script's own Triton kernels, and
+//! Inductor's.
 
 use std::hint::black_box;
 
@@ -22,13 +23,14 @@ use crate::{Addr, Error, Result};
 static SPENT: Mutex<Vec<Py<PyAny>>> = Mutex::new(Vec::new());
 
 struct Relaunch {
-    /// It launches a kernel on a list of addresses.
+    /// A Python function that launches the kernel on a list of addresses.
     function: Option<Py<PyAny>>,
-    /// The setting of the first launch. The host rounds the numbers among a GPU kernel's arguments too.
+    /// Whether denormals were flushed to zero at the first launch. That matters for a GPU kernel too, since
+    /// the host converts its scalar arguments.
     flushes_denormals: bool,
 }
 
-/// This thread's setting, for which PyTorch has no getter.
+/// Whether this thread flushes denormals to zero. PyTorch has no getter for that.
 fn flushes_denormals() -> bool {
     black_box(black_box(f64::MIN_POSITIVE) / 2.0).to_bits() == 0
 }

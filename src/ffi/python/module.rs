@@ -115,8 +115,8 @@ mod _native {
         shim::install()
     }
 
-    /// For the self-test: a tensor's address and size, the users of its storage, and whether that
-    /// is reached by this tensor alone.
+    /// For the self-test: a tensor's address and size, the number of its storage's users, and whether only
+    /// this tensor can reach the storage.
     #[pyfunction]
     fn inspect_storage(tensor: &Bound<'_, PyAny>) -> Option<(u64, u64, u32, bool)> {
         let storage = torch_api::api().storage(tensor)?;

@@ -1,8 +1,10 @@
-//! Keeping our saved-tensor hooks out of the script's sight.
+//! Hiding from the script that saved-tensor hooks are in use.
 //!
-//! Without hooks autograd keeps an operator's input itself: backward gets the very object, and
-//! follows it if its `.data` is replaced. With them it gets a new tensor on what was packed. If the input has
-//! died, the first such tensor that a custom backward gets is its *successor*, and counts as the input from then on.
+//! Without hooks, autograd saves an operator's input itself: backward gets the same Python object, and sees
+//! any replacement of its `.data`. With hooks, backward gets a new tensor on the packed storage. So we
+//! track the script's input, the *original*, and hand that to a custom backward instead. If the input has
+//! died, the first new tensor that a custom backward gets is its *successor*, and counts as the input from
+//! then on.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -18,12 +20,13 @@ use super::torch_api::api;
 use crate::torch::shim;
 use crate::torch::table::Phase;
 
-/// The script's input behind the aliases that were packed in its place, which let its storage be parked.
+/// A weak handle on an input of the script's. Autograd saves aliases instead, so that its storage can be
+/// parked.
 pub(super) struct Original {
     /// The input or its successor.
     current: Mutex<WeakTensor>,
     requires_grad: bool,
-    /// The object, once the script could tell it from a new one.
+    /// A strong reference to the object, taken once the script could tell it from a new tensor.
     pub followed: OnceLock<Py<PyAny>>,
 }
 
@@ -33,7 +36,7 @@ static ORIGINALS: Mutex<Option<FxHashMap<usize, Weak<Original>>>> = Mutex::new(N
 /// Which object a custom backward is to get for a saved tensor.
 #[derive(Clone)]
 pub(super) enum Identity {
-    /// The new one that autograd makes, as it does in stock for a node's own result.
+    /// The new tensor that autograd makes, as stock PyTorch does for a node's own result.
     New,
     /// The one that was kept, which is the script's own.
     Kept,
@@ -58,7 +61,8 @@ struct WeakTensor {
 impl WeakTensor {
     fn new(tensor: &Bound<'_, PyAny>) -> PyResult<Self> {
         let py = tensor.py();
-        // Without a callback, Python would hand the script this very reference.
+        // Give it a callback, or Python would share this reference with the script's own `weakref.ref`
+        // calls.
         let object = PyWeakrefReference::new_with(tensor, py.get_type::<PyBool>())?.unbind();
         let cdata = api().cdata_directly(tensor)?;
         // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
@@ -80,7 +84,7 @@ fn original_at(address: usize) -> Option<Arc<Original>> {
 }
 
 impl Original {
-    /// That of a tensor which has been saved already.
+    /// The original for `tensor`, if that has been saved before.
     pub fn find(tensor: &Bound<'_, PyAny>) -> Option<Arc<Self>> {
         original_at(tensor.as_ptr().addr()).filter(|it| it.object(tensor.py()).is_some())
     }
@@ -136,7 +140,7 @@ impl Original {
         Ok(api().requires_grad(object)? != self.requires_grad)
     }
 
-    /// Keeps the object itself from now on.
+    /// Holds the Python object strongly from now on, so that backward gets it instead of an alias.
     pub fn follow(&self, py: Python<'_>) {
         if let Some(object) = self.object(py) {
             self.followed.get_or_init(|| object.unbind());
@@ -151,7 +155,7 @@ impl Drop for Original {
     }
 }
 
-/// The objects of the originals that are alive, and that autograd does not keep itself.
+/// The live Python objects of the originals that are still held only weakly.
 pub(super) fn unfollowed(py: Python<'_>) -> Vec<Bound<'_, PyAny>> {
     let all: Vec<_> =
         ORIGINALS.lock().iter().flat_map(|all| all.values().filter_map(Weak::upgrade)).collect();
@@ -191,7 +195,8 @@ pub(super) fn saved_tensors<'py>(
     if unpacked.iter().all(|(_, identity)| matches!(identity, Identity::New)) {
         return Ok(tensors);
     }
-    // Some were saved with no hooks, and the script's own hooks may have unpacked others of ours.
+    // Match by view, not by position: some tensors were saved without hooks, and the script's own hooks may
+    // have unpacked further tensors of ours.
     let own = |tensor: Bound<'py, PyAny>| {
         let is_it = |(it, _): &(Py<PyAny>, _)| api().is_same_view(it.bind(py), &tensor);
         match unpacked.iter().position(is_it).and_then(|place| unpacked.remove(place)) {

@@ -6,7 +6,7 @@ use crate::Bytes;
 use crate::torch::process;
 use crate::torch::recording::IS_RECOMPUTING;
 
-/// Whether one region's saved tensors, of this many bytes, should be able to leave.
+/// Whether a checkpointed region that saves this many bytes is large enough to be saved through our hooks.
 #[pyfunction]
 pub(super) fn is_short_of_room_for(bytes: u64) -> bool {
     process::is_watching()

@@ -11,7 +11,7 @@ use crate::torch::process;
 use crate::trace::Trace;
 use crate::{Error, Result};
 
-/// Settings that record a trace, and its path. If they recorded none, it is a light one at `spare`.
+/// Settings that record a trace, and its path. If `settings` ask for no trace, a light one goes to `spare`.
 #[pyfunction]
 pub(super) fn with_recording(
     settings: &Settings,

@@ -1,6 +1,6 @@
-//! The saved-tensor hooks that Python sees. They get what a custom `Function` or a large checkpoint
-//! saves, and the shim keeps the rest. They are native because Python code here would be compiled by
-//! Dynamo, and as a finaliser would swallow Ctrl-C.
+//! The saved-tensor hooks that Python sees. They get the tensors that a custom `Function` or a large
+//! checkpoint saves, and the shim keeps the rest. They are in Rust because Dynamo would compile Python
+//! hooks, and a Python finaliser would swallow Ctrl-C.
 
 use std::sync::{Arc, OnceLock};
 
@@ -28,23 +28,24 @@ pub(super) fn ask_for_each_saved(keeps_fast: Py<PyAny>) {
 /// What autograd keeps in place of a tensor.
 #[pyclass(frozen, module = "halomem._native")]
 pub(super) struct Packed {
-    /// The tensor, or an alias of it. While the storage is parked that has no data, so nobody else
-    /// may ever see it.
+    /// The tensor, or an alias of it. An alias has no data while its storage is parked, so it must never be
+    /// handed out.
     kept: Py<PyAny>,
     identity: Identity,
-    /// The tensor that an input is a view of, which that would keep alive.
+    /// If the input is a view, the original of its base, which the input itself would have kept alive.
     _base: Option<Arc<Original>>,
     version: u32,
     hold: Option<(&'static Device, ObjectId)>,
-    /// Whether a compiled graph has saved it, whose backward can do with a loan.
+    /// Whether a compiled graph saved the tensor. Its backward can take it on loan, and fetch it at first
+    /// use.
     is_of_a_graph: bool,
-    /// What the script's own hook has made of it since, and the hook that undoes that.
+    /// If the script has registered hooks on this tensor: its pack hook's result, and its unpack hook.
     repacked: OnceLock<(Py<PyAny>, Py<PyAny>)>,
 }
 
 #[pymethods]
 impl Packed {
-    /// Hands the tensor to the script's own hooks. False if it has been already.
+    /// Hands the tensor to the script's own hooks. False if such hooks were registered before.
     fn repack(slf: &Bound<'_, Self>, pack: &Bound<'_, PyAny>, undo: Py<PyAny>) -> PyResult<bool> {
         if slf.get().repacked.get().is_some() {
             return Ok(false);
@@ -74,7 +75,7 @@ fn hold(tensor: &Bound<'_, PyAny>, is_result: bool) -> PyResult<Packed> {
         is_of_a_graph: false,
         repacked: OnceLock::new(),
     };
-    // A result would keep its own node alive, so of that autograd too keeps only the content.
+    // Keeping a node's own result would make a reference cycle, so stock autograd also keeps only its data.
     let (identity, base) = if is_result {
         (Identity::New, None)
     } else {
@@ -85,7 +86,7 @@ fn hold(tensor: &Bound<'_, PyAny>, is_result: bool) -> PyResult<Packed> {
         (Identity::Input(Original::of(tensor)?), base.as_ref().map(Original::of).transpose()?)
     };
     let alias = detach(tensor)?;
-    // SAFETY: the object is alive. A dispatch mode may have kept it.
+    // SAFETY: the alias is alive. Its count is above 1 if a dispatch mode has kept a reference.
     let is_private = unsafe { pyo3::ffi::Py_REFCNT(alias.as_ptr()) } == 1;
     let is_plain = is_private && tensor.get_type().is(&api.tensor_type);
     let hold = is_plain.then(|| api.storage(&alias).and_then(claims::movable)).flatten();
@@ -193,7 +194,7 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
         }
         let identity = match own {
             Some(_) => Identity::Kept,
-            // A graph's code cares for no object's identity, and a checkpoint gives new objects in stock too.
+            // A compiled graph ignores object identity, and stock checkpoints also return new objects.
             None if packed.get().is_of_a_graph || !is_unchanged => Identity::New,
             None => identity.clone(),
         };

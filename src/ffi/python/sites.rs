@@ -14,7 +14,8 @@ use crate::torch::process::Device;
 
 /// The address of a code object, or 0 for none.
 type Code = usize;
-/// The line's code and instruction, and the layer.
+/// Identifies a source line: its code object, its bytecode offset, and the code of the layer that it
+/// called.
 type Key = (Code, i32, Code);
 
 #[derive(Clone, Copy)]

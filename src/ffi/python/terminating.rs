@@ -1,7 +1,8 @@
 //! The summary of a job that SIGTERM ends.
 //!
-//! A handler in Python would wait for the interpreter, and frameworks would take it for the script's and
-//! call it from their own. So Python is not told of this one, and any that the script sets replaces it.
+//! A Python handler would have to wait for the interpreter, and frameworks would mistake it for the
+//! script's and chain to it. So this handler is native and unknown to Python, and any that the script sets
+//! replaces it.
 
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
@@ -62,7 +63,8 @@ fn install() -> Result<()> {
     Ok(())
 }
 
-/// Sets our handler, unless the script has one. One that it takes away again leaves the default action.
+/// Installs our handler, unless the script has one. This is repeated at each step, since a script that
+/// removes its own handler restores the default action.
 pub(super) fn handle_unless_handled() {
     if OWNER.load(Ordering::Relaxed) != std::process::id() as i32
         || IS_ENDING.load(Ordering::Relaxed)
@@ -98,7 +100,7 @@ extern "C" fn handle(signal: c_int) {
 }
 
 fn wait() {
-    // SAFETY: the semaphore has been set up. Only a handler makes this fail.
+    // SAFETY: the semaphore has been set up. The wait fails only when a signal interrupts it.
     while unsafe { libc::sem_wait(SIGNALLED.raw()) } != 0 {}
     let (sender, done) = mpsc::channel::<()>();
     _ = spawn("summary", move || {

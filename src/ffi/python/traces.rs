@@ -78,14 +78,14 @@ pub(super) fn replay<'py>(
         })
     });
     interruption.map_or(Ok(()), Err)?;
-    // Here a full tier is no error of PyTorch's, which need not be installed.
+    // Don't raise a full tier as `torch.OutOfMemoryError` here, since PyTorch need not be installed.
     let outcome = outcome.map_err(|error| refuse(error.to_string()))?;
     ult.map_or(Ok(()), |path| outcome.save_ult(path))?;
     Ok((outcome.to_string(), pythonize::pythonize(py, &outcome)?))
 }
 
-/// Trains a lifetime model on all traces, writes it, and returns a report as text and as data. With
-/// several traces, the report scores a model of the others on the last.
+/// Trains a lifetime model on all traces, writes it, and returns a report as text and as data. With several
+/// traces, the report's scores come from training on all but the last, and testing on the last.
 #[pyfunction]
 pub(super) fn train(
     py: Python<'_>,

@@ -1,9 +1,10 @@
 //! Keeping a saved input alive if the script could tell that it has died.
 //!
-//! Stock autograd keeps an operator's input itself, and so its Python object. We keep an alias, so that
-//! the object would die when the script lets go of it. A weak reference can tell that, and so can a backward that
-//! reads its attributes or its gradient. It may get these at any time. So each object is looked at just before it would
-//! die: at its last reference, and before a garbage collection, which clears weak references before it calls anything.
+//! Stock autograd saves an operator's input itself, which keeps its Python object alive. We save an alias,
+//! so the object would die when the script lets go of it. The script could notice that through a weak
+//! reference, or in a backward that reads the object's attributes or gradient. An object can gain any of
+//! these at any time, so each is checked just before it would die: when its last reference goes, and before
+//! a garbage collection, which clears weak references before it runs any finaliser.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
@@ -17,7 +18,7 @@ use super::originals::{self, Original};
 use super::torch_api::{api, has_attributes};
 use crate::torch::{process, shim};
 
-// The places of two slots in a type, in words. Python's limited API can read them, but not write them.
+// The id and the word offset of two slots in a type object. Python's limited API can only read slots.
 const DEALLOCATOR: (c_int, usize) = (ffi::Py_tp_dealloc, 6);
 const FINALIZER: (c_int, usize) = (ffi::Py_tp_finalize, 49);
 
@@ -27,7 +28,8 @@ struct Watch {
     original: Option<destructor>,
     ours: destructor,
     has_own_deallocator: bool,
-    /// Where a tensor's object has its list of weak references, in bytes, and its tensor, in words.
+    /// Offsets in a tensor's Python object: of its weak reference list in bytes, and of its C++ tensor in
+    /// words.
     weak_list: isize,
     tensor_word: usize,
     count_references: Py<PyAny>,
@@ -35,7 +37,7 @@ struct Watch {
 
 static WATCH: OnceLock<Watch> = OnceLock::new();
 
-/// While Python shuts down, PyTorch takes no new references to its objects.
+/// Whether a dying object can be kept alive. While Python shuts down, PyTorch takes no new references.
 fn can_spare() -> bool {
     // SAFETY: it only reads a flag.
     !process::is_forked() && unsafe { ffi::Py_IsInitialized() } != 0
@@ -64,7 +66,8 @@ impl Watch {
         let (slot, original, ours, has_own_deallocator) = unsafe {
             let read = |kind: &Bound<'_, PyAny>, id| ffi::PyType_GetSlot(kind.as_ptr().cast(), id);
             let word = |kind: &Bound<'_, PyAny>, at| kind.as_ptr().cast::<*mut c_void>().add(at);
-            // Until 2.10 PyTorch has a deallocator of its own, which spares an object whose tensor lives on.
+            // Before 2.10, PyTorch has its own deallocator, which revives an object whose C++ tensor is
+            // still in use.
             let has_own = read(tensor, DEALLOCATOR.0) != read(&class, DEALLOCATOR.0);
             let ((id, at), ours): (_, destructor) =
                 if has_own { (DEALLOCATOR, deallocate) } else { (FINALIZER, finalize) };
@@ -125,7 +128,8 @@ impl Watch {
         }
     }
 
-    /// Has autograd keep the tensor wherever it is saved, unless a new object would be no different.
+    /// Has autograd hold the tensor itself wherever it is saved, if the script could tell it from a new
+    /// object.
     fn spare(&self, tensor: &Bound<'_, PyAny>, minds_references: bool) -> PyResult<()> {
         let py = tensor.py();
         let references: usize = self.count_references.call1(py, (tensor,))?.extract(py)?;
@@ -145,7 +149,7 @@ impl Watch {
     }
 
     /// # Safety
-    /// As for `may_be_missed`, and the object counts a reference meanwhile.
+    /// As for `may_be_missed`, and the object's reference count is above zero during the call.
     unsafe fn before_death(&self, object: *mut PyObject) {
         Python::try_attach(|py| {
             // SAFETY: as above.
@@ -159,7 +163,7 @@ impl Watch {
 
 unsafe extern "C" fn finalize(object: *mut PyObject) {
     let Some(watch) = WATCH.get() else { return };
-    // SAFETY: Python has made this call, and spares an object that gains a reference in it.
+    // SAFETY: Python has made this call, and does not free an object that gains a reference during it.
     unsafe {
         if watch.may_be_missed(object) {
             watch.before_death(object);
@@ -170,7 +174,7 @@ unsafe extern "C" fn finalize(object: *mut PyObject) {
 
 unsafe extern "C" fn deallocate(object: *mut PyObject) {
     let Some(watch) = WATCH.get() else { return };
-    // SAFETY: Python has made this call. An object begins with its count, which is zero now.
+    // SAFETY: Python has made this call. An object's first field is its reference count, which is zero now.
     unsafe {
         if watch.may_be_missed(object) {
             let count = object.cast::<u32>();
@@ -185,7 +189,8 @@ unsafe extern "C" fn deallocate(object: *mut PyObject) {
     }
 }
 
-/// Starts to look at each tensor's object before it dies. That lasts, as the tensors that are saved may.
+/// Starts to check each tensor's object before it dies. This is never undone, since saved tensors may
+/// outlive `disable()`.
 #[pyfunction]
 pub(super) fn watch_deaths(py: Python<'_>) -> PyResult<()> {
     let new = Watch::new(py)?;

@@ -15,7 +15,7 @@ const UNANSWERED: u64 = 2;
 struct Memory {
     mail: Arc<[AtomicU64]>,
     boxes: Vec<AtomicU64>,
-    /// Loom fails two accesses to one of these that nothing orders.
+    /// Loom reports a race if two accesses to one of these cells are unordered.
     blocks: [UnsafeCell<()>; 2],
 }
 
@@ -100,7 +100,8 @@ impl Host {
                 Ask::Take(..) => self.free.pop().ok_or(Reason::Full),
                 Ask::Give(_, block) | Ask::Cancel(Some((_, block))) => {
                     self.late_replies += usize::from(matches!(request.ask, Ask::Cancel(_)));
-                    // As if it were unmapped.
+                    // Write to the block, as unmapping it would, so that loom catches a race with its last
+                    // user.
                     self.memory.blocks[block as usize].with_mut(|_| ());
                     self.free.push(block);
                     Ok(0)

@@ -25,7 +25,7 @@ pub(super) fn read(bytes: &[u8], device: Option<u32>) -> Result<Trace, Damage> {
         [b'P', b'K', 3, 4, ..] => return packed("a zip archive, a workbook or a checkpoint"),
         _ => {}
     }
-    // Other encodings differ only in text that no importer needs.
+    // Ignore invalid bytes: other encodings differ from UTF-8 only in text that no importer needs.
     let (text, _) = text::decode(bytes);
     let mut lines = text.split(['\n', '\r']).map(str::trim);
     match lines.find(|line| !line.is_empty() && !line.starts_with('#')) {

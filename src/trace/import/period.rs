@@ -37,7 +37,7 @@ pub(super) fn mark_steps(mut trace: Trace) -> Trace {
 /// and the rarest such allocation belongs to the outermost loop.
 fn step_ends(trace: &Trace) -> Option<Vec<usize>> {
     let objects: Vec<&Object> = trace.objects.iter().filter(|object| !object.inherited).collect();
-    // Sizes may follow the batch, so they count only where stacks tell too little.
+    // Sizes may vary with the batch, so they identify an allocation only if the trace has no real stacks.
     let has_stacks = trace.stacks.are_real();
     let token = |it: &&Object| (it.stack, if has_stacks { 0 } else { it.size.0 });
     let tokens: Vec<_> = objects.iter().map(token).collect();

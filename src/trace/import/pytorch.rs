@@ -1,7 +1,7 @@
 //! The snapshots that `torch.cuda.memory._dump_snapshot` writes.
 //!
-//! Their history often starts in mid-run. What was alive then is what it frees without allocating,
-//! and the blocks of the final state that it never mentions.
+//! A snapshot's history often starts in mid-run. The objects that were alive by then are inferred: those
+//! that the history frees without allocating, and the blocks of the final state that it never mentions.
 
 use std::collections::BTreeSet;
 
@@ -167,7 +167,7 @@ impl Importer<'_> {
         let (pickle, mut mentioned) = (self.pickle, FxHashSet::default());
         let firsts = history.iter().filter(|entry| mentioned.insert(entry.address));
         let freed: Vec<&Entry> = firsts.filter(|entry| !entry.allocates).collect();
-        // A list that is shared by many segments would take quadratic time.
+        // Visit each list of blocks once, since one that many segments share would take quadratic time.
         let mut seen = FxHashSet::default();
         for &segment in segments {
             let blocks =

@@ -49,7 +49,7 @@ fn handle(cell: Cell<'_>) -> Built<u64> {
     pointer(cell.text).ok_or_else(|| cell.problem("an address, like 0x7f141ba00000"))
 }
 
-/// Parses a time of day into nanoseconds. No result depends on it, so a reformatted one is left out.
+/// Parses a time of day into nanoseconds. No result depends on it, so a time in another format is ignored.
 fn time_of_day(text: &str) -> Option<u64> {
     let mut parts = text.splitn(3, ':');
     let [hours, minutes, seconds] = [(); 3].map(|()| parts.next()?.parse::<f64>().ok());

@@ -121,7 +121,7 @@ impl<'a, const N: usize> Table<'a, N> {
     }
 
     pub fn damage(&self, offset: usize, problem: String) -> Damage {
-        // A row's offset is that of the line ends before it.
+        // A row's offset may point at the line ends before it, so skip those.
         let ends = self.text.as_bytes()[offset..].iter().take_while(|byte| b"\r\n".contains(byte));
         Damage::Line(line_at(self.text, offset + ends.count()), problem)
     }
@@ -145,7 +145,7 @@ impl Cell<'_> {
 
     fn formatted(self) -> Option<u64> {
         let (decimal, group) = if self.has_decimal_comma { (',', '.') } else { ('.', ',') };
-        // Three zeros might be thousands, and fewer can't.
+        // Strip one or two zeros after a separator as decimals. Three zeros could be a group of thousands.
         let zeros = ["0", "00"]
             .iter()
             .find_map(|zeros| self.text.strip_suffix(zeros)?.strip_suffix([decimal, group]));

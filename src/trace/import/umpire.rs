@@ -114,7 +114,7 @@ impl Importer {
 fn from_json<'a, T: Deserialize<'a>>(json: &'a str) -> Built<T> {
     serde_json::from_str(json).map_err(|error| {
         let message = error.to_string();
-        // The line that the message names is always the first.
+        // Drop serde's line number, which is always 1 because each line is parsed alone.
         let cause: String =
             message.split(" at line ").next().unwrap_or("").chars().take(200).collect();
         format!("expected an Umpire event, one JSON object to a line: {}", cause.escape_debug())
