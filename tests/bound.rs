@@ -173,6 +173,8 @@ fn a_settled_step_maps_no_memory() {
 fn packing_is_ordered_with_a_stream_that_only_reads() {
     let mut job = Job::new("halo", UNIT * 800);
     let mut model = Model::new(&job, FROZEN);
+    // Taking a fingerprint would order the two streams too.
+    model.tensors.knows_writes = true;
     let (main, side) = (job.stream, job.runtime.create_stream().unwrap());
     for &weight in &model.weights {
         job.runtime.record_stream(weight, side).unwrap();
@@ -219,6 +221,23 @@ fn an_unchanged_object_keeps_its_block_until_another_stream_has_read_it() {
     let next = job.runtime.allocate(UNIT * 8, main).unwrap();
     assert_eq!(next.tier, Tier::Fast);
     job.sim.fill(next.addr, UNIT * 8, 7, main, Duration::ZERO).unwrap();
+    assert_eq!(job.sim.faults(), [""; 0]);
+}
+
+#[test]
+fn a_write_back_waits_for_a_write_on_another_stream() {
+    let mut job = Job::new("halo", UNIT * 8);
+    let (mut tensors, main) = (Tensors { knows_writes: true, ..Tensors::default() }, job.stream);
+    let weight = tensors.add(&job, UNIT * 8, Kind::Parameter).unwrap();
+    job.stream = job.runtime.create_stream().unwrap();
+    job.sim.wait_stream(job.stream, main).unwrap();
+    tensors.switch(&job, &[(weight, true)]);
+    tensors.write(&job, weight);
+    job.stream = main;
+    job.runtime.pin(weight, Tier::Slow).unwrap();
+    tensors.switch(&job, &[]);
+    tensors.read(&job, weight, Duration::ZERO);
+    assert_eq!(job.runtime.stats().bytes_written_back, UNIT * 8);
     assert_eq!(job.sim.faults(), [""; 0]);
 }
 

@@ -104,6 +104,30 @@ fn steps_that_fit_again_after_an_outlier_move_nothing() {
 }
 
 #[test]
+fn a_shorter_batch_that_fits_skips_the_moves_of_the_plan() {
+    let job = Job::new("halo", share(&model(32, 16), 85));
+    job.warm_step(&model(32, 16));
+    let moved = job.runtime.stats().bytes_moved;
+    job.step(&model(32, 8));
+    assert!(moved > Bytes::ZERO);
+    assert_eq!(job.runtime.stats().bytes_moved, moved);
+}
+
+#[test]
+fn what_is_evicted_beyond_the_plan_comes_back_ahead_of_need() {
+    let sizes = model(32, 16);
+    let job = Job::new("halo", share(&sizes, 85));
+    job.warm_step(&sizes);
+    let saved = job.forward(&sizes).unwrap();
+    let planned = job.runtime.stats();
+    job.runtime.free(job.filled(share(&sizes, 30), 0).unwrap().id).unwrap();
+    let before = job.runtime.stats();
+    job.backward(saved).unwrap();
+    assert!(before.bytes_written_back > planned.bytes_written_back + share(&sizes, 20));
+    assert_eq!(job.runtime.stats().bytes_on_demand, before.bytes_on_demand);
+}
+
+#[test]
 fn a_second_step_is_planned_although_the_optimizer_took_memory() {
     let sizes = model(32, 16);
     let job = Job::new("halo", share(&sizes, 115));

@@ -12,6 +12,8 @@ pub struct Tensors {
     pub known: HashMap<ObjectId, (Addr, Bytes, u8)>,
     pub written: HashSet<ObjectId>,
     pub aliased: HashSet<ObjectId>,
+    /// Whether `written` has every write, as PyTorch's own operators allow. No fingerprint is taken then.
+    pub knows_writes: bool,
 }
 
 impl Owner for Tensors {
@@ -21,6 +23,10 @@ impl Owner for Tensors {
 
     fn was_written(&mut self, id: ObjectId) -> bool {
         self.written.remove(&id)
+    }
+
+    fn hides_writes(&mut self, _: ObjectId) -> bool {
+        !self.knows_writes
     }
 
     fn rebind(&mut self, id: ObjectId, addr: Addr) {
