@@ -47,8 +47,7 @@ public:
         keys = keys & BENEATH_WATCHERS;
         const bool is_replaced = schema_.is_built_in && replacement_.is_active(op, keys);
         if (is_unwatched && !is_replaced) return op.redispatchBoxed(keys, stack);
-        // A parallel loop's threads skip the gate, since their operator has passed it already.
-        if (!is_forked && !c10::ParallelGuard::is_enabled()) runtime->pass_gate();
+        const InOperator in_operator;
         if (has_new_operators && !is_forked) watch_new_operators();
         // The version check would catch a change of shape, but the script can reset the counter.
         if (schema_.reshapes && is_watching)

@@ -392,8 +392,9 @@ struct RuntimeCalls {
   // Before `end_operator`, for a collective that may go on after it. The runtime owns `work`, which
   // is null if there is none to ask.
   Status (*outlast_operator)(const Operand *operands, size_t count, void *work, bool is_async);
-  // Before an operator, waits while another thread runs `alone`.
-  void (*pass_gate)();
+  // Before an operator, waits while another thread runs `alone`. True if `leave_operator` has to follow it.
+  bool (*enter_operator)();
+  void (*leave_operator)();
   // Calls `work` while no other thread runs Python or an operator.
   Status (*alone)(void (*work)(void*), void *argument);
   // The bytes of the pieces in which an operator on lists should run, or zero to run it whole.

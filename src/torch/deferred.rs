@@ -15,7 +15,7 @@ use super::process::{self, Device};
 use super::storage::{Claimed, Retained, Storage};
 use super::table::{Access, Content, NOWHERE, Operand, Phase, RowKind, RowWise, Rows};
 use super::tiles::{Chain, Leaf, Node, Output, RowCall, RowWork, Source};
-use super::{extensions, postponed, shim};
+use super::{extensions, postponed, shim, threads};
 use crate::{Addr, Bytes, Error, ObjectId, Result, Stream};
 
 /// The fewest columns for which an operator is deferred. Narrower rows are not a vocabulary.
@@ -151,7 +151,7 @@ fn take_over(
     inputs: &[(Storage, Rows)],
 ) -> Result<Option<Retained>> {
     let device = process::device(wise.device as usize)?;
-    let _alone = device.rebuilding.lock();
+    let _rebuilding = threads::lock(&device.rebuilding);
     let elements = wise.rows * wise.width;
     let Some(sources) = device.sources(inputs, elements)? else { return Ok(None) };
     let nodes = || sources.iter().filter_map(|it| it.0.node());
@@ -217,7 +217,7 @@ fn compute_whole(id: ObjectId) -> Result<u64> {
         Some((storage.retain()?, device, width, least_rows, stream))
     };
     let Some((storage, device, width, least_rows, home)) = with_all(find) else { return Ok(0) };
-    let _alone = device.rebuilding.lock();
+    let _rebuilding = threads::lock(&device.rebuilding);
     let take = |it: &mut Deferred| Some((it.node.clone()?, it.output.take()));
     let Some((node, output)) = with_all(|all| all.storages.get_mut(&id).and_then(take)) else {
         return Ok(storage.storage().view().context);

@@ -8,6 +8,7 @@ use super::claims::{self, DEFERRED};
 use super::process::Device;
 use super::storage::{Retained, Storage};
 use super::storage_table::Claim;
+use super::threads;
 use super::tiles::Leaf;
 use crate::{Addr, ObjectId, Result, Stream};
 
@@ -22,7 +23,7 @@ impl Device {
 
     /// Gives the deferred operators that read an object a copy of it.
     pub(super) fn replace_leaf(&self, id: ObjectId, stream: Stream) -> Result<()> {
-        let _alone = self.rebuilding.lock();
+        let _rebuilding = threads::lock(&self.rebuilding);
         let leaf = self.storages.lock().claims.get(&id).and_then(|claim| claim.leaf.upgrade());
         let Some(leaf) = leaf else { return Ok(()) };
         self.runtime.refuse_in_capture(id)?;

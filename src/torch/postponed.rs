@@ -15,7 +15,7 @@ use super::process::{self, Device};
 use super::program::Call;
 use super::storage::{Retained, Storage};
 use super::table::{Access, Phase};
-use super::{claims, extensions, shim};
+use super::{claims, extensions, shim, threads};
 use crate::{Bytes, Error, Result};
 
 /// At most an update's bytes divided by this are postponed. Their gradients stay alive meanwhile, and one
@@ -76,7 +76,7 @@ impl Device {
     /// Postpones a call on these storages. False if it has to run now, since a storage could be used unseen.
     pub fn postpone(&'static self, call: Call, uses: &[(Storage, Access)]) -> Result<bool> {
         process::under_gil(|| {
-            let _alone = self.rebuilding.lock();
+            let _rebuilding = threads::lock(&self.rebuilding);
             let is_free = with_queue(|it| it.device.is_none_or(|it| it.index == self.index));
             let Some(inputs) = is_free.then(|| self.take_inputs(uses)).transpose()?.flatten()
             else {
@@ -134,7 +134,7 @@ impl Device {
             let problem = "an optimizer's update has to end before a graph is captured";
             return Err(Error::Config(problem.into()));
         }
-        let _alone = self.rebuilding.lock();
+        let _rebuilding = threads::lock(&self.rebuilding);
         let next = |queue: &mut Queue| {
             let is_due = !queue.is_running && queue.pieces.front()?.number <= last;
             queue.is_running |= is_due;

@@ -38,7 +38,9 @@ static ON_WAKING: OnceLock<fn()> = OnceLock::new();
 /// storage table's lock.
 pub(crate) static ON_PERIOD: Mutex<Option<fn()>> = Mutex::new(None);
 /// Runs a function with the GIL held.
-pub(crate) static WITH_GIL: OnceLock<fn(&mut dyn FnMut())> = OnceLock::new();
+pub(crate) static WITH_GIL: OnceLock<Wrapper> = OnceLock::new();
+/// Runs a function with the GIL released, if this thread holds it.
+pub(crate) static WITHOUT_GIL: OnceLock<Wrapper> = OnceLock::new();
 static IS_TRACED: AtomicBool = AtomicBool::new(false);
 /// Whether the script has disabled halomem, so that nothing ends a rest.
 pub(super) static IS_OFF: AtomicBool = AtomicBool::new(false);
@@ -65,8 +67,8 @@ pub(crate) struct Device {
     /// Taken before the runtime's lock. Nothing waits for the GIL, or runs Python, under either.
     pub storages: Mutex<StorageTable>,
     /// Taken before the storage table's lock, by a rebuild and by a write to a storage that a
-    /// rebuild may read.
-    pub rebuilding: ReentrantMutex<()>,
+    /// rebuild may read. Take it with `threads::lock`.
+    pub(super) rebuilding: ReentrantMutex<()>,
     pub is_capturing: AtomicBool,
     pub occupancy: Arc<Occupancy>,
     pub min_object: Bytes,
@@ -265,10 +267,21 @@ pub(crate) fn on_waking(callback: fn()) {
 /// Runs `work` with the GIL held. Use it for work that allocates under a lock: an allocation may need the
 /// GIL, and a thread that has the GIL may be waiting for that lock.
 pub(super) fn under_gil<T>(work: impl FnOnce() -> T) -> T {
+    wrapped(&WITH_GIL, work)
+}
+
+/// Runs `work` without the GIL. It must not use Python.
+pub(super) fn without_gil<T>(work: impl FnOnce() -> T) -> T {
+    wrapped(&WITHOUT_GIL, work)
+}
+
+type Wrapper = fn(&mut dyn FnMut());
+
+fn wrapped<T>(wrapper: &OnceLock<Wrapper>, work: impl FnOnce() -> T) -> T {
     let (mut work, mut outcome) = (Some(work), None);
     let mut run = || outcome = outcome.take().or_else(|| work.take().map(|work| work()));
-    WITH_GIL.get().inspect(|with_gil| with_gil(&mut run));
-    // Run it without the GIL if it has not run, as when the interpreter is shutting down.
+    wrapper.get().inspect(|wrapper| wrapper(&mut run));
+    // The wrapper may not have run it, as when the interpreter is shutting down.
     run();
     outcome.expect("it has run")
 }

@@ -9,6 +9,7 @@ use super::process::{self, Device};
 use super::program::Program;
 use super::storage::Retained;
 use super::storage_table::{Claim, Input, Offer, StorageTable};
+use super::threads;
 use crate::policy::recompute::Quote;
 use crate::timing::Cost;
 use crate::{Addr, Bytes, Error, ObjectId, Result, Runtime, Stream};
@@ -113,7 +114,7 @@ impl Device {
 
     fn free_from_offers(&self, id: ObjectId, stream: Stream) -> Result<()> {
         let (mut ended, mut replaced) = (Vec::new(), Vec::new());
-        let _alone = self.rebuilding.lock();
+        let _rebuilding = threads::lock(&self.rebuilding);
         let mut storages = self.storages.lock();
         self.withdraw(&mut storages, id, &mut ended)?;
         let readers =
@@ -160,7 +161,7 @@ impl Device {
     /// Rebuilds a dropped object, after its dropped inputs.
     pub(super) fn restore(&'static self, id: ObjectId) -> Result<()> {
         self.runtime.refuse_in_capture(id)?;
-        let _alone = self.rebuilding.lock();
+        let _rebuilding = threads::lock(&self.rebuilding);
         let mut chain = vec![id];
         while let Some(&id) = chain.last() {
             let storages = self.storages.lock();

@@ -392,8 +392,9 @@ pub struct RuntimeCalls {
         work: *mut c_void,
         is_async: bool,
     ) -> Status,
-    /// Before an operator, waits while another thread runs `alone`.
-    pub pass_gate: extern "C" fn(),
+    /// Before an operator, waits while another thread runs `alone`. True if `leave_operator` has to follow it.
+    pub enter_operator: extern "C" fn() -> bool,
+    pub leave_operator: extern "C" fn(),
     /// Calls `work` while no other thread runs Python or an operator.
     pub alone: unsafe extern "C" fn(
         work: unsafe extern "C" fn(*mut c_void),

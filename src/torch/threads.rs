@@ -1,17 +1,23 @@
 //! Stopping the job's other threads while one changes PyTorch's global settings, as a replay may.
 //!
-//! The GIL stops those that are in Python. One that is in PyTorch's C++ runs on until it returns to Python
-//! or begins another operator, where it waits at the *gate*.
+//! That thread shuts the *gate*, which lets no operator begin, and waits for the running operators to end.
+//! It then takes the GIL, which stops the threads that are in Python. Every wait here is made without the
+//! GIL, since an operator may need it in order to end.
 
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, ReentrantMutex};
+use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
 use super::process;
 
-/// A thread that is awake for this long is most likely spinning on the GPU, and may be waiting for us.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// An operator that takes longer is presumed to be waiting for us, as it may through a collective.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// PyTorch's C++ uses far less CPU time than this on its way from Python, or from one operator, to the next.
+const BETWEEN_OPERATORS: Duration = Duration::from_millis(1);
+const POLL: Duration = Duration::from_micros(50);
 
 static GATE: ReentrantMutex<()> = ReentrantMutex::new(());
 /// The threads that have run an operator.
@@ -21,12 +27,21 @@ thread_local! {
     static THIS: Arc<Thread> = Thread::register();
 }
 
-struct Thread(libc::pid_t);
+struct Thread {
+    id: libc::pid_t,
+    clock: libc::clockid_t,
+    is_in_operator: AtomicBool,
+}
 
 impl Thread {
     fn register() -> Arc<Self> {
-        // SAFETY: it has no arguments, and can't fail.
-        let thread = Arc::new(Self(unsafe { libc::gettid() }));
+        let mut clock = 0;
+        // SAFETY: both ask about the calling thread, and the pointer is to a local.
+        let id = unsafe {
+            libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock);
+            libc::gettid()
+        };
+        let thread = Arc::new(Self { id, clock, is_in_operator: false.into() });
         let threads = &mut *THREADS.lock();
         threads.retain(|it| it.strong_count() > 0);
         threads.push(Arc::downgrade(&thread));
@@ -35,31 +50,77 @@ impl Thread {
 
     /// Whether it is running, or is waiting only for a core or a page.
     fn is_awake(&self) -> bool {
-        let line = std::fs::read(format!("/proc/self/task/{}/stat", self.0)).unwrap_or_default();
-        // The state follows the thread's name, which is in brackets and may have more.
+        let line = std::fs::read(format!("/proc/self/task/{}/stat", self.id)).unwrap_or_default();
+        // The state follows the thread's name, which is in brackets and may contain more of them.
         let rest = line.rsplit(|&byte| byte == b')').next().unwrap_or_default();
         rest.starts_with(b" R") || rest.starts_with(b" D")
     }
+
+    /// Zero once the thread has ended.
+    fn cpu_time(&self) -> Duration {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the pointer is to a local.
+        unsafe { libc::clock_gettime(self.clock, &mut time) };
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    }
 }
 
-/// Waits while another thread is [`alone`]. Call it before each operator.
-pub(crate) fn pass_gate() {
-    _ = THIS.try_with(|_| ());
-    if GATE.is_locked() {
-        drop(GATE.try_lock_for(PATIENCE));
-    }
+/// Waits at the gate, and marks this thread as inside an operator. False if it was inside one already.
+pub(crate) fn enter_operator() -> bool {
+    let enter = |this: &Arc<Thread>| {
+        if this.is_in_operator.swap(true, SeqCst) {
+            return false;
+        }
+        while GATE.is_locked() && !GATE.is_owned_by_current_thread() {
+            this.is_in_operator.store(false, SeqCst);
+            process::without_gil(|| drop(GATE.lock()));
+            this.is_in_operator.swap(true, SeqCst);
+        }
+        true
+    };
+    THIS.try_with(enter) == Ok(true)
+}
+
+/// True if this thread was inside an operator.
+pub(crate) fn leave_operator() -> bool {
+    THIS.try_with(|this| this.is_in_operator.swap(false, SeqCst)) == Ok(true)
+}
+
+/// Takes a lock whose holder may call [`alone`], and so may be waiting for this thread or for the GIL.
+pub(super) fn lock(mutex: &ReentrantMutex<()>) -> ReentrantMutexGuard<'_, ()> {
+    mutex.try_lock().unwrap_or_else(|| {
+        let was_in_operator = leave_operator();
+        let guard = process::without_gil(|| mutex.lock());
+        _ = was_in_operator && enter_operator();
+        guard
+    })
 }
 
 /// Runs `work` while no other thread runs Python or an operator.
 pub(crate) fn alone(work: impl FnOnce()) {
+    let _shut = lock(&GATE);
+    // Either we see that a thread has entered an operator, or that thread sees the gate shut.
+    fence(SeqCst);
+    let mut others: Vec<_> = THREADS.lock().iter().filter_map(Weak::upgrade).collect();
+    others.retain(|other| THIS.try_with(|this| this.id == other.id) != Ok(true));
+    for other in others.iter().filter(|it| it.is_in_operator.load(SeqCst)) {
+        process::without_gil(|| wait_while(|| other.is_in_operator.load(SeqCst)));
+        // If our patience ran out, the next replay should not wait for the same operator.
+        other.is_in_operator.store(false, SeqCst);
+    }
     process::under_gil(|| {
-        let (_shut, began) = (GATE.lock(), Instant::now());
-        let threads: Vec<_> = THREADS.lock().iter().filter_map(Weak::upgrade).collect();
-        let is_other = |it: &&Arc<Thread>| THIS.try_with(|this| this.0 != it.0) == Ok(true);
-        while threads.iter().filter(is_other).any(|it| it.is_awake()) && began.elapsed() < PATIENCE
-        {
-            std::thread::yield_now();
+        // PyTorch reads some settings on the way to an operator, as when it chooses a kind of attention.
+        for other in &others {
+            let enough = other.cpu_time() + BETWEEN_OPERATORS;
+            wait_while(|| other.is_awake() && other.cpu_time() < enough);
         }
         work();
     });
+}
+
+fn wait_while(condition: impl Fn() -> bool) {
+    let began = Instant::now();
+    while condition() && began.elapsed() < PATIENCE {
+        std::thread::sleep(POLL);
+    }
 }

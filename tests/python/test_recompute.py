@@ -27,6 +27,7 @@ from jobs import (
     digest,
     finished,
     growth,
+    in_thread,
     in_use,
 )
 from torch.utils.checkpoint import checkpoint
@@ -360,6 +361,41 @@ def test_a_setting_that_holds_only_around_the_forward(rebuilding, machine, name)
     rebuilding.like_stock(job, budget=24 * machine.activation)
 
 
+def test_a_rebuild_leaves_the_number_of_threads_that_new_ones_get(rebuilding, machine):
+    def forward():
+        x = machine.batch().requires_grad_()
+        for _ in range(24):
+            x = x.cos().cos()
+        return x.sum()
+
+    def job():
+        torch.set_num_threads(2)
+        assert torch.get_num_threads() == 2
+        in_thread(partial(torch.set_num_threads, 1))
+        for _ in range(3):
+            in_thread(forward).backward()
+        return in_thread(torch.get_num_threads)
+
+    rebuilding.like_stock(partial(in_thread, job), budget=24 * machine.activation)
+
+
+def test_a_rebuild_flushes_denormals_as_the_forwards_workers_did(rebuilding, machine):
+    def job():
+        torch.set_num_threads(2)
+        # The worker that this starts keeps denormals. Those of later threads flush them.
+        machine.batch().exp()
+        torch.set_flush_denormal(True)
+        gradients = []
+        for _ in range(3):
+            x = first = machine.batch().requires_grad_()
+            for _ in range(24):
+                x = (x + x.detach() * 1e-20 * 1e-19 * 1e20 * 1e19).cos().cos()
+            gradients.append(digest(in_thread(partial(torch.autograd.grad, x.sum(), first))))
+        return gradients
+
+    rebuilding.like_stock(partial(in_thread, job), budget=24 * machine.activation)
+
+
 @pytest.mark.quick
 def test_another_thread_never_sees_the_settings_of_a_rebuild(rebuilding, machine):
     def job():
@@ -368,10 +404,15 @@ def test_another_thread_never_sees_the_settings_of_a_rebuild(rebuilding, machine
         other, gradients = torch.ones(8, requires_grad=True), []
         for _ in range(200):
             other = other.put(torch.arange(4), torch.ones(4))
+        large, places = torch.ones(1 << 16), torch.arange(4)
 
         def keep_busy(is_over):
+            torch.set_num_threads(2)
             while not is_over.is_set():
                 other.sum().backward(retain_graph=True)
+                # This sleeps while a worker clones, and then reads the setting.
+                for _ in range(20):
+                    large.put(places, large[:4])
 
         for _ in range(3):
             x = first = machine.batch().requires_grad_()

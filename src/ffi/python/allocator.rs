@@ -33,7 +33,8 @@ pub(super) static CALLS: RuntimeCalls = RuntimeCalls {
     begin_operator,
     end_operator,
     outlast_operator,
-    pass_gate,
+    enter_operator,
+    leave_operator,
     alone,
     piece_size,
     tail_of_update: deferring::tail_of_update,
@@ -165,8 +166,12 @@ unsafe extern "C" fn outlast_operator(
     status(|| operators::outlast(operands, work, is_async))
 }
 
-extern "C" fn pass_gate() {
-    threads::pass_gate();
+extern "C" fn enter_operator() -> bool {
+    threads::enter_operator()
+}
+
+extern "C" fn leave_operator() {
+    threads::leave_operator();
 }
 
 unsafe extern "C" fn alone(

@@ -65,6 +65,24 @@ pub(super) fn with_gil<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<T> {
     Python::try_attach(work)
 }
 
+/// Runs `work` with the GIL released. It does nothing unless this thread holds the GIL.
+pub(super) fn without_gil(work: &mut dyn FnMut()) {
+    struct Released(*mut pyo3::ffi::PyThreadState);
+    impl Drop for Released {
+        fn drop(&mut self) {
+            // SAFETY: it is the state that this thread gave up.
+            unsafe { pyo3::ffi::PyEval_RestoreThread(self.0) };
+        }
+    }
+    if holds_gil() {
+        with_gil(|_| {
+            // SAFETY: the GIL is held, and `work` uses nothing of Python's.
+            let _released = Released(unsafe { pyo3::ffi::PyEval_SaveThread() });
+            work();
+        });
+    }
+}
+
 pub(super) fn holds_gil() -> bool {
     unsafe extern "C" {
         // Every CPython has it, though its limited API does not.

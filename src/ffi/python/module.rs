@@ -7,7 +7,7 @@ use std::time::Duration;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
-use super::guards::{guarded, message_for, with_gil};
+use super::guards::{guarded, message_for, with_gil, without_gil};
 use super::{
     allocator, borrowing, builtins, compiled, deferring, labels, launches, notices, originals,
     recomputing, resting, saved, settings, sites, terminating, torch_api, traces, weak_references,
@@ -112,6 +112,7 @@ mod _native {
     fn install_allocator() -> Result<()> {
         binding::join_the_job();
         process::WITH_GIL.get_or_init(|| |work| _ = with_gil(|_| work()));
+        process::WITHOUT_GIL.get_or_init(|| without_gil);
         shim::install()
     }
 
