@@ -190,6 +190,7 @@ fn packing_is_ordered_with_a_stream_that_only_reads() {
     }
     model.weights = model.weights.iter().copied().step_by(4).collect();
     model.weights.iter().for_each(|&it| job.runtime.pin(it, Tier::Fast).unwrap());
+    model.tensors.settle(&job);
     // The next pass's first switch point packs, between two rounds of reading.
     let before = model.tensors.known.clone();
     for _ in 0..2 {
