@@ -462,6 +462,21 @@ def test_an_operator_warns_once(rebuilding, machine):
     rebuilding.like_stock(job, budget=24 * machine.activation)
 
 
+def test_what_is_made_from_a_running_statistic_outlives_its_update(rebuilding, machine):
+    def job():
+        norm, gradients = nn.BatchNorm1d(WIDTH).to(machine.device), []
+        for _ in range(3):
+            x = first = machine.batch().requires_grad_()
+            for _ in range(24):
+                x = (x + norm.running_mean).cos().cos()
+            # No schema declares this write.
+            norm(machine.batch() + 5)
+            gradients.append(digest(torch.autograd.grad(x.sum(), first)))
+        return gradients
+
+    rebuilding.like_stock(job, budget=24 * machine.activation)
+
+
 def test_side_effects_happen_once(rebuilding, machine):
     def job():
         calls = []
