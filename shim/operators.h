@@ -47,7 +47,9 @@ public:
         keys = keys & BENEATH_WATCHERS;
         const bool is_replaced = schema_.is_built_in && replacement_.is_active(op, keys);
         if (is_unwatched && !is_replaced) return op.redispatchBoxed(keys, stack);
-        const InOperator in_operator;
+        std::optional<InOperator> in_operator(std::in_place);
+        // Other code, such as a collective, may wait for threads that a replay has stopped.
+        if (!schema_.is_built_in || is_replaced) in_operator.reset();
         if (has_new_operators && !is_forked) watch_new_operators();
         // The version check would catch a change of shape, but the script can reset the counter.
         if (schema_.reshapes && is_watching)

@@ -15,7 +15,7 @@ use super::process::{self, Device};
 use super::storage::{Claimed, Retained, Storage};
 use super::table::{Access, Content, NOWHERE, Operand, Phase, RowKind, RowWise, Rows};
 use super::tiles::{Chain, Leaf, Node, Output, RowCall, RowWork, Source};
-use super::{extensions, postponed, shim, threads};
+use super::{extensions, gil, postponed, shim, threads};
 use crate::{Addr, Bytes, Error, ObjectId, Result, Stream};
 
 /// The fewest columns for which an operator is deferred. Narrower rows are not a vocabulary.
@@ -142,7 +142,7 @@ pub(crate) fn run(
     call: Option<RowCall>,
     inputs: &[(Storage, Rows)],
 ) -> Result<Option<Retained>> {
-    process::under_gil(|| take_over(wise, call, inputs))
+    gil::with(|| take_over(wise, call, inputs))
 }
 
 fn take_over(
@@ -207,7 +207,7 @@ fn overwrite(storage: Storage, node: Node) -> Option<Retained> {
 /// context that it has from then on.
 pub(crate) fn materialize(context: u64) -> Result<u64> {
     postponed::run_before(context)?;
-    id_of(context).map_or(Ok(context), |id| process::under_gil(|| compute_whole(id)))
+    id_of(context).map_or(Ok(context), |id| gil::with(|| compute_whole(id)))
 }
 
 fn compute_whole(id: ObjectId) -> Result<u64> {

@@ -16,6 +16,7 @@ pub(crate) mod compiled;
 pub(crate) mod deferred;
 mod ease;
 pub(crate) mod extensions;
+pub(crate) mod gil;
 mod leaves;
 pub(crate) mod libraries;
 mod lineage;

@@ -15,7 +15,7 @@ use super::process::{self, Device};
 use super::program::Call;
 use super::storage::{Retained, Storage};
 use super::table::{Access, Phase};
-use super::{claims, extensions, shim, threads};
+use super::{claims, extensions, gil, shim, threads};
 use crate::{Bytes, Error, Result};
 
 /// At most an update's bytes divided by this are postponed. Their gradients stay alive meanwhile, and one
@@ -75,7 +75,7 @@ impl Device {
 
     /// Postpones a call on these storages. False if it has to run now, since a storage could be used unseen.
     pub fn postpone(&'static self, call: Call, uses: &[(Storage, Access)]) -> Result<bool> {
-        process::under_gil(|| {
+        gil::with(|| {
             let _rebuilding = threads::lock(&self.rebuilding);
             let is_free = with_queue(|it| it.device.is_none_or(|it| it.index == self.index));
             let Some(inputs) = is_free.then(|| self.take_inputs(uses)).transpose()?.flatten()
@@ -197,7 +197,7 @@ fn run_up_to(choose: impl FnOnce(&mut Queue) -> Option<u64>) -> Result<()> {
         return Ok(());
     }
     let Some((device, last)) = with_queue(|it| it.device.zip(choose(it))) else { return Ok(()) };
-    process::under_gil(|| device.run_pieces(last))
+    gil::with(|| device.run_pieces(last))
 }
 
 /// Runs the pieces that use the storage with this context.

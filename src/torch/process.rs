@@ -37,10 +37,6 @@ static ON_WAKING: OnceLock<fn()> = OnceLock::new();
 /// A callback for the first time that the job is seen to repeat without marking a step. It runs under a
 /// storage table's lock.
 pub(crate) static ON_PERIOD: Mutex<Option<fn()>> = Mutex::new(None);
-/// Runs a function with the GIL held.
-pub(crate) static WITH_GIL: OnceLock<Wrapper> = OnceLock::new();
-/// Runs a function with the GIL released, if this thread holds it.
-pub(crate) static WITHOUT_GIL: OnceLock<Wrapper> = OnceLock::new();
 static IS_TRACED: AtomicBool = AtomicBool::new(false);
 /// Whether the script has disabled halomem, so that nothing ends a rest.
 pub(super) static IS_OFF: AtomicBool = AtomicBool::new(false);
@@ -262,28 +258,6 @@ pub(super) fn wake() {
 /// Has `callback` called as each rest ends, on any thread and maybe under a storage table's lock.
 pub(crate) fn on_waking(callback: fn()) {
     ON_WAKING.get_or_init(|| callback);
-}
-
-/// Runs `work` with the GIL held. Use it for work that allocates under a lock: an allocation may need the
-/// GIL, and a thread that has the GIL may be waiting for that lock.
-pub(super) fn under_gil<T>(work: impl FnOnce() -> T) -> T {
-    wrapped(&WITH_GIL, work)
-}
-
-/// Runs `work` without the GIL. It must not use Python.
-pub(super) fn without_gil<T>(work: impl FnOnce() -> T) -> T {
-    wrapped(&WITHOUT_GIL, work)
-}
-
-type Wrapper = fn(&mut dyn FnMut());
-
-fn wrapped<T>(wrapper: &OnceLock<Wrapper>, work: impl FnOnce() -> T) -> T {
-    let (mut work, mut outcome) = (Some(work), None);
-    let mut run = || outcome = outcome.take().or_else(|| work.take().map(|work| work()));
-    wrapper.get().inspect(|wrapper| wrapper(&mut run));
-    // The wrapper may not have run it, as when the interpreter is shutting down.
-    run();
-    outcome.expect("it has run")
 }
 
 /// Whether lineage is being recorded, as it is while any device has been short of memory or soon may be.

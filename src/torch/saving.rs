@@ -3,9 +3,9 @@
 use parking_lot::MutexGuard;
 
 use super::process::{self, Device};
-use super::shim;
 use super::storage_table::{Reach, StorageTable};
 use super::table::Phase;
+use super::{gil, shim};
 use crate::{Bytes, ObjectId, Result, Runtime, SiteId, Stream};
 
 impl Device {
@@ -94,7 +94,7 @@ impl Device {
         let is_missing = has_offer && self.keep_unless_dropped(&storages, id);
         drop(storages);
         if is_missing {
-            process::under_gil(|| self.restore(id))?;
+            gil::with(|| self.restore(id))?;
         }
         if has_offer {
             let mut ended = Vec::new();

@@ -1,8 +1,8 @@
 //! Stopping the job's other threads while one changes PyTorch's global settings, as a replay may.
 //!
 //! That thread shuts the *gate*, which lets no operator begin, and waits for the running operators to end.
-//! It then takes the GIL, which stops the threads that are in Python. Every wait here is made without the
-//! GIL, since an operator may need it in order to end.
+//! It waits without the GIL, since they may need that. It then takes the GIL, which stops the threads that
+//! are in Python. Only PyTorch's own operators are waited for: any other may be waiting for a thread at the gate.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, fence};
@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
-use super::process;
+use super::gil;
 
-/// An operator that takes longer is presumed to be waiting for us, as it may through a collective.
+/// A longer wait is taken for a deadlock, as when an operator is behind a collective that needs the replay.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// PyTorch's C++ uses far less CPU time than this on its way from Python, or from one operator, to the next.
 const BETWEEN_OPERATORS: Duration = Duration::from_millis(1);
@@ -71,10 +71,14 @@ pub(crate) fn enter_operator() -> bool {
         if this.is_in_operator.swap(true, SeqCst) {
             return false;
         }
-        while GATE.is_locked() && !GATE.is_owned_by_current_thread() {
+        // No setting is changed without the GIL, so its holder can go on.
+        while GATE.is_locked() && !GATE.is_owned_by_current_thread() && !gil::is_held() {
             this.is_in_operator.store(false, SeqCst);
-            process::without_gil(|| drop(GATE.lock()));
+            let has_opened = GATE.try_lock_for(PATIENCE).is_some();
             this.is_in_operator.swap(true, SeqCst);
+            if !has_opened {
+                break;
+            }
         }
         true
     };
@@ -90,7 +94,7 @@ pub(crate) fn leave_operator() -> bool {
 pub(super) fn lock(mutex: &ReentrantMutex<()>) -> ReentrantMutexGuard<'_, ()> {
     mutex.try_lock().unwrap_or_else(|| {
         let was_in_operator = leave_operator();
-        let guard = process::without_gil(|| mutex.lock());
+        let guard = gil::without(|| mutex.lock());
         _ = was_in_operator && enter_operator();
         guard
     })
@@ -104,11 +108,11 @@ pub(crate) fn alone(work: impl FnOnce()) {
     let mut others: Vec<_> = THREADS.lock().iter().filter_map(Weak::upgrade).collect();
     others.retain(|other| THIS.try_with(|this| this.id == other.id) != Ok(true));
     for other in others.iter().filter(|it| it.is_in_operator.load(SeqCst)) {
-        process::without_gil(|| wait_while(|| other.is_in_operator.load(SeqCst)));
+        gil::without(|| wait_while(|| other.is_in_operator.load(SeqCst)));
         // If our patience ran out, the next replay should not wait for the same operator.
         other.is_in_operator.store(false, SeqCst);
     }
-    process::under_gil(|| {
+    gil::with(|| {
         // PyTorch reads some settings on the way to an operator, as when it chooses a kind of attention.
         for other in &others {
             let enough = other.cpu_time() + BETWEEN_OPERATORS;

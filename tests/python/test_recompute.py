@@ -361,6 +361,31 @@ def test_a_setting_that_holds_only_around_the_forward(rebuilding, machine, name)
     rebuilding.like_stock(job, budget=24 * machine.activation)
 
 
+def test_a_rebuild_does_not_wait_for_an_operator_that_waits_for_it(rebuilding, machine):
+    def job():
+        has_begun, is_over, gradients = threading.Event(), threading.Event(), []
+
+        @torch.library.custom_op("waiting::for_backward", mutates_args=())
+        def wait(x: torch.Tensor) -> bool:
+            has_begun.set()
+            return is_over.wait(50)
+
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(wait, torch.ones(1))
+            has_begun.wait()
+            for _ in range(3):
+                x = first = machine.batch().requires_grad_()
+                with setting(torch.use_deterministic_algorithms, True, False):
+                    for _ in range(24):
+                        x = x.cos().cos()
+                gradients.append(digest(torch.autograd.grad(x.sum(), first)))
+            is_over.set()
+        assert waiting.result()
+        return gradients
+
+    rebuilding.like_stock(job, budget=24 * machine.activation)
+
+
 def test_a_rebuild_leaves_the_number_of_threads_that_new_ones_get(rebuilding, machine):
     def forward():
         x = machine.batch().requires_grad_()

@@ -7,13 +7,14 @@ use std::time::Duration;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
-use super::guards::{guarded, message_for, with_gil, without_gil};
+use super::guards::{guarded, holds_gil, message_for, with_gil, without_gil};
 use super::{
     allocator, borrowing, builtins, compiled, deferring, labels, launches, notices, originals,
     recomputing, resting, saved, settings, sites, terminating, torch_api, traces, weak_references,
 };
 use crate::backend;
 use crate::policy::Registry;
+use crate::torch::gil::{GIL, Gil};
 use crate::torch::{binding, extensions, process, shim, steps};
 use crate::{Bytes, Error, Result, Runtime, Topology};
 
@@ -111,8 +112,8 @@ mod _native {
     #[pyfunction]
     fn install_allocator() -> Result<()> {
         binding::join_the_job();
-        process::WITH_GIL.get_or_init(|| |work| _ = with_gil(|_| work()));
-        process::WITHOUT_GIL.get_or_init(|| without_gil);
+        let with = |work: &mut dyn FnMut()| _ = with_gil(|_| work());
+        GIL.get_or_init(|| Gil { with, without: without_gil, is_held: holds_gil });
         shim::install()
     }
 
