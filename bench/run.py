@@ -112,7 +112,9 @@ def main() -> None:
     parser.add_argument(
         "workloads", nargs="*", type=parse_workload, help="NAME or NAME@26,70%%,fits (default: all)"
     )
-    parser.add_argument("--methods", type=lambda text: text.split(","), help="policies and peers")
+    parser.add_argument(
+        "--methods", type=lambda text: text.split(","), help="policies, peers, plan and no-overlap"
+    )
     parser.add_argument("--config", help="a TOML file for halomem's rows")
     parser.add_argument(
         "--patience", type=float, default=60, help="seconds before a row is cut short"
