@@ -6,7 +6,6 @@
 #include <c10/util/ScopeExit.h>
 #include <xmmintrin.h>
 
-#include <exception>
 #include <thread>
 
 #include "schemas.h"
@@ -58,20 +57,19 @@ public:
     void run(Work work) const {
         const InOperator in_operator;
         if (Settings(shape_).values_ == values_) return work();
-        std::exception_ptr failure;
+        // No exception may pass through the runtime.
+        Status status = {Outcome::Done, nullptr};
         auto changing = [&] {
-            const Settings now(shape_);
-            try {
+            status = without_exceptions([&] {
+                const Settings now(shape_);
                 const auto restore = c10::make_scope_exit([&] { now.apply(); });
                 apply();
                 work();
-            } catch (...) {
-                failure = std::current_exception();
-            }
+            });
         };
         using Changing = decltype(changing);
         check(runtime->alone([](void* it) { (*static_cast<Changing*>(it))(); }, &changing));
-        if (failure) std::rethrow_exception(failure);
+        check(status);
     }
 
 private:

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
-use super::gil;
+use super::{extensions, gil};
 
 /// A longer wait is taken for a deadlock, as when an operator is behind a collective that needs the replay.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -28,7 +28,7 @@ thread_local! {
 }
 
 struct Thread {
-    id: libc::pid_t,
+    id: libc::c_long,
     clock: libc::clockid_t,
     is_in_operator: AtomicBool,
 }
@@ -39,7 +39,7 @@ impl Thread {
         // SAFETY: both ask about the calling thread, and the pointer is to a local.
         let id = unsafe {
             libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock);
-            libc::gettid()
+            libc::syscall(libc::SYS_gettid)
         };
         let thread = Arc::new(Self { id, clock, is_in_operator: false.into() });
         let threads = &mut *THREADS.lock();
@@ -114,9 +114,11 @@ pub(crate) fn alone(work: impl FnOnce()) {
     }
     gil::with(|| {
         // PyTorch reads some settings on the way to an operator, as when it chooses a kind of attention.
+        // An extension may read them at any point of its call.
+        let has_extensions = extensions::are_loaded();
         for other in &others {
             let enough = other.cpu_time() + BETWEEN_OPERATORS;
-            wait_while(|| other.is_awake() && other.cpu_time() < enough);
+            wait_while(|| other.is_awake() && (has_extensions || other.cpu_time() < enough));
         }
         work();
     });
