@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
 use super::{extensions, gil};
+use crate::backend::numa::cpu_time;
 
 /// A longer wait is taken for a deadlock, as when an operator is behind a collective that needs the replay.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -54,14 +55,6 @@ impl Thread {
         // The state follows the thread's name, which is in brackets and may contain more of them.
         let rest = line.rsplit(|&byte| byte == b')').next().unwrap_or_default();
         rest.starts_with(b" R") || rest.starts_with(b" D")
-    }
-
-    /// Zero once the thread has ended.
-    fn cpu_time(&self) -> Duration {
-        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-        // SAFETY: the pointer is to a local.
-        unsafe { libc::clock_gettime(self.clock, &mut time) };
-        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
     }
 }
 
@@ -117,8 +110,8 @@ pub(crate) fn alone(work: impl FnOnce()) {
         // An extension may read them at any point of its call.
         let has_extensions = extensions::are_loaded();
         for other in &others {
-            let enough = other.cpu_time() + BETWEEN_OPERATORS;
-            wait_while(|| other.is_awake() && (has_extensions || other.cpu_time() < enough));
+            let enough = cpu_time(other.clock) + BETWEEN_OPERATORS;
+            wait_while(|| other.is_awake() && (has_extensions || cpu_time(other.clock) < enough));
         }
         work();
     });

@@ -361,6 +361,12 @@ def test_a_setting_that_holds_only_around_the_forward(rebuilding, machine, name)
     rebuilding.like_stock(job, budget=24 * machine.activation)
 
 
+def cosines(x):
+    for _ in range(24):
+        x = x.cos().cos()
+    return x
+
+
 def test_a_rebuild_does_not_wait_for_an_operator_that_waits_for_it(rebuilding, machine):
     def job():
         has_begun, is_over, gradients = threading.Event(), threading.Event(), []
@@ -376,8 +382,7 @@ def test_a_rebuild_does_not_wait_for_an_operator_that_waits_for_it(rebuilding, m
             for _ in range(3):
                 x = first = machine.batch().requires_grad_()
                 with setting(torch.use_deterministic_algorithms, True, False):
-                    for _ in range(24):
-                        x = x.cos().cos()
+                    x = cosines(x)
                 gradients.append(digest(torch.autograd.grad(x.sum(), first)))
             is_over.set()
         assert waiting.result()
@@ -388,10 +393,7 @@ def test_a_rebuild_does_not_wait_for_an_operator_that_waits_for_it(rebuilding, m
 
 def test_a_rebuild_leaves_the_number_of_threads_that_new_ones_get(rebuilding, machine):
     def forward():
-        x = machine.batch().requires_grad_()
-        for _ in range(24):
-            x = x.cos().cos()
-        return x.sum()
+        return cosines(machine.batch().requires_grad_()).sum()
 
     def job():
         torch.set_num_threads(2)
@@ -442,8 +444,7 @@ def test_another_thread_never_sees_the_settings_of_a_rebuild(rebuilding, machine
         for _ in range(3):
             x = first = machine.batch().requires_grad_()
             with setting(torch.use_deterministic_algorithms, True, False):
-                for _ in range(24):
-                    x = x.cos().cos()
+                x = cosines(x)
             with ThreadPoolExecutor() as pool:
                 busy = pool.submit(keep_busy, is_over := threading.Event())
                 try:

@@ -12,7 +12,7 @@ use super::sysfs::{self, Node};
 use crate::config::numa::Numa;
 use crate::units::Span;
 use crate::{Bytes, Result};
-pub(crate) use measure::thread_time;
+pub(crate) use measure::{cpu_time, thread_time};
 pub(crate) use nodes::Nodes;
 
 /// How an attempt to move a range ended, by where its pages are now.
