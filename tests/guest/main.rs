@@ -147,10 +147,13 @@ fn full_nodes_degrade_to_the_next_and_hot_objects_climb_back() {
     let node_of = |object: &Object| {
         [HBM, DRAM, CXL].into_iter().find(|&n| object.bytes_on(n) == object.size())
     };
-    let mut nodes: Vec<_> = objects.iter().map(node_of).collect();
-    nodes.dedup();
-    assert_eq!(nodes, [HBM, DRAM, CXL].map(Some));
-    assert!(bytes_on(&objects, HBM) >= MIB * 64 && bytes_on(&objects, DRAM) >= MIB * 256);
+    // A node is nearly full before the next is used. It may still take an object later, since the
+    // kernel's figure of free memory varies by a few MiB.
+    let before = |node| objects.iter().take_while(move |object| node_of(object) != Some(node));
+    let nodes: Vec<_> = objects.iter().map(node_of).collect();
+    assert!(!nodes.contains(&None), "an object is split between nodes: {nodes:?}");
+    assert!(bytes_on(before(DRAM), HBM) >= MIB * 64, "{nodes:?}");
+    assert!(bytes_on(before(CXL), DRAM) >= MIB * 256, "{nodes:?}");
 
     // More is hot than HBM holds, so the rest has to take the place of what is cold in DRAM.
     let hot = objects.len() - 20;

@@ -53,18 +53,19 @@ pub(super) fn sample(state: &Mutex<State>, sampler: &mut dyn Sampler) {
 /// Asks the kernel where the pages are. That gives the figures and each level's capacity, and finds
 /// the pages that it put elsewhere, as it does when a node is full.
 pub(super) fn take_census(state: &Mutex<State>) {
-    let (chain, unit, ranges) = {
+    let shared = state.lock().parts().0.chain.clone();
+    let Some(chain) = shared.nodes() else { return };
+    let free_before: Vec<Bytes> = (0..chain.depth()).map(|level| chain.available(level)).collect();
+    let (unit, ranges) = {
         let mut state = state.lock();
-        let levels = state.parts().0;
-        let extents = &levels.extents;
+        let extents = &state.parts().0.extents;
         let owned = extents.iter().map(|extent| {
             (extent.span, extent.owner.filter(|_| !extent.is_moving).map(|id| (id, extent.level)))
         });
         let ranges: Vec<(Span, Option<(ObjectId, usize)>)> =
             owned.chain(extents.holes().map(|hole| (hole, None))).collect();
-        (levels.chain.clone(), extents.unit(), ranges)
+        (extents.unit(), ranges)
     };
-    let Some(chain) = chain.nodes() else { return };
     let (mut on_nodes, mut astray) = (BTreeMap::<u32, Bytes>::new(), Vec::new());
     for (span, owner) in ranges {
         for (node, bytes) in chain.census(span, unit) {
@@ -72,9 +73,12 @@ pub(super) fn take_census(state: &Mutex<State>) {
             astray.extend(owner.filter(|&(_, level)| !chain.has(level, node)));
         }
     }
-    let capacity = |level| {
+    // The job runs meanwhile. Pages that it takes are missed by the count and by the later figure of
+    // free memory, and pages that it gives back by the count and the earlier one. So use the larger.
+    let capacity = |level: usize| {
         let ours = on_nodes.iter().filter(|&(&node, _)| chain.has(level, node));
-        ours.map(|(_, &bytes)| bytes).sum::<Bytes>() + chain.available(level)
+        ours.map(|(_, &bytes)| bytes).sum::<Bytes>()
+            + free_before[level].max(chain.available(level))
     };
     let capacities: Vec<Bytes> = (0..chain.depth()).map(capacity).collect();
     for (node, bytes) in chain.fixed().into_iter().flat_map(|span| chain.census(span, unit)) {
