@@ -124,6 +124,8 @@ public:
         return {this, back, shape_ == Shape::BatchNorm ? bytes * 2 : work, cast, plan, 0};
     }
 
+    bool is_outdated() const { return settings_.is_outdated(); }
+
     bool follows_default_dtype() const { return may_use_default_dtype_; }
 
     void replay(void* const* inputs, void** results, size_t result_count) const {
@@ -348,6 +350,11 @@ private:
 
 inline Status replay(void* call, void* const* inputs, void** results, size_t count) noexcept {
     return without_exceptions([&] { static_cast<Call*>(call)->replay(inputs, results, count); });
+}
+
+template <class Recorded>
+bool is_outdated(void* call) noexcept {
+    return static_cast<Recorded*>(call)->is_outdated();
 }
 
 inline void forget_call(void* call) noexcept { delete static_cast<Call*>(call); }

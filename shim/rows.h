@@ -67,6 +67,8 @@ public:
     RowCall(std::unique_ptr<Call> call, std::vector<Input> inputs, c10::Device device)
         : call_(std::move(call)), inputs_(std::move(inputs)), device_(device) {}
 
+    bool is_outdated() const { return call_->is_outdated(); }
+
     // Runs the call and returns its first result. With no `places` it runs on new, empty tensors,
     // which shows the result's type.
     at::Tensor run(const Place* places, int64_t rows) const {

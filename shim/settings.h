@@ -52,6 +52,13 @@ public:
         each([&](auto value, auto) { values_.push_back(int64_t(value)); });
     }
 
+    // Whether one of the settings that all threads share has changed since.
+    bool is_outdated() const {
+        Values now;
+        each_shared([&](auto value, auto) { now.push_back(int64_t(value)); });
+        return !std::equal(now.rbegin(), now.rend(), values_.rbegin());
+    }
+
     // Runs `work` under these settings. If the script has changed one, its other threads wait.
     template <class Work>
     void run(Work work) const {
@@ -73,6 +80,8 @@ public:
     }
 
 private:
+    using Values = c10::SmallVector<int64_t, 20>;
+
     void apply() const {
         const int64_t* wanted = values_.data();
         each([&](auto value, auto set) {
@@ -81,16 +90,24 @@ private:
         });
     }
 
+    // This thread's own settings come first, and then the shared ones.
     template <class Visit>
     void each(Visit visit) const {
         at::Context& it = at::globalContext();
         if constexpr (OUR_DEVICE == c10::kCPU) {
             visit(at::get_num_threads(), set_own_num_threads);
             each_worker(visit);
-            visit(it.userEnabledMkldnn(), [&](bool value) { it.setUserEnabledMkldnn(value); });
         }
         // This matters on a GPU too, since the host rounds a kernel's scalar arguments.
         visit(_MM_GET_FLUSH_ZERO_MODE() != 0, [&](bool value) { it.setFlushDenormal(value); });
+        each_shared(visit);
+    }
+
+    template <class Visit>
+    void each_shared(Visit visit) const {
+        at::Context& it = at::globalContext();
+        if constexpr (OUR_DEVICE == c10::kCPU)
+            visit(it.userEnabledMkldnn(), [&](bool value) { it.setUserEnabledMkldnn(value); });
         for_each_setting(visit);
         if (shape_ >= Shape::Product) for_each_product_setting(visit);
     }
@@ -112,7 +129,7 @@ private:
     }
 
     Shape shape_;
-    c10::SmallVector<int64_t, 20> values_;
+    Values values_;
 };
 
 }  // namespace halomem

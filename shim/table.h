@@ -9,7 +9,7 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 13;
+constexpr static const uint32_t TABLE_VERSION = 14;
 
 // Deferred storages have addresses from here on, where no memory can be.
 constexpr static const uint64_t NOWHERE = 4611686018427387904;
@@ -230,12 +230,15 @@ struct ShimCalls {
   // Makes a recorded call on other storages, one for each of its inputs. It gives a strong
   // reference to the storage of each of its first `result_count` results, or null.
   Status (*replay)(void *call, void *const *inputs, void **results, size_t result_count);
+  // Whether a global setting that the call depends on has changed since it was recorded.
+  bool (*is_call_outdated)(void *call);
   void (*forget_call)(void *call);
   // Gives a strong reference.
   Status (*new_storage)(uint32_t device, uint64_t size, Content content, void **made);
   Status (*copy_rows)(const Place *to, const Place *from, uint64_t size, uint64_t rows);
   // Makes a row-wise call on a tile of each input. It gives a strong reference to the result's storage.
   Status (*run_on_rows)(void *call, const Place *inputs, uint64_t rows, void **result);
+  bool (*is_row_call_outdated)(void *call);
   void (*forget_row_call)(void *call);
   // It is called under the runtime's locks.
   void (*record)(const Event *event);

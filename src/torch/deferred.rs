@@ -96,6 +96,12 @@ pub(crate) fn contexts() -> Vec<u64> {
     })
 }
 
+/// Whether a deferred storage would be computed by a call that a change of a global setting has outdated.
+pub(super) fn is_outdated(context: u64) -> bool {
+    let node = id_of(context).and_then(|id| with_all(|all| all.storages.get(&id)?.node.clone()));
+    node.is_some_and(|node| node.is_outdated())
+}
+
 /// Forgets a storage that has died. False if it was not deferred.
 pub(crate) fn free(context: u64) -> bool {
     let Some(id) = id_of(context) else { return false };
@@ -134,6 +140,7 @@ pub(crate) fn is_wanted(wise: &RowWise, goes_on: bool) -> bool {
         && !operators::is_any_running()
         // An extension whose reads we don't see could read a deferred storage that has no memory.
         && !extensions::are_any_plain()
+        && !extensions::can_change_settings()
 }
 
 /// Takes over a row-wise operator. Returns its result's storage, or `None` if it has to run whole.

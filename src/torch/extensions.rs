@@ -46,6 +46,7 @@ struct Extensions {
     has_plain: bool,
     /// Whether Python can hand one a bare storage.
     takes_storages: bool,
+    changes_settings: bool,
 }
 
 static EXTENSIONS: Mutex<Extensions> = Mutex::new(Extensions {
@@ -57,6 +58,7 @@ static EXTENSIONS: Mutex<Extensions> = Mutex::new(Extensions {
     bindings: Vec::new(),
     has_plain: false,
     takes_storages: false,
+    changes_settings: false,
 });
 
 /// Code that is never unloaded. It makes nearly all calls of the accessors, several for each operator, so
@@ -90,6 +92,13 @@ fn is_in(code: &[Range<usize>], address: usize) -> bool {
     code.iter().any(|it| it.contains(&address))
 }
 
+/// Whether a symbol is that of a function that changes one of the settings in `shim/releases.h`, or their like.
+fn is_a_setter(symbol: &str) -> bool {
+    let is_of_the_context = symbol.starts_with("_ZN2at7Context");
+    let is_of_a_workspace = symbol.starts_with("_ZN2at4cuda") && symbol.contains("WorkspaceSize");
+    (is_of_the_context || is_of_a_workspace) && symbol.contains("set")
+}
+
 /// Says that the libraries beneath this path do not count as extensions.
 pub(crate) fn trust(path: PathBuf) {
     EXTENSIONS.lock().trusted.extend(path.canonicalize());
@@ -119,6 +128,11 @@ pub(super) fn are_any_plain() -> bool {
 /// Whether one that may keep addresses can be handed a storage's Python object.
 pub(super) fn take_storages() -> bool {
     with_extensions(|it| it.takes_storages)
+}
+
+/// Whether one calls a function that changes a global setting of PyTorch's.
+pub(super) fn can_change_settings() -> bool {
+    with_extensions(|it| it.changes_settings)
 }
 
 /// Whether an extension's code is on this thread's stack. Unwinds only if one has been loaded.
@@ -221,6 +235,7 @@ impl Extensions {
                 if is_plain || !is_sibling {
                     self.has_plain |= is_plain;
                     self.takes_storages |= !borrows && has(&UNWRAPPING_A_STORAGE);
+                    self.changes_settings |= names.split('\0').any(is_a_setter);
                     self.code.extend(code().map(|it| (it, taker)));
                 }
             }

@@ -4,7 +4,8 @@
 //! known of one device's storages, and `process` has the devices. `claims`, `binding`, `recording`,
 //! `rebuilding`, `saving`, `loans`, `compiled` and `blocks` update a storage table as the job runs, and
 //! `operators` drives them. `steps` and `ease` decide how much is watched.
-//! `deferred` puts off row-wise operators, and `tiles` runs them later.
+//! `deferred` puts off row-wise operators, and `tiles` runs them later. `threads` and `outdated` keep the
+//! job from seeing the global settings under which a call is replayed.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 pub(crate) mod binding;
@@ -24,6 +25,7 @@ pub(crate) mod lines;
 mod loans;
 pub(crate) mod occupancy;
 pub(crate) mod operators;
+pub(crate) mod outdated;
 mod owner;
 mod period;
 pub(crate) mod pools;

@@ -123,6 +123,15 @@ impl<C> Program<C> {
 }
 
 impl Program {
+    /// Whether a global setting that one of its calls depends on has changed since that call.
+    pub fn is_outdated(&self) -> bool {
+        self.steps.iter().any(|step| match *step.call {
+            // SAFETY: we own it.
+            Call::Operator(Operator(call)) => unsafe { (calls().is_call_outdated)(call) },
+            _ => false,
+        })
+    }
+
     /// Makes the calls on this thread's current stream. The inputs are disarmed and in use.
     pub fn run(&self, inputs: &[&Retained]) -> Result<Retained> {
         let astray = || Error::backend("rebuilding", "an operator gave another result than before");

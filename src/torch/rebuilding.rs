@@ -9,7 +9,7 @@ use super::process::{self, Device};
 use super::program::Program;
 use super::storage::Retained;
 use super::storage_table::{Claim, Input, Offer, StorageTable};
-use super::threads;
+use super::{gil, threads};
 use crate::policy::recompute::Quote;
 use crate::timing::Cost;
 use crate::{Addr, Bytes, Error, ObjectId, Result, Runtime, Stream};
@@ -21,7 +21,7 @@ impl Device {
     /// Offers the runtime a recipe for an object that has just been saved. The returned references have to
     /// be dropped outside the lock.
     pub(super) fn offer(&self, storages: &mut StorageTable, id: ObjectId) -> Result<Vec<Retained>> {
-        let program = self.program(storages, id);
+        let program = self.program(storages, id).filter(|it| storages.is_worth_offering(it));
         let retain = |input| storages.claims.get(input)?.storage.retain();
         let inputs = program.iter().flat_map(|program| &program.inputs);
         let retained: Vec<Retained> = inputs.filter_map(retain).collect();
@@ -93,6 +93,22 @@ impl Device {
             }
         }
         Ok(())
+    }
+
+    /// Ends an object's offer, after rebuilding the object if it has been dropped.
+    pub(super) fn end_offer(
+        &'static self,
+        storages: MutexGuard<'_, StorageTable>,
+        id: ObjectId,
+    ) -> Result<()> {
+        let is_missing = self.keep_unless_dropped(&storages, id);
+        drop(storages);
+        if is_missing {
+            gil::with(|| self.restore(id))?;
+        }
+        let mut ended = Vec::new();
+        let mut storages = self.storages.lock();
+        self.withdraw(&mut storages, id, &mut ended)
     }
 
     /// Prepares for a write to an object: dropped or deferred tensors that depend on it get a copy of it.

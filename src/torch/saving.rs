@@ -3,9 +3,9 @@
 use parking_lot::MutexGuard;
 
 use super::process::{self, Device};
+use super::shim;
 use super::storage_table::{Reach, StorageTable};
 use super::table::Phase;
-use super::{gil, shim};
 use crate::{Bytes, ObjectId, Result, Runtime, SiteId, Stream};
 
 impl Device {
@@ -91,15 +91,10 @@ impl Device {
         if storages.reach > Reach::Nothing && !claim.is_bound {
             self.switch(&mut storages, &[], stream)?;
         }
-        let is_missing = has_offer && self.keep_unless_dropped(&storages, id);
-        drop(storages);
-        if is_missing {
-            gil::with(|| self.restore(id))?;
-        }
         if has_offer {
-            let mut ended = Vec::new();
-            let outcome = self.withdraw(&mut self.storages.lock(), id, &mut ended);
-            outcome?;
+            self.end_offer(storages, id)?;
+        } else {
+            drop(storages);
         }
         self.fetch(id, stream, Runtime::fetch_beside)
     }

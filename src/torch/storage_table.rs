@@ -57,6 +57,8 @@ pub(crate) struct StorageTable {
     /// Small storages that the lineage keeps alive.
     pub kept: Vec<Retained>,
     pub kept_bytes: Bytes,
+    /// How many changes of a global setting have ended the offers with each signature.
+    pub times_outdated: FxHashMap<u64, u32>,
     pub latest_stream: Option<Stream>,
     /// The runtime's figures at the end of the latest step.
     pub pressure: Pressure,

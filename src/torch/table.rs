@@ -6,7 +6,7 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 13;
+pub const TABLE_VERSION: u32 = 14;
 /// Deferred storages have addresses from here on, where no memory can be.
 pub const NOWHERE: u64 = 0x4000_0000_0000_0000;
 
@@ -537,6 +537,8 @@ pub struct ShimCalls {
         results: *mut *mut c_void,
         result_count: usize,
     ) -> Status,
+    /// Whether a global setting that the call depends on has changed since it was recorded.
+    pub is_call_outdated: unsafe extern "C" fn(call: *mut c_void) -> bool,
     pub forget_call: unsafe extern "C" fn(call: *mut c_void),
     /// Gives a strong reference.
     pub new_storage: unsafe extern "C" fn(
@@ -553,6 +555,7 @@ pub struct ShimCalls {
         rows: u64,
         result: &mut *mut c_void,
     ) -> Status,
+    pub is_row_call_outdated: unsafe extern "C" fn(call: *mut c_void) -> bool,
     pub forget_row_call: unsafe extern "C" fn(call: *mut c_void),
     /// It is called under the runtime's locks.
     pub record: unsafe extern "C" fn(event: &Event),

@@ -3,6 +3,7 @@
 //! That thread shuts the *gate*, which lets no operator begin, and waits for the running operators to end.
 //! It waits without the GIL, since they may need that. It then takes the GIL, which stops the threads that
 //! are in Python. Only PyTorch's own operators are waited for: any other may be waiting for a thread at the gate.
+//! An extension's code can't be stopped, so [`outdated`](super::outdated) sees to it that none has to be.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, fence};
@@ -11,11 +12,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
-use super::{extensions, gil};
+use super::gil;
 use crate::backend::numa::cpu_time;
+use crate::{Error, Result};
 
 /// A longer wait is taken for a deadlock, as when an operator is behind a collective that needs the replay.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(600);
 /// PyTorch's C++ uses far less CPU time than this on its way from Python, or from one operator, to the next.
 const BETWEEN_OPERATORS: Duration = Duration::from_millis(1);
 const POLL: Duration = Duration::from_micros(50);
@@ -67,11 +69,8 @@ pub(crate) fn enter_operator() -> bool {
         // No setting is changed without the GIL, so its holder can go on.
         while GATE.is_locked() && !GATE.is_owned_by_current_thread() && !gil::is_held() {
             this.is_in_operator.store(false, SeqCst);
-            let has_opened = GATE.try_lock_for(PATIENCE).is_some();
+            drop(GATE.lock());
             this.is_in_operator.swap(true, SeqCst);
-            if !has_opened {
-                break;
-            }
         }
         true
     };
@@ -93,33 +92,67 @@ pub(super) fn lock(mutex: &ReentrantMutex<()>) -> ReentrantMutexGuard<'_, ()> {
     })
 }
 
-/// Runs `work` while no other thread runs Python or an operator.
-pub(crate) fn alone(work: impl FnOnce()) {
+/// Runs `work` while no other thread runs Python or an operator. It fails if one can't be stopped.
+pub(crate) fn alone(work: impl FnOnce()) -> Result<()> {
+    alone_within(PATIENCE, work)
+}
+
+fn alone_within(patience: Duration, work: impl FnOnce()) -> Result<()> {
     let _shut = lock(&GATE);
     // Either we see that a thread has entered an operator, or that thread sees the gate shut.
     fence(SeqCst);
     let mut others: Vec<_> = THREADS.lock().iter().filter_map(Weak::upgrade).collect();
     others.retain(|other| THIS.try_with(|this| this.id == other.id) != Ok(true));
     for other in others.iter().filter(|it| it.is_in_operator.load(SeqCst)) {
-        gil::without(|| wait_while(|| other.is_in_operator.load(SeqCst)));
-        // If our patience ran out, the next replay should not wait for the same operator.
-        other.is_in_operator.store(false, SeqCst);
+        gil::without(|| wait_while(patience, || other.is_in_operator.load(SeqCst)))?;
     }
     gil::with(|| {
         // PyTorch reads some settings on the way to an operator, as when it chooses a kind of attention.
-        // An extension may read them at any point of its call.
-        let has_extensions = extensions::are_loaded();
         for other in &others {
             let enough = cpu_time(other.clock) + BETWEEN_OPERATORS;
-            wait_while(|| other.is_awake() && (has_extensions || cpu_time(other.clock) < enough));
+            wait_while(patience, || other.is_awake() && cpu_time(other.clock) < enough)?;
         }
         work();
-    });
+        Ok(())
+    })
 }
 
-fn wait_while(condition: impl Fn() -> bool) {
+fn wait_while(patience: Duration, condition: impl Fn() -> bool) -> Result<()> {
     let began = Instant::now();
-    while condition() && began.elapsed() < PATIENCE {
+    while condition() {
+        if began.elapsed() > patience {
+            return Err(Error::Config(format!(
+                "a tensor has to be computed under global settings that the script has changed since, \
+                 but another thread's operator has not ended in {patience:?}. Change the settings \
+                 outside the step, or set `recompute = false`."
+            )));
+        }
         std::thread::sleep(POLL);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    #[test]
+    fn work_never_runs_beside_an_operator_that_does_not_end() {
+        let (step, mut runs) = (Barrier::new(2), 0);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                enter_operator();
+                (0..2).for_each(|_| _ = step.wait());
+                leave_operator();
+            });
+            step.wait();
+            let outcomes = [(); 2].map(|()| alone_within(Duration::ZERO, || runs += 1));
+            step.wait();
+            assert!(outcomes.iter().all(|it| format!("{it:?}").contains("has not ended")));
+            alone(|| runs += 1).unwrap();
+        });
+        assert_eq!(runs, 1);
     }
 }

@@ -133,6 +133,21 @@ pub(super) struct Chain {
     pub leaves: Vec<Arc<Leaf>>,
 }
 
+impl Node {
+    /// Whether a global setting that it or a node before it depends on has changed since.
+    pub fn is_outdated(&self) -> bool {
+        // SAFETY: this node keeps the others alive.
+        let before = Chain::of(self).uses.into_keys().map(|node| unsafe { &*node });
+        before.chain([self]).any(|node| match &node.work {
+            // SAFETY: the node owns the call.
+            RowWork::Call(call) | RowWork::InPlace(call) => unsafe {
+                (calls().is_row_call_outdated)(call.0)
+            },
+            RowWork::Spread(..) => false,
+        })
+    }
+}
+
 impl Chain {
     pub fn of(last: &Node) -> Self {
         let (mut chain, mut waiting) = (Self::default(), vec![last]);

@@ -112,3 +112,17 @@ def materializer(function: _Function) -> _Function:
         return function(*args, **kwargs)
 
     return materializing
+
+
+def library_loader(function: _Function) -> _Function:
+    """Wrap a function that may load an extension, whose reads and threads halomem can't see."""
+
+    @functools.wraps(function)
+    @passed_through
+    def loading(*args: Any, **kwargs: Any) -> Any:
+        _native.materialize_all()
+        library = function(*args, **kwargs)
+        _native.replay_outdated()
+        return library
+
+    return loading

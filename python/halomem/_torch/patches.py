@@ -66,8 +66,8 @@ _TABLE: dict[_Wrap, str] = {
     borrowers.reader_for_loading: "torch.storage TypedStorage._data_ptr",
     borrowers.reader_for_8_bits: "transformers.trainer Trainer.create_optimizer",
     borrowers.sharer: "torch.storage UntypedStorage._share_cuda_",
-    borrowers.materializer: """
-        torch.cuda.graphs CUDAGraph.capture_begin
+    borrowers.materializer: "torch.cuda.graphs CUDAGraph.capture_begin",
+    borrowers.library_loader: """
         importlib.machinery ExtensionFileLoader.create_module
         ctypes CDLL.__init__
     """,
@@ -109,6 +109,12 @@ _BUILTINS = {
     torch._C: "_to_dlpack _to_dlpack_versioned",
 }
 _ONLY_READS_ON_THE_CPU = {"numpy": False, "tolist": True}
+# The built-ins that change one of the global settings in `shim/releases.h` and `shim/settings.h`.
+_SETTERS = """
+    _set_deterministic_* _set_native_aot_* _set_cublas_allow_* _set_cudnn_* _set_mkldnn_*
+    _set_onednn_* _set_nnpack_enabled _set_float32_matmul_precision _set_fp32_precision_setter
+    _set_blas_preferred_backend _set_sm_carveout_* _cuda_*setCublas*WorkspaceSize
+"""
 
 # The functions that undo the patches, oldest first. None while no patch should be made.
 _undoing: list[Callable[[], None]] | None = None
@@ -123,6 +129,9 @@ def install(backend: str) -> None:
     if backend == "cpu":
         for name, only_reads in _ONLY_READS_ON_THE_CPU.items():
             _native.wrap_builtin(torch._C.TensorBase, name, only_reads)
+    for pattern in _SETTERS.split():
+        for name in fnmatch.filter(vars(torch._C), pattern):
+            _native.wrap_setter(torch._C, name)
     for wrap, lines in _TABLE.items():
         for module, *names in map(str.split, lines.strip().splitlines()):
             patch = functools.partial(_patch, names=names, wrap=wrap, undoing=_undoing)

@@ -178,11 +178,8 @@ unsafe extern "C" fn alone(
     work: unsafe extern "C" fn(*mut c_void),
     argument: *mut c_void,
 ) -> Status {
-    status(|| {
-        // SAFETY: the shim passes a function and its own argument.
-        threads::alone(|| unsafe { work(argument) });
-        Ok(())
-    })
+    // SAFETY: the shim passes a function and its own argument.
+    status(|| threads::alone(|| unsafe { work(argument) }))
 }
 
 extern "C" fn piece_size(device: u32, new_bytes: u64) -> u64 {

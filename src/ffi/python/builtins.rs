@@ -1,10 +1,11 @@
-//! PyTorch's built-in functions that give Python an address, or read through one.
+//! PyTorch's built-in functions that give Python an address, read through one, or change a global setting.
 //!
-//! The barrier misses some of these functions, and misses all of them while a collective, or an operator on
-//! another thread, has disarmed it. They are wrapped by patching their C method definitions, so that Python
+//! The barrier misses some uses of an address, and misses all of them while a collective, or an operator on
+//! another thread, has disarmed it. The functions are wrapped by patching their C method definitions, so that Python
 //! and Dynamo still see the same function objects.
 
 use std::ffi::CStr;
+use std::mem::{MaybeUninit, transmute};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
@@ -12,26 +13,39 @@ use pyo3::ffi::{self, PyMethodDef, PyMethodDefPointer, PyObject};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::PyType;
+use pyo3::types::{PyCFunction, PyType};
 
 use super::guards::guarded;
 use super::torch_api::api;
-use crate::Error;
 use crate::torch::operators::{self, Manner};
 use crate::torch::table::{Access, Operand};
-use crate::torch::{deferred, process};
+use crate::torch::{deferred, outdated, process};
+use crate::{Error, Result};
 
 /// The packages whose operators are known to keep no address.
 const BORROWERS: [&str; 3] = ["torch", "bitsandbytes", "torchao"];
 /// The module that calls an operator's Python implementation. Its frame marks where the operator begins.
 const CALLER_OF_OPERATORS: &str = "torch._ops";
 
+/// What a built-in does that the runtime has to hear of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Effect {
+    GivesAddress,
+    Reads,
+    ChangesSetting,
+}
+
+/// Each of Python's calling conventions passes at most four words, all in registers, so one signature can
+/// pass on a call of any of them.
+type Function = unsafe extern "C" fn(*mut PyObject, *mut PyObject, Word, Word) -> *mut PyObject;
+type Word = MaybeUninit<usize>;
+
 struct Wrapped {
     /// The original definition, and its place in PyTorch's method table.
     original: PyMethodDef,
     place: *mut PyMethodDef,
     is_method: bool,
-    only_reads: bool,
+    effect: Effect,
 }
 
 // SAFETY: definitions last as long as the process, and are used only under the GIL.
@@ -39,59 +53,61 @@ unsafe impl Send for Wrapped {}
 // SAFETY: as above.
 unsafe impl Sync for Wrapped {}
 
-/// A C function can't capture state, so each wrapped built-in gets its own instance of the wrappers.
-const WRAPPERS: [(ffi::PyCFunction, ffi::PyCFunctionWithKeywords); 8] = [
-    wrappers::<0>(),
-    wrappers::<1>(),
-    wrappers::<2>(),
-    wrappers::<3>(),
-    wrappers::<4>(),
-    wrappers::<5>(),
-    wrappers::<6>(),
-    wrappers::<7>(),
-];
+macro_rules! wrappers {
+    ($($index:literal)*) => { &[$(wrapper::<$index>),*] };
+}
+
+/// A C function can't capture state, so each wrapped built-in gets its own instance of the wrapper.
+const WRAPPERS: &[Function] = wrappers!(
+    0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23
+    24 25 26 27 28 29 30 31 32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47
+);
 static WRAPPED: [OnceLock<Wrapped>; WRAPPERS.len()] = [const { OnceLock::new() }; WRAPPERS.len()];
 
-const fn wrappers<const INDEX: usize>() -> (ffi::PyCFunction, ffi::PyCFunctionWithKeywords) {
-    unsafe extern "C" fn plain<const INDEX: usize>(
-        owner: *mut PyObject,
-        arguments: *mut PyObject,
-    ) -> *mut PyObject {
-        // SAFETY: Python has made this call.
-        unsafe { with_keywords::<INDEX>(owner, arguments, null_mut()) }
+unsafe extern "C" fn wrapper<const INDEX: usize>(
+    owner: *mut PyObject,
+    arguments: *mut PyObject,
+    third: Word,
+    fourth: Word,
+) -> *mut PyObject {
+    let Some(wrapped) = WRAPPED[INDEX].get() else { return null_mut() };
+    // SAFETY: Python has made this call, as the original's flags ask for.
+    let original = || unsafe {
+        transmute::<PyMethodDefPointer, Function>(wrapped.original.ml_meth)(
+            owner, arguments, third, fourth,
+        )
+    };
+    let outcome = match wrapped.effect {
+        _ if process::is_forked() => return original(),
+        Effect::ChangesSetting => change_setting(&original),
+        // SAFETY: as above.
+        _ => unsafe { wrapped.use_address(owner, arguments, &original) },
+    };
+    outcome.unwrap_or_else(|error| {
+        Python::attach(|py| PyErr::from(error).restore(py));
+        null_mut()
+    })
+}
+
+fn change_setting(original: &dyn Fn() -> *mut PyObject) -> Result<*mut PyObject> {
+    let result = original();
+    if !result.is_null() {
+        // SAFETY: we hold the GIL, and own the result.
+        guarded(outdated::replay_now).inspect_err(|_| unsafe { ffi::Py_DecRef(result) })?;
     }
-    unsafe extern "C" fn with_keywords<const INDEX: usize>(
-        owner: *mut PyObject,
-        arguments: *mut PyObject,
-        keywords: *mut PyObject,
-    ) -> *mut PyObject {
-        let Some(wrapped) = WRAPPED[INDEX].get() else { return null_mut() };
-        // SAFETY: Python has made this call.
-        unsafe { wrapped.call(owner, arguments, keywords) }
-    }
-    (plain::<INDEX>, with_keywords::<INDEX>)
+    Ok(result)
 }
 
 impl Wrapped {
     /// # Safety
     /// The GIL is held, and the arguments are those for the original.
-    unsafe fn call(
+    unsafe fn use_address(
         &self,
         owner: *mut PyObject,
         arguments: *mut PyObject,
-        keywords: *mut PyObject,
-    ) -> *mut PyObject {
-        let PyMethodDef { ml_meth: function, ml_flags: flags, .. } = self.original;
-        // SAFETY: the flags say which kind of function it is.
-        let original = || unsafe {
-            match flags & ffi::METH_KEYWORDS {
-                0 => (function.PyCFunction)(owner, arguments),
-                _ => (function.PyCFunctionWithKeywords)(owner, arguments, keywords),
-            }
-        };
-        if process::is_forked() {
-            return original();
-        }
+        original: &dyn Fn() -> *mut PyObject,
+    ) -> Result<*mut PyObject> {
+        let (flags, only_reads) = (self.original.ml_flags, self.effect == Effect::Reads);
         let context = Python::try_attach(|py| {
             let given = if self.is_method { owner } else { arguments };
             // SAFETY: the caller keeps it alive.
@@ -100,18 +116,18 @@ impl Wrapped {
                 subject = subject.get_item(0).ok()?;
             }
             // A `__torch_function__` may keep an address, and will come here again if it calls the original.
-            if self.only_reads && api().has_torch_function(&subject).unwrap_or(true) {
+            if only_reads && api().has_torch_function(&subject).unwrap_or(true) {
                 return None;
             }
             Some(api().any_storage(&subject)?.view().context)
         });
-        let Some(context) = context.flatten() else { return original() };
-        let outcome = guarded(|| {
+        let Some(context) = context.flatten() else { return Ok(original()) };
+        guarded(|| {
             let context = deferred::materialize(context)?;
-            if !self.only_reads && operators::is_in_operator() && !is_a_borrowers_operator() {
+            if !only_reads && operators::is_in_operator() && !is_a_borrowers_operator() {
                 return operators::keep(context).map(|()| original());
             }
-            if !self.only_reads {
+            if !only_reads {
                 return operators::expose_unless_borrowed(context).map(|()| original());
             }
             let operand = Operand::new(context, Access::Read);
@@ -119,10 +135,6 @@ impl Wrapped {
             let result = original();
             operators::end(&[], None);
             Ok(result)
-        });
-        outcome.unwrap_or_else(|error| {
-            Python::attach(|py| PyErr::from(error).restore(py));
-            null_mut()
         })
     }
 }
@@ -150,12 +162,15 @@ fn is_a_borrowers_operator() -> bool {
 
 /// The C definition of a class's method or a module's function.
 fn definition(owner: &Bound<'_, PyAny>, name: &str) -> Option<*mut PyMethodDef> {
-    // SAFETY: the owner is alive, and its table ends in an entry with no name.
+    if !owner.is_instance_of::<PyType>() {
+        let function = owner.getattr(name).ok().filter(|it| it.is_instance_of::<PyCFunction>())?;
+        // SAFETY: in a built-in function, the pointer to its definition follows the object's header.
+        return Some(unsafe { *function.as_ptr().add(1).cast() });
+    }
+    // SAFETY: the class is alive, and its table ends in an entry with no name.
     unsafe {
-        let mut entry: *mut PyMethodDef = match owner.is_instance_of::<PyType>() {
-            true => ffi::PyType_GetSlot(owner.as_ptr().cast(), ffi::Py_tp_methods).cast(),
-            false => ffi::PyModule_GetDef(owner.as_ptr()).as_ref()?.m_methods,
-        };
+        let mut entry: *mut PyMethodDef =
+            ffi::PyType_GetSlot(owner.as_ptr().cast(), ffi::Py_tp_methods).cast();
         while !entry.as_ref()?.ml_name.is_null() {
             if CStr::from_ptr((*entry).ml_name).to_bytes() == name.as_bytes() {
                 return Some(entry);
@@ -169,24 +184,28 @@ fn definition(owner: &Bound<'_, PyAny>, name: &str) -> Option<*mut PyMethodDef> 
 /// Wraps a built-in of a class or module, so that it fixes the storage that it is given or, if it
 /// `only_reads`, borrows it. A name that this release lacks is skipped.
 #[pyfunction]
-pub(super) fn wrap_builtin(owner: &Bound<'_, PyAny>, name: &str, only_reads: bool) -> PyResult<()> {
+pub(super) fn wrap_builtin(owner: &Bound<'_, PyAny>, name: &str, only_reads: bool) -> Result<()> {
+    wrap(owner, name, if only_reads { Effect::Reads } else { Effect::GivesAddress })
+}
+
+/// Wraps a module's built-in that changes a global setting.
+#[pyfunction]
+pub(super) fn wrap_setter(module: &Bound<'_, PyAny>, name: &str) -> Result<()> {
+    wrap(module, name, Effect::ChangesSetting)
+}
+
+fn wrap(owner: &Bound<'_, PyAny>, name: &str, effect: Effect) -> Result<()> {
     let Some(place) = definition(owner, name) else { return Ok(()) };
     // SAFETY: it is a definition, which nothing else changes.
     let (original, is_method) = (unsafe { *place }, owner.is_instance_of::<PyType>());
     let is_ours = |slot: &OnceLock<Wrapped>| slot.get().is_none_or(|it| it.place == place);
-    let is_known = original.ml_flags & ffi::METH_FASTCALL == 0;
+    let is_known = original.ml_flags & ffi::METH_FASTCALL == 0 || effect == Effect::ChangesSetting;
     let Some(index) = WRAPPED.iter().position(is_ours).filter(|_| is_known) else {
-        return Err(
-            Error::Config(format!("PyTorch's {name} can't be watched in this release")).into()
-        );
+        return Err(Error::Config(format!("PyTorch's {name} can't be watched in this release")));
     };
-    WRAPPED[index].get_or_init(|| Wrapped { original, place, is_method, only_reads });
-    let wrapper = match original.ml_flags & ffi::METH_KEYWORDS {
-        0 => PyMethodDefPointer { PyCFunction: WRAPPERS[index].0 },
-        _ => PyMethodDefPointer { PyCFunctionWithKeywords: WRAPPERS[index].1 },
-    };
+    WRAPPED[index].get_or_init(|| Wrapped { original, place, is_method, effect });
     // SAFETY: PyTorch's tables are writable, and Python reads them only under the GIL, which we hold.
-    unsafe { (*place).ml_meth = wrapper };
+    unsafe { (*place).ml_meth = transmute::<Function, PyMethodDefPointer>(WRAPPERS[index]) };
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use crate::torch::program::Call;
 use crate::torch::storage::{Retained, Storage};
 use crate::torch::table::{Operand, RowInput, RowWise, Status};
 use crate::torch::tiles::RowCall;
-use crate::torch::{deferred, postponed, process};
+use crate::torch::{deferred, outdated, postponed, process};
 use crate::{Bytes, Result};
 
 pub(super) extern "C" fn wants_row_wise(wise: &RowWise, goes_on: bool) -> bool {
@@ -82,4 +82,10 @@ pub(super) fn materialize_all() -> Result<()> {
     guarded(|| {
         deferred::contexts().into_iter().try_for_each(|it| deferred::materialize(it).map(drop))
     })
+}
+
+/// Computes every tensor that could later be computed only under other global settings, beside an extension.
+#[pyfunction]
+pub(super) fn replay_outdated() -> Result<()> {
+    guarded(outdated::replay_now)
 }

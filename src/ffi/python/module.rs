@@ -65,9 +65,11 @@ mod _native {
     use super::{
         HalomemError,
         borrowing::{call_kernel, call_reader, fix_in_fast},
-        builtins::{unwrap_builtins, wrap_builtin},
+        builtins::{unwrap_builtins, wrap_builtin, wrap_setter},
         compiled::{call_allocator, call_graph},
-        deferring::{materialize_all, pieces_postponed, run_postponed, set_postponing},
+        deferring::{
+            materialize_all, pieces_postponed, replay_outdated, run_postponed, set_postponing,
+        },
         labels::{can_move, describe, is_binding, is_tracing, label, on_first_period},
         launches::{
             call_repeatable, is_recording, pointers_written_by, storage_size, wants_launches,
