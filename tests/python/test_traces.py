@@ -50,6 +50,13 @@ def run(folder, *flags, **variables):
     return finished(command, env={**os.environ, "BATCH": "4", **variables})
 
 
+def test_each_rank_of_slurms_has_its_own_trace(tmp_path):
+    trace = tmp_path / "trace"
+    result = run(tmp_path, "--trace", trace, SLURM_PROCID="1", SLURM_STEP_NUM_TASKS="2")
+    assert result.returncode == 0, result.stderr
+    assert not trace.exists() and len(data("replay", f"{trace}.rank1")["steps"]) == 5
+
+
 def test_a_job_is_recorded_replayed_and_learnt_from(tmp_path):
     whole, cut, model = tmp_path / "whole", tmp_path / "cut", tmp_path / "model"
     traced = run(tmp_path, "--trace", whole)

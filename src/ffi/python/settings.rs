@@ -149,7 +149,11 @@ pub(super) fn with_trace_and_model(
     // The script may change directory before its first allocation.
     let mut path = std::path::absolute(&path).unwrap_or(path).into_os_string();
     let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
-    if let (Some(rank), Some(2..)) = (number("RANK"), number("WORLD_SIZE")) {
+    let [rank, ranks] = match number("RANK") {
+        Some(_) => ["RANK", "WORLD_SIZE"],
+        None => ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+    };
+    if let (Some(rank), Some(2..)) = (number(rank), number(ranks)) {
         path.push(format!(".rank{rank}"));
     }
     Ok(config.with_trace(path))
