@@ -60,7 +60,7 @@ pub(crate) enum Role {
     /// Allocated by a rebuild.
     Scratch,
     /// Fetched by a rebuild, and parked before that.
-    Borrowed,
+    Input,
 }
 
 /// The state of a bound object, which its owner can reach at any time.

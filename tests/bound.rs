@@ -243,11 +243,11 @@ fn a_write_back_waits_for_a_write_on_another_stream() {
 }
 
 #[test]
-fn a_forecast_expects_the_stitches_of_the_pass_before() {
-    let stitch_time = Duration::from_millis(3);
-    let [free, slow] = [Duration::ZERO, stitch_time].map(|time| {
+fn a_forecast_expects_the_remaps_of_the_pass_before() {
+    let remap_time = Duration::from_millis(3);
+    let [free, slow] = [Duration::ZERO, remap_time].map(|time| {
         let job = Job::new("halo", UNIT * 1500);
-        job.sim.slow_stitches(time);
+        job.sim.slow_remaps(time);
         let mut model = Model::new(&job, Shape { passes: 1, ..TRAINED });
         [(); 8].map(|()| {
             model.pass(&job);
@@ -258,9 +258,9 @@ fn a_forecast_expects_the_stitches_of_the_pass_before() {
     });
     assert!(slow[6].remaps > slow[2].remaps);
     for step in 4..8 {
-        let stitches = slow[step - 1].remaps - slow[step - 2].remaps;
+        let remaps = slow[step - 1].remaps - slow[step - 2].remaps;
         let added = slow[step].forecast.unwrap().queueing - free[step].forecast.unwrap().queueing;
-        let expected = stitch_time.as_secs_f64() * stitches as f64;
+        let expected = remap_time.as_secs_f64() * remaps as f64;
         assert!((added - expected).abs() < 1e-9, "{step}: {added}, {expected}");
     }
 }

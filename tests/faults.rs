@@ -93,7 +93,7 @@ fn objects_that_park() {
     for (ops, burst) in seeded(PARKING, 3).iter().zip([1, 1, 4]) {
         failed.extend(in_turn(burst, |failing| random_program(SMALL, ops, failing)));
     }
-    assert_among(&failed, "commit stitch pin fast_free record hold_back is_done copy");
+    assert_among(&failed, "commit remap pin fast_free record hold_back is_done copy");
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn opening_and_trimming() {
         job.assert_nothing_is_left();
         job.sim
     });
-    assert_among(&failed, "unified peers peer reserve create_stream unstitch decommit unpin put");
+    assert_among(&failed, "unified peers peer reserve create_stream undo_remap decommit unpin put");
 }
 
 #[test]

@@ -139,7 +139,7 @@ fn a_second_step_is_planned_although_the_optimizer_took_memory() {
 }
 
 #[test]
-fn holes_are_stitched_so_that_fragmentation_takes_none_of_the_budget() {
+fn holes_are_remapped_so_that_fragmentation_takes_none_of_the_budget() {
     let job = Job::new("lru", Bytes::kib(256));
     let blocks: Vec<_> = (0..32).map(|i| job.filled(Bytes::kib(8), i).unwrap()).collect();
     blocks.iter().step_by(2).for_each(|block| job.runtime.free(block.id).unwrap());
@@ -270,11 +270,11 @@ fn the_first_steps_tell_the_time_of_later_ones_and_of_one_with_no_budget() {
 }
 
 #[test]
-fn a_forecast_leaves_out_the_stitches_that_later_steps_reuse() {
+fn a_forecast_leaves_out_the_remaps_that_later_steps_reuse() {
     let sizes = model(32, 16);
     let [free, slow] = [0, 3].map(|milliseconds| {
         let job = Job::new("halo", share(&sizes, 50));
-        job.sim.slow_stitches(Duration::from_millis(milliseconds));
+        job.sim.slow_remaps(Duration::from_millis(milliseconds));
         [(); 3].map(|()| (job.step(&sizes), job.runtime.stats()).1)
     });
     assert!(slow[1].remaps > slow[0].remaps);

@@ -46,16 +46,16 @@ fn pages_hold_bytes_and_can_be_committed_again(backend: Arc<dyn Backend>) {
     release(&*backend, span);
 }
 
-fn a_stitch_is_one_range_and_spares_the_pages_between(backend: Arc<dyn Backend>) {
+fn a_remap_is_one_range_and_spares_the_pages_between(backend: Arc<dyn Backend>) {
     let (span, page) = committed(&*backend, 4);
     let between = span.skip(page).prefix(page);
     backend.write(&pattern(page, 1), between.start, Stream::DEFAULT).unwrap();
-    let start = backend.stitch(&[span.skip(page * 2), span.prefix(page)], page).unwrap();
-    let stitch = Span::new(start, page * 3);
-    backend.write(&pattern(stitch.len, 2), start, Stream::DEFAULT).unwrap();
-    assert!(read(&*backend, stitch, Stream::DEFAULT) == pattern(stitch.len, 2));
+    let start = backend.remap(&[span.skip(page * 2), span.prefix(page)], page).unwrap();
+    let remap = Span::new(start, page * 3);
+    backend.write(&pattern(remap.len, 2), start, Stream::DEFAULT).unwrap();
+    assert!(read(&*backend, remap, Stream::DEFAULT) == pattern(remap.len, 2));
     assert!(read(&*backend, between, Stream::DEFAULT) == pattern(page, 1));
-    backend.unstitch(stitch).unwrap();
+    backend.undo_remap(remap).unwrap();
     backend.write(&pattern(span.len, 3), span.start, Stream::DEFAULT).unwrap();
     assert!(read(&*backend, span, Stream::DEFAULT) == pattern(span.len, 3));
     release(&*backend, span);
@@ -182,7 +182,7 @@ macro_rules! suite {
             use super::*;
             suite!(@each $open, [$(#[$attribute])?],
                 pages_hold_bytes_and_can_be_committed_again,
-                a_stitch_is_one_range_and_spares_the_pages_between,
+                a_remap_is_one_range_and_spares_the_pages_between,
                 an_alias_joins_pages_of_both_tiers,
                 events_order_a_round_trip_between_slow_streams,
                 a_fingerprint_copies_only_what_has_changed,
@@ -212,15 +212,15 @@ suite!(on_cpu, crate::backend::open(BackendKind::Cpu, 0).unwrap());
 suite!(on_cuda, crate::backend::open(BackendKind::Cuda, 0).unwrap(), #[ignore = "needs a GPU: make test-gpu"]);
 
 #[test]
-fn the_sim_reports_a_race_also_through_a_stitch() {
+fn the_sim_reports_a_race_also_through_a_remap() {
     let sim = sim();
     let (span, page) = committed(&sim, 2);
-    let stitch = sim.stitch(&[span.skip(page)], page).unwrap();
+    let remap = sim.remap(&[span.skip(page)], page).unwrap();
     let side = sim.create_stream().unwrap();
     sim.fill(span.start + page, page, 1, Stream::DEFAULT, PAUSE).unwrap();
-    assert!(sim.load(stitch, page, side, PAUSE).unwrap_err().to_string().contains("race"));
+    assert!(sim.load(remap, page, side, PAUSE).unwrap_err().to_string().contains("race"));
     sim.wait_stream(side, Stream::DEFAULT).unwrap();
-    assert_eq!(sim.load(stitch, Bytes(2), side, PAUSE).unwrap(), [1, 1]);
-    assert!(sim.unstitch(Span::new(stitch, page)).unwrap_err().to_string().contains("may use it"));
+    assert_eq!(sim.load(remap, Bytes(2), side, PAUSE).unwrap(), [1, 1]);
+    assert!(sim.undo_remap(Span::new(remap, page)).unwrap_err().to_string().contains("may use it"));
     assert_eq!(sim.faults().len(), 2);
 }

@@ -208,12 +208,12 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn stitch(&self, spans: &[Span], page: Bytes) -> Result<Addr> {
+    fn remap(&self, spans: &[Span], page: Bytes) -> Result<Addr> {
         spans.iter().try_for_each(|&span| self.decommit(span, page))?;
         self.reserve(spans.iter().map(|span| span.len).sum(), page)
     }
 
-    fn unstitch(&self, span: Span) -> Result<()> {
+    fn undo_remap(&self, span: Span) -> Result<()> {
         self.unmap(span)
     }
 

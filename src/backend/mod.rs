@@ -111,8 +111,8 @@ pub(crate) struct Spec {
     pub slow_total: Bytes,
     /// The smallest page.
     pub granularity: Bytes,
-    /// Whether a remap (`stitch`) maps the same pages at both addresses. If not, it takes them from their
-    /// old address, which loses its content at once and is usable again after `unstitch`.
+    /// Whether a remap maps the same pages at both addresses. If not, it takes them from their
+    /// old address, which loses its content at once and is usable again after `undo_remap`.
     pub shares_pages: bool,
 }
 
@@ -167,8 +167,8 @@ pub(crate) trait Backend: Send + Sync {
     fn commit(&self, span: Span, page: Bytes) -> Result<bool>;
     fn decommit(&self, span: Span, page: Bytes) -> Result<()>;
     /// Makes one new range out of committed pages whose content doesn't matter.
-    fn stitch(&self, spans: &[Span], page: Bytes) -> Result<Addr>;
-    fn unstitch(&self, span: Span) -> Result<()>;
+    fn remap(&self, spans: &[Span], page: Bytes) -> Result<Addr>;
+    fn undo_remap(&self, span: Span) -> Result<()>;
 
     /// Like [`commit`](Self::commit), with pages of the host's memory.
     fn commit_host(&self, span: Span, page: Bytes) -> Result<bool> {

@@ -8,8 +8,8 @@ mod pinned;
 mod pools;
 mod private;
 mod quick;
+mod remaps;
 mod sorted;
-mod stitches;
 mod tiers;
 
 pub(crate) use changes::{Change, Changes, MappingCause, Observer, Placement};
@@ -54,7 +54,7 @@ enum Source {
     /// A part of the memory that a [`PrivateHeap`] holds.
     Private(GraphPool),
     /// The spans are also mapped as one range that starts here.
-    Stitch(Addr),
+    Remap(Addr),
     /// An extent: pages of its own, which move between NUMA nodes.
     Extent,
 }
@@ -72,7 +72,7 @@ impl Block {
     /// Whether packing and clearing may move it: it is in the fast heap, and not in the pools
     /// for small blocks.
     pub fn is_packable(&self) -> bool {
-        matches!(self.source, Source::Main | Source::Stitch(_))
+        matches!(self.source, Source::Main | Source::Remap(_))
     }
 
     pub fn len(&self) -> Bytes {
@@ -86,7 +86,7 @@ impl Block {
     /// Where it starts, unless it is scattered and so only good for copies.
     pub fn addr(&self) -> Option<Addr> {
         match (self.source, &self.spans[..]) {
-            (Source::Stitch(addr), _) => Some(addr),
+            (Source::Remap(addr), _) => Some(addr),
             (Source::Remote, _) => None,
             (_, [span]) => Some(span.start),
             _ => None,

@@ -1,6 +1,6 @@
 //! The fast tier: a window of addresses as large as the budget, backed with pages on demand.
 //!
-//! A request that no hole fits gets a *stitch*: the free pages of several holes, remapped side by side. So
+//! A request that no hole fits gets a *remap*: the free pages of several holes, mapped side by side. So
 //! fragmentation costs at most the partly used pages at the edges of holes.
 
 mod capacity;
@@ -15,7 +15,7 @@ use smallvec::smallvec;
 use super::free_list::FreeList;
 use super::pools::Pools;
 use super::quick::{self, QuickPools};
-use super::stitches::Stitches;
+use super::remaps::Remaps;
 use super::{ALIGNMENT, Block, Change, Changes, MappingCause, Release, Source, Usage};
 use crate::backend::Backend;
 use crate::config::PoolSettings;
@@ -54,7 +54,7 @@ pub(crate) struct PagedHeap {
     /// Whether the pools for small blocks keep their empty pages. While the heap is being packed, they would
     /// otherwise take new pages at different addresses in each pass.
     pub keeps_small_pages: bool,
-    stitches: Stitches,
+    remaps: Remaps,
     is_compact: bool,
     release_threshold: Bytes,
     /// The rules that a replay has put in place of this heap's own.
@@ -76,7 +76,7 @@ impl PagedHeap {
         unbacked.give(window);
         let (main, small, permanent, usage) = Default::default();
         Ok(Self {
-            stitches: Stitches::new(&*backend),
+            remaps: Remaps::new(&*backend),
             backend,
             service,
             windows: vec![window],
@@ -159,11 +159,11 @@ impl PagedHeap {
     }
 
     pub fn remaps(&self) -> u64 {
-        self.stitches.made
+        self.remaps.made
     }
 
     pub fn remapping_time(&self) -> Duration {
-        self.stitches.time
+        self.remaps.time
     }
 
     /// A contiguous block that the next work on `stream` may use, if there is room.
@@ -176,7 +176,7 @@ impl PagedHeap {
         self.serve(len, stream, order, true)
     }
 
-    /// As [`allocate`](Self::allocate), but it makes no new stitch.
+    /// As [`allocate`](Self::allocate), but it makes no new remap.
     pub fn allocate_without_remap(
         &mut self,
         len: Bytes,
@@ -237,7 +237,7 @@ impl PagedHeap {
             Source::Permanent => &mut self.permanent,
             _ => &mut self.main,
         };
-        let Source::Stitch(addr) = block.source else {
+        let Source::Remap(addr) = block.source else {
             pools.give(block.spans, release);
             return Ok(());
         };
@@ -247,7 +247,7 @@ impl PagedHeap {
             Release::To(stream) => smallvec![order.mark(stream)],
             Release::After(fence) => fence,
         };
-        self.stitches.give(addr, last_use, order, &*self.backend)
+        self.remaps.give(addr, last_use, order, &*self.backend)
     }
 
     /// Gives the free pages back. It waits for `stream`.
@@ -272,11 +272,11 @@ impl PagedHeap {
         }
         self.claim_all(stream, order)?;
         order.drain(stream)?;
-        self.stitches.clear(false, &*self.backend)?;
+        self.remaps.clear(false, &*self.backend)?;
         let mut unused = FreeList::default();
         self.main.of(stream).page_runs(self.page).for_each(|run| unused.give(run));
-        // A block may use only the start of its stitch, and the rest must stay mapped.
-        self.stitches.pages().for_each(|span| _ = unused.remove(span));
+        // A block may use only the start of its remap, and the rest must stay mapped.
+        self.remaps.pages().for_each(|span| _ = unused.remove(span));
         let runs: Vec<Span> = unused.holes().collect();
         for run in runs.into_iter().rev() {
             let excess = self.committed().saturating_sub(keep).round_up(self.page);
@@ -379,7 +379,7 @@ impl PagedHeap {
         if let Some(block) = self.fit_main(len, stream) {
             return Ok(Some(block));
         }
-        let idle = self.stitches.oldest_usable(len, self.page, self.main.of(stream));
+        let idle = self.remaps.oldest_usable(len, self.page, self.main.of(stream));
         if idle.is_none() && !may_remap {
             return Ok(None);
         }
@@ -387,8 +387,7 @@ impl PagedHeap {
             // The pages leave their old address, where queued work may still use them.
             order.drain(stream)?;
         }
-        let block =
-            self.stitches.take(idle, len, self.page, self.main.of(stream), &*self.backend)?;
+        let block = self.remaps.take(idle, len, self.page, self.main.of(stream), &*self.backend)?;
         self.changes.hand_over((&block.spans, None), (&block.ranges(), None));
         Ok(Some(block))
     }
@@ -459,7 +458,7 @@ impl PagedHeap {
 impl Drop for PagedHeap {
     /// Releases all memory. The runtime has drained the streams before this.
     fn drop(&mut self) {
-        _ = self.stitches.clear(true, &*self.backend);
+        _ = self.remaps.clear(true, &*self.backend);
         let mut backed = FreeList::default();
         self.usable_windows().for_each(|window| backed.give(window));
         self.unbacked.holes().for_each(|run| backed.take(run));

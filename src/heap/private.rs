@@ -34,7 +34,7 @@ impl Backing {
     /// Identifies the mapping that this piece lies in. Only pieces of one mapping may be merged.
     fn mapping(&self) -> Option<Addr> {
         match self {
-            Self::Fast(block) if !matches!(block.source, Source::Stitch(_)) => None,
+            Self::Fast(block) if !matches!(block.source, Source::Remap(_)) => None,
             _ => Some(self.span().start),
         }
     }

@@ -159,11 +159,11 @@ impl Backend for ReplayMachine {
         Ok(())
     }
 
-    fn stitch(&self, spans: &[Span], page: Bytes) -> Result<Addr> {
+    fn remap(&self, spans: &[Span], page: Bytes) -> Result<Addr> {
         self.addresses(spans.iter().map(|span| span.len).sum(), page)
     }
 
-    fn unstitch(&self, _span: Span) -> Result<()> {
+    fn undo_remap(&self, _span: Span) -> Result<()> {
         Ok(())
     }
 

@@ -44,7 +44,7 @@ impl State {
         self.unsave(id)?;
         let object = self.objects.get_mut(id)?;
         let live = if object.fast.is_some() { Tier::Fast } else { Tier::Slow };
-        // A rebuild may have left its role `Borrowed`. Only parking resets that, and a bound
+        // A rebuild may have left its role `Input`. Only parking resets that, and a bound
         // object never parks.
         (object.role, object.may_drop) = (Role::Job, false);
         object.binding = Some(Binding {

@@ -14,19 +14,19 @@ use crate::units::Spans;
 use crate::{Bytes, Error, Result, Stream};
 
 /// A holder of lent pages, such as a kernel heap.
-pub(crate) trait Borrower: Send + Sync {
+pub(crate) trait PageHolder: Send + Sync {
     /// Gives up the fast pages that hold nothing. It runs under the runtime's lock, so it must not wait long
-    /// for the borrower's own lock.
+    /// for the holder's own lock.
     fn surrender(&self) -> Spans;
 }
 
 pub(super) struct Lending {
     /// A stream on which nothing is ever queued, for taking and returning lent pages.
     idle: Stream,
-    borrowers: Vec<Weak<dyn Borrower>>,
+    holders: Vec<Weak<dyn PageHolder>>,
 }
 
-/// The sizes that a borrower has to plan for.
+/// The sizes that a holder has to plan for.
 pub(crate) struct LendingTerms {
     pub page: Bytes,
     pub budget: Bytes,
@@ -44,8 +44,8 @@ impl Runtime {
         LendingTerms { page: fast.page(), budget: fast.largest_budget(), host_budget }
     }
 
-    /// Registers a borrower. Call it before any of the methods below.
-    pub(crate) fn add_borrower(&self, borrower: Weak<dyn Borrower>) -> Result<()> {
+    /// Registers a holder. Call it before any of the methods below.
+    pub(crate) fn add_holder(&self, holder: Weak<dyn PageHolder>) -> Result<()> {
         let mut state = self.state.lock();
         if state.streams.is_empty() {
             // Trimming needs a stream.
@@ -53,35 +53,35 @@ impl Runtime {
         }
         let lending = match &mut state.lending {
             Some(lending) => lending,
-            none => none.insert(Lending { idle: self.backend.create_stream()?, borrowers: vec![] }),
+            none => none.insert(Lending { idle: self.backend.create_stream()?, holders: vec![] }),
         };
-        lending.borrowers.retain(|borrower| borrower.strong_count() > 0);
-        lending.borrowers.push(borrower);
+        lending.holders.retain(|holder| holder.strong_count() > 0);
+        lending.holders.push(holder);
         state.slow.may_wait = false;
         Ok(())
     }
 
-    fn lock_for_borrower(&self) -> MutexGuard<'_, State> {
+    fn lock_for_holder(&self) -> MutexGuard<'_, State> {
         self.service.lock(&self.state)
     }
 
     pub(crate) fn places_fast(&self, len: Bytes) -> bool {
-        self.lock_for_borrower().wants_fast(len, None)
+        self.lock_for_holder().wants_fast(len, None)
     }
 
     pub(crate) fn promotes(&self, heat: f64, displaced: Option<f64>) -> bool {
-        self.lock_for_borrower().ask(Need::Use, |policy, _| policy.promote(heat, displaced))
+        self.lock_for_holder().ask(Need::Use, |policy, _| policy.promote(heat, displaced))
     }
 
     pub(crate) fn fast_room(&self) -> Bytes {
-        self.lock_for_borrower().fast.assured_room()
+        self.lock_for_holder().fast.assured_room()
     }
 
     /// Whether the two tiers together may have `len` to lend.
     pub(crate) fn might_lend(&self, len: Bytes) -> Result<bool> {
-        let mut state = self.lock_for_borrower();
+        let mut state = self.lock_for_holder();
         state.fast.recheck_capacity()?;
-        let has_others = state.lending.as_ref().is_some_and(|it| it.borrowers.len() > 1);
+        let has_others = state.lending.as_ref().is_some_and(|it| it.holders.len() > 1);
         if has_others && state.fast.assured_room() < len {
             state.recall();
         }
@@ -91,18 +91,18 @@ impl Runtime {
 
     /// Lends as much of `len` as the fast tier has, in multiples of `unit`.
     pub(crate) fn lend_fast(&self, len: Bytes, unit: Bytes) -> Result<Spans> {
-        let state = &mut *self.lock_for_borrower();
+        let state = &mut *self.lock_for_holder();
         state.fast.lend(len, unit, state.idle_stream(), &mut state.order)
     }
 
     pub(crate) fn return_fast(&self, spans: Spans) {
-        let state = &mut *self.lock_for_borrower();
+        let state = &mut *self.lock_for_holder();
         state.fast.take_back(spans, state.idle_stream());
     }
 
     /// Charges as much of `len` as the host's limit allows, in multiples of `unit`.
     pub(crate) fn lend_host(&self, len: Bytes, unit: Bytes) -> Bytes {
-        let mut state = self.lock_for_borrower();
+        let mut state = self.lock_for_holder();
         let len = len.min(state.host_room()).round_down(unit);
         state.slow.usage.reserved.add(len.0);
         state.slow.usage.used.add(len.0);
@@ -110,14 +110,14 @@ impl Runtime {
     }
 
     pub(crate) fn return_host(&self, len: Bytes) {
-        let usage = &mut self.lock_for_borrower().slow.usage;
+        let usage = &mut self.lock_for_holder().slow.usage;
         usage.reserved.remove(len.0);
         usage.used.remove(len.0);
     }
 
-    /// Adds a borrower's traffic to the runtime's figures.
+    /// Adds a holder's traffic to the runtime's figures.
     pub(crate) fn count_lent(&self, spilled: Bytes, written_back: Bytes, fetched: Bytes) {
-        let State { counts, engine, .. } = &mut *self.lock_for_borrower();
+        let State { counts, engine, .. } = &mut *self.lock_for_holder();
         counts.spilled += spilled;
         engine.outbound.bytes += written_back;
         engine.inbound.bytes += fetched;
@@ -184,9 +184,9 @@ impl Runtime {
 impl State {
     /// Takes back the lent pages that hold nothing. False if there were none.
     pub(super) fn recall(&mut self) -> bool {
-        let Some(Lending { idle, borrowers }) = &self.lending else { return false };
-        let borrowers = borrowers.iter().filter_map(Weak::upgrade);
-        let spans: Spans = borrowers.flat_map(|borrower| borrower.surrender()).collect();
+        let Some(Lending { idle, holders }) = &self.lending else { return false };
+        let holders = holders.iter().filter_map(Weak::upgrade);
+        let spans: Spans = holders.flat_map(|holder| holder.surrender()).collect();
         let any = !spans.is_empty();
         self.fast.take_back(spans, *idle);
         any
@@ -198,7 +198,7 @@ impl State {
     }
 
     fn idle_stream(&self) -> Stream {
-        self.lending.as_ref().expect("a borrower is added before it borrows").idle
+        self.lending.as_ref().expect("a holder is added before it takes pages").idle
     }
 
     fn host_room(&self) -> Bytes {

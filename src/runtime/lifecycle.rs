@@ -76,7 +76,7 @@ impl State {
         object.parked = Some(fence);
         let role = std::mem::replace(&mut object.role, Role::Job);
         self.objects.reindex(id);
-        if role == Role::Borrowed {
+        if role == Role::Input {
             return Ok(());
         }
         self.observers.note(Action::Park, Some(id), None);
@@ -112,7 +112,7 @@ impl State {
                 if object.is_held {
                     self.streams.iter().try_for_each(|&other| self.order.follow(stream, other))?;
                     object.is_held = false;
-                } else if object.was_fetched || object.role == Role::Borrowed {
+                } else if object.was_fetched || object.role == Role::Input {
                     // Only the stream that fetched it has waited for its content.
                     self.order.follow(stream, object.home)?;
                 }

@@ -43,7 +43,7 @@ use crate::{Addr, Bytes, Config, Error, Kind, ObjectId, Result, Sim, SiteId, Str
 use crossing::{Alarms, Crossings};
 use forecasts::Forecasts;
 use graphs::Graphs;
-pub(crate) use lending::Borrower;
+pub(crate) use lending::PageHolder;
 pub(crate) use operators::Pressure;
 pub use owner::Owner;
 #[cfg(feature = "python")]

@@ -91,7 +91,7 @@ impl Runtime {
     }
 
     /// Fetches an input of a rebuild, without telling the policy.
-    pub(crate) fn borrow(
+    pub(crate) fn fetch_input(
         &self,
         id: ObjectId,
         stream: Stream,
@@ -103,13 +103,13 @@ impl Runtime {
         let allocation = state.attempt(|state| state.make_usable(id, at))?;
         let object = state.objects.get_mut(id)?;
         if was_parked {
-            (object.role, object.may_drop) = (Role::Borrowed, false);
+            (object.role, object.may_drop) = (Role::Input, false);
         }
         Ok(allocation)
     }
 
     /// Brings in the bound inputs of a rebuild. The owner keeps them from being switched while in use.
-    pub(crate) fn borrow_bound(
+    pub(crate) fn bring_in_bound(
         &self,
         ids: &[ObjectId],
         stream: Stream,

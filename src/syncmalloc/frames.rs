@@ -1,4 +1,4 @@
-//! *Frames*, the physical memory behind a kernel heap's pages. Fast ones are borrowed from the runtime's
+//! *Frames*, the physical memory behind a kernel heap's pages. Fast ones are lent by the runtime's
 //! heap, and host ones are created within the host budget.
 
 use std::ops::Deref;

@@ -29,7 +29,7 @@ pub struct Handle(pub [u64; 8]);
 
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
-    /// The unit in which memory is mapped, borrowed and moved: the runtime's page, but at least a slab.
+    /// The unit in which memory is mapped, lent and moved: the runtime's page, but at least a slab.
     pub page: Bytes,
     slabs: u64,
     large_pages: u64,

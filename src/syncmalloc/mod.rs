@@ -4,7 +4,7 @@
 //! Small blocks are slots in 1 MiB *slabs*. The lanes of a warp share one atomic increment, whose result
 //! picks a slab and a slot. A free sets a bit, and freed slots are used before fresh ones. Kernels request
 //! slabs and large blocks from the service thread, which maps pages ahead of demand. Those pages are
-//! borrowed from the runtime's fast heap, and mapped a second time.
+//! lent by the runtime's fast heap, and mapped a second time.
 //!
 //! The policy's `place` chooses the tier of new pages, and its `promote` chooses the pages that a
 //! rebalancing moves. The runtime can block the service until a kernel times out in only two cases: after a
@@ -163,7 +163,7 @@ impl KernelHeap {
     }
 
     fn start(&self, reserve: Bytes) -> Result<()> {
-        self.runtime.add_borrower(Arc::downgrade(&self.shared) as _)?;
+        self.runtime.add_holder(Arc::downgrade(&self.shared) as _)?;
         if reserve > self.layout.kept() {
             return Err(self.server().failure(Reason::Full, reserve.0, false).into());
         }

@@ -11,7 +11,7 @@ use super::ring::{Ask, Ring, RingRequest, Unit};
 use super::space::Space;
 use super::spares::Recall;
 use crate::backend::Event;
-use crate::runtime::Borrower;
+use crate::runtime::PageHolder;
 use crate::service::Client;
 use crate::units::{Span, Spans};
 use crate::{Addr, Bytes, Failure, Reason, Result, Tier};
@@ -315,7 +315,7 @@ impl Client for SharedServer {
     }
 }
 
-impl Borrower for SharedServer {
+impl PageHolder for SharedServer {
     fn surrender(&self) -> Spans {
         let Some(mut server) = self.server.try_lock_for(SHORT_WAIT) else { return Spans::new() };
         server.recall_spares();

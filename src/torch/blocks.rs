@@ -113,7 +113,7 @@ impl Device {
         if storages.claims.get(&id).is_some_and(|claim| claim.is_bound) {
             let has_room = storages.fixed_bytes + size <= self.runtime.capacity() / 2;
             if must || has_room {
-                self.runtime.borrow_bound(&[id], stream, &mut storages.owner_for(id))?;
+                self.runtime.bring_in_bound(&[id], stream, &mut storages.owner_for(id))?;
             }
             self.runtime.unbind(id, stream)?;
             storages.period.forget(id);

@@ -226,7 +226,7 @@ impl Device {
             copied_on.map_or(Ok(()), |other| self.runtime.follow(stream, other))?;
             if let Some(id) = claimed {
                 in_use.push((id, storage.clone()));
-                self.borrow(id, stream)?;
+                self.use_input(id, stream)?;
             }
             if copied_on.is_some() {
                 let copy = self.object_at(Addr(storage.storage().view().data));
@@ -237,17 +237,17 @@ impl Device {
     }
 
     /// Brings in an input of a rebuild and marks it in use, without recording that in the pass.
-    fn borrow(&self, id: ObjectId, stream: Stream) -> Result<()> {
+    fn use_input(&self, id: ObjectId, stream: Stream) -> Result<()> {
         let mut storages = self.storages.lock();
         let Some(claim) = storages.claims.get_mut(&id) else { return Ok(()) };
         claim.begin_use();
         claim.replayed_on = Some(stream);
         if !claim.is_bound {
             drop(storages);
-            return self.fetch(id, stream, Runtime::borrow);
+            return self.fetch(id, stream, Runtime::fetch_input);
         }
         claim.entering = 1;
-        let outcome = self.runtime.borrow_bound(&[id], stream, &mut storages.owner());
+        let outcome = self.runtime.bring_in_bound(&[id], stream, &mut storages.owner());
         storages.claims.entry(id).and_modify(|claim| claim.entering = 0);
         outcome
     }

@@ -20,7 +20,7 @@ def test_a_tensor_goes_to_the_other_gpu_and_back(simulated, monkeypatch, is_link
     monkeypatch.setenv("FAKE_LINKED", is_linked)
 
     def job():
-        # One is mapped before the other GPU is first used, one after, and one is stitched.
+        # One is mapped before the other GPU is first used, one after, and one is remapped.
         contents = [pattern(size * MIB) for size in (2, 3, 12)]
         tensors = [contents[0].to("cuda:0")]
         block(8, "cuda:1")

@@ -46,7 +46,7 @@ def test_each_process_sees_the_others_writes(gpu, tiered):
         if tiered != "user":
             halomem.enable(budget="64MiB")
         spaced = [torch.zeros(MIB, device="cuda") for _ in range(12)][::2]
-        # Under halomem the first is stitched, and the others share a page.
+        # Under halomem the first is remapped, and the others share a page.
         tensors = [torch.full((size,), 3.0, device="cuda") for size in (6 * MIB, 5, 7)]
         pipe.send(tensors)
         pipe.recv()

@@ -21,6 +21,11 @@ _REMEDIES = {
 }
 
 
+def says_cut_short(note: str) -> bool:
+    """Whether a trace's note says that it has no end record. Stored reports have these words too."""
+    return "did not end in order" in note
+
+
 def give(trace: Data | None, stats: Data | None) -> Data:
     job = _Job(trace, stats)
     verdict, fit = job.fit()
@@ -82,7 +87,7 @@ class _Job:
                 f"The job ran out of memory, with a budget of {limit} and up to {host} in host "
                 f"memory. Requests refused: {refused:,}.{peak}"
             )
-        is_cut = trace and any("did not end in order" in note for note in trace["notes"])
+        is_cut = trace and any(map(says_cut_short, trace["notes"]))
         job = "The job" + " had not ended in order when its trace did. Until then it" * bool(is_cut)
         if recent["crossing"] if recent else in_host(self.totals):
             return "spilled", f"{job} ran in {limit}, but only by working in host memory.{peak}"

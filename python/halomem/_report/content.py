@@ -23,7 +23,7 @@ def build(
     trace = json.loads(_native.analyse(trace_file, device)) if trace_file else None
     if trace and stats:
         # A running job's trace has no end record yet, so drop the note about that.
-        trace["notes"] = [note for note in trace["notes"] if "did not end in order" not in note]
+        trace["notes"] = [note for note in trace["notes"] if not answer.says_cut_short(note)]
         trace["simulated"] = curve
     return {
         "halomem_report": VERSION,

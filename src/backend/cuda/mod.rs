@@ -142,12 +142,12 @@ impl Backend for Cuda {
         self.pages.decommit(span, page)
     }
 
-    fn stitch(&self, spans: &[Span], page: Bytes) -> Result<Addr> {
-        self.pages.stitch(spans, page)
+    fn remap(&self, spans: &[Span], page: Bytes) -> Result<Addr> {
+        self.pages.remap(spans, page)
     }
 
-    fn unstitch(&self, span: Span) -> Result<()> {
-        self.pages.unstitch(span)
+    fn undo_remap(&self, span: Span) -> Result<()> {
+        self.pages.undo_remap(span)
     }
 
     fn commit_host(&self, span: Span, page: Bytes) -> Result<bool> {

@@ -31,7 +31,7 @@ pub(super) struct Pages {
 }
 
 struct Table {
-    /// Each mapping of a page, with the page's size. A page that has been remapped (stitched) appears
+    /// Each mapping of a page, with the page's size. A page that has been remapped appears
     /// twice.
     mapped: BTreeMap<Addr, (Physical, Bytes)>,
     /// The GPUs that may use the mappings, the owner first.
@@ -150,12 +150,12 @@ impl Pages {
     }
 
     /// Maps committed pages a second time, at new addresses.
-    pub fn stitch(&self, spans: &[Span], page: Bytes) -> Result<Addr> {
+    pub fn remap(&self, spans: &[Span], page: Bytes) -> Result<Addr> {
         let _entered = self.context.enter()?;
         self.map_anew(&self.behind(spans, page), page).map(|span| span.start)
     }
 
-    pub fn unstitch(&self, span: Span) -> Result<()> {
+    pub fn undo_remap(&self, span: Span) -> Result<()> {
         self.unmap(span).map(|()| _ = self.unreserve(span))
     }
 
@@ -226,7 +226,7 @@ impl Pages {
         impl Drop for Mapping {
             fn drop(&mut self) {
                 // Nothing tells us which streams have used it.
-                _ = self.0.context.synchronize().and_then(|()| self.0.unstitch(self.1));
+                _ = self.0.context.synchronize().and_then(|()| self.0.undo_remap(self.1));
             }
         }
         let (_entered, mut pages) = (self.context.enter()?, Vec::new());

@@ -125,7 +125,7 @@ impl Peering for Sim {
         impl Drop for Mapping {
             fn drop(&mut self) {
                 self.0.synchronize();
-                _ = self.0.unstitch(self.1);
+                _ = self.0.undo_remap(self.1);
             }
         }
         let frame = |file: &OwnedFd| {
@@ -133,7 +133,7 @@ impl Peering for Sim {
             file.read_exact_at(&mut name, 0).map_err(failed)?;
             Ok(Span::new(Addr(u64::from_le_bytes(name)), page))
         };
-        let start = self.stitch(&pages.iter().map(frame).collect::<Result<Vec<_>>>()?, page)?;
+        let start = self.remap(&pages.iter().map(frame).collect::<Result<Vec<_>>>()?, page)?;
         let mapping = Mapping(self.clone(), Span::new(start, page * pages.len() as u64));
         Ok(Imported { start, _mapping: Box::new(mapping) })
     }

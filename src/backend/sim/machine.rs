@@ -135,7 +135,7 @@ impl Machine {
 
     pub fn alias(&mut self, at: Addr, frame: Addr) -> Result<()> {
         let Some(shared) = self.frames.get_mut(&frame) else {
-            return Err(self.fault(format!("{frame:x?} is stitched but not committed")));
+            return Err(self.fault(format!("{frame:x?} is remapped but not committed")));
         };
         shared.mappings += 1;
         self.page_table.insert(at, frame);
@@ -159,7 +159,7 @@ impl Machine {
                 return Err(self.fault(format!("{at:x?} is unmapped while a stream may use it")));
             }
             if at == name && frame.mappings > 1 {
-                return Err(self.fault(format!("{at:x?} is released while it is stitched")));
+                return Err(self.fault(format!("{at:x?} is released while it is remapped")));
             }
             frame.mappings -= 1;
             if at == name {

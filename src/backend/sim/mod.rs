@@ -318,19 +318,19 @@ impl Backend for Sim {
         Ok(())
     }
 
-    fn stitch(&self, spans: &[Span], page: Bytes) -> Result<Addr> {
-        self.enter("stitch")?;
+    fn remap(&self, spans: &[Span], page: Bytes) -> Result<Addr> {
+        self.enter("remap")?;
         self.dawdle();
         let len = spans.iter().map(|span| span.len).sum();
-        let stitched = Span::new(self.reserve(len, page)?, len);
+        let remapped = Span::new(self.reserve(len, page)?, len);
         let frames = spans.iter().flat_map(|span| span.pages(page));
         let mut machine = self.machine.lock();
-        stitched.pages(page).zip(frames).try_for_each(|(at, frame)| machine.alias(at, frame))?;
-        Ok(stitched.start)
+        remapped.pages(page).zip(frames).try_for_each(|(at, frame)| machine.alias(at, frame))?;
+        Ok(remapped.start)
     }
 
-    fn unstitch(&self, span: Span) -> Result<()> {
-        self.enter("unstitch")?;
+    fn undo_remap(&self, span: Span) -> Result<()> {
+        self.enter("undo_remap")?;
         self.machine.lock().unmap(span)?;
         self.memory_call(|_| ());
         Ok(())

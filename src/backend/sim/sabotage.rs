@@ -12,7 +12,7 @@ pub(super) struct Sabotage {
     failing: Range<u64>,
     failed: Vec<&'static str>,
     garbles: bool,
-    stitch_time: Duration,
+    remap_time: Duration,
     clock: Option<Duration>,
 }
 
@@ -34,11 +34,11 @@ impl Sim {
         self.account.lock().sabotage.garbles = garbles;
     }
 
-    /// Gives the host a clock, which each remap (`stitch`) advances by `time`. The streams' times are
+    /// Gives the host a clock, which each remap advances by `time`. The streams' times are
     /// unaffected.
-    pub fn slow_stitches(&self, time: Duration) {
+    pub fn slow_remaps(&self, time: Duration) {
         let sabotage = &mut self.account.lock().sabotage;
-        sabotage.stitch_time = time;
+        sabotage.remap_time = time;
         sabotage.clock.get_or_insert_default();
     }
 }
@@ -61,7 +61,7 @@ impl Sim {
 
     pub(super) fn dawdle(&self) {
         let sabotage = &mut self.account.lock().sabotage;
-        sabotage.clock = sabotage.clock.map(|now| now + sabotage.stitch_time);
+        sabotage.clock = sabotage.clock.map(|now| now + sabotage.remap_time);
     }
 
     pub(super) fn garble(&self, bytes: &mut [u8]) {

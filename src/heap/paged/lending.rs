@@ -1,6 +1,6 @@
 //! Whole pages, lent to a kernel heap.
 //!
-//! The borrower may be serving a kernel that is already running, so it can't wait on any stream. It
+//! The holder may be serving a kernel that is already running, so it can't wait on any stream. It
 //! has a stream that stays empty, whose pool holds only ranges whose last use has finished.
 
 use smallvec::smallvec;

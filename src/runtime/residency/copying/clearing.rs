@@ -152,7 +152,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stitched_object_moves_whole_and_once() {
+    fn a_remapped_object_moves_whole_and_once() {
         assert_eq!(cleared("a.a.#a#...", 4).unwrap(), "====#.#aaa");
     }
 
