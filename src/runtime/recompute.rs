@@ -12,7 +12,7 @@ use crate::heap::Change;
 use crate::object::Role;
 use crate::policy::recompute::{Answer, Quote, Recomputer};
 use crate::policy::{Need, View};
-use crate::{Error, ObjectId, Result, Stream};
+use crate::{Bytes, Error, ObjectId, Result, Stream};
 
 #[derive(Default)]
 pub(super) struct Rebuilding {
@@ -71,6 +71,12 @@ impl Runtime {
 
     pub(crate) fn is_dropped(&self, id: ObjectId) -> bool {
         self.state.lock().objects.get(id).is_ok_and(|object| object.live().is_none())
+    }
+
+    /// The bytes that both tiers together could still take.
+    pub(crate) fn unused_room(&self) -> Bytes {
+        let State { fast, slow, .. } = &*self.state.lock();
+        (fast.capacity() + slow.limit().0).saturating_sub(fast.used() + slow.used())
     }
 
     pub(crate) fn refuse_in_capture(&self, id: ObjectId) -> Result<()> {

@@ -15,7 +15,7 @@ use super::process::{self, Device};
 use super::storage::{Claimed, Retained, Storage};
 use super::table::{Access, Content, NOWHERE, Operand, Phase, RowKind, RowWise, Rows};
 use super::tiles::{Chain, Leaf, Node, Output, RowCall, RowWork, Source};
-use super::{extensions, gil, postponed, shim, threads};
+use super::{changes, extensions, gil, postponed, shim, threads};
 use crate::{Addr, Bytes, Error, ObjectId, Result, Stream};
 
 /// The fewest columns for which an operator is deferred. Narrower rows are not a vocabulary.
@@ -179,6 +179,10 @@ fn take_over(
     };
     let node =
         Node { work, inputs: sources, rows: wise.rows, row_size: wise.row_size, has_softmax };
+    // Another thread may have changed a setting since the shim recorded the call.
+    if changes::check_replay(|| node.is_outdated()).is_err() {
+        return Ok(None);
+    }
     let chain = Chain::of(&node);
     if is_last {
         let mut output = device.output_for(&node)?;
@@ -315,6 +319,7 @@ impl Device {
             let problem = "a tensor that had not been computed yet can't be used during a capture";
             return Err(Error::Config(problem.into()));
         }
+        changes::check_replay(|| last.is_outdated())?;
         let stream = self.current_stream()?;
         let rows = least_rows.max(self.runtime.scale().0 / TILES_PER_BUDGET / (width * 4));
         let leaves = chain.leaves.iter().map(|it| (it.0.lock().storage(), Access::Read));

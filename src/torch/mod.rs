@@ -4,13 +4,14 @@
 //! known of one device's storages, and `process` has the devices. `claims`, `binding`, `recording`,
 //! `rebuilding`, `saving`, `loans`, `compiled` and `blocks` update a storage table as the job runs, and
 //! `operators` drives them. `steps` and `ease` decide how much is watched.
-//! `deferred` puts off row-wise operators, and `tiles` runs them later. `threads` and `outdated` keep the
+//! `deferred` puts off row-wise operators, and `tiles` runs them later. `threads`, `changes` and `outdated` keep the
 //! job from seeing the global settings under which a call is replayed.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 pub(crate) mod binding;
 pub(crate) mod blocks;
 pub(crate) mod budgets;
+mod changes;
 pub(crate) mod claims;
 pub(crate) mod collectives;
 pub(crate) mod compiled;

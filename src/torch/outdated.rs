@@ -1,76 +1,63 @@
-//! Recorded calls that were made under other global settings than today's.
+//! Recorded calls that were made under other global settings than the current ones.
 //!
 //! A replay of such an *outdated* call brings the old settings back for a moment, while [`threads`] stops the
-//! job's other threads. An extension's code can't be stopped. So while one is loaded, the outdated calls are
-//! replayed inside the call that changes the setting, when other threads may expect either value. An
-//! extension that can change a setting itself gives no such chance, so beside one every call counts as outdated.
+//! job's other threads. An extension's code can't be stopped. So while one is loaded, outdated calls are replayed
+//! only inside the call that changes the setting, when other threads may expect either value. An extension that
+//! can change a setting itself gives no such chance, so beside one nothing is left to be replayed.
 
+use super::changes::Change;
 use super::process::{self, Device};
-use super::program::Program;
-use super::storage_table::StorageTable;
 use super::{deferred, extensions, threads};
-use crate::{ObjectId, Result};
+use crate::{Bytes, ObjectId, Result};
 
-/// A recipe that this many changes have outdated is not offered again, since the script keeps changing a setting.
-const MOST_CHANGES: u32 = 3;
-
-/// Computes every tensor that would need an outdated call, if an extension is loaded. It has to be called
-/// after each change of a setting and after each library's loading, before the script hears that they are done.
-pub(crate) fn replay_now() -> Result<()> {
-    if process::is_forked() || !extensions::are_loaded() {
-        return Ok(());
+/// Runs `change`, which may change a global setting or load an extension, and then computes every tensor that
+/// could not be computed later.
+pub(crate) fn around_change<T>(change: impl FnOnce() -> T) -> T {
+    let _change = Change::begin();
+    let result = change();
+    if !process::is_forked() && extensions::are_loaded() {
+        // The change can't be undone, so it must not fail. A tensor that is left gets an error when it is
+        // needed, unless the script has restored the setting by then.
+        process::open_devices().for_each(|device| _ = device.replay_outdated());
     }
-    let all_are_outdated = extensions::can_change_settings();
-    for device in process::open_devices() {
-        // This also waits for a replay that another thread has begun.
-        let _rebuilding = threads::lock(&device.rebuilding);
-        for context in deferred::contexts() {
-            if all_are_outdated || deferred::is_outdated(context) {
-                deferred::materialize(context)?;
-            }
-        }
-        device.end_outdated_offers()?;
-    }
-    Ok(())
+    result
 }
 
 impl Device {
-    fn end_outdated_offers(&'static self) -> Result<()> {
+    fn replay_outdated(&'static self) -> Result<()> {
+        // This also waits for a replay that another thread has begun.
+        let _rebuilding = threads::lock(&self.rebuilding);
+        let is_doomed = |is_outdated: bool| is_outdated || extensions::can_change_settings();
+        for context in deferred::contexts() {
+            if is_doomed(deferred::is_outdated(context)) {
+                deferred::materialize(context)?;
+            }
+        }
         let mut storages = self.storages.lock();
-        let outdated = storages.note_outdated();
-        let dropped: Vec<_> =
-            outdated.iter().filter(|&&id| self.keep_unless_dropped(&storages, id)).collect();
+        let offers =
+            storages.claims.iter().filter_map(|(&id, it)| Some((id, &it.offer.as_ref()?.program)));
+        let mut ending: Vec<(ObjectId, Bytes, u64)> = offers
+            .filter(|it| is_doomed(it.1.is_outdated()))
+            .map(|(id, it)| (id, it.size, it.signature))
+            .collect();
+        ending.sort_unstable();
+        let epoch = storages.lineage.epoch();
+        ending.iter().for_each(|it| storages.streaks.note(it.2, epoch));
+        let dropped: Bytes =
+            ending.iter().filter(|it| self.runtime.is_dropped(it.0)).map(|it| it.1).sum();
+        // Filling the host would leave no room for backward, even if the script restores the setting.
+        if dropped > self.runtime.unused_room() {
+            return Ok(());
+        }
+        ending.iter().for_each(|it| _ = self.keep_unless_dropped(&storages, it.0));
         drop(storages);
         let end_all =
-            || outdated.iter().try_for_each(|&id| self.end_offer(self.storages.lock(), id));
-        let Some(&&first) = dropped.first() else { return end_all() };
-        self.runtime.refuse_in_capture(first)?;
-        // Unlike a backward, the script has not ordered this stream after those that made the inputs.
+            || ending.iter().try_for_each(|it| self.end_offer(self.storages.lock(), it.0));
+        if dropped == Bytes::ZERO {
+            return end_all();
+        }
+        self.runtime.refuse_in_capture(ending[0].0)?;
+        // Unlike in a backward, the script has not ordered this stream after those that made the inputs.
         self.runtime.among_all_streams(self.current_stream()?, end_all)
-    }
-}
-
-fn is_unsafe(program: &Program) -> bool {
-    extensions::are_loaded() && (extensions::can_change_settings() || program.is_outdated())
-}
-
-impl StorageTable {
-    /// Whether a recipe can be replayed later without an extension seeing other settings, and is likely to be.
-    pub(super) fn is_worth_offering(&self, program: &Program) -> bool {
-        self.times_outdated.get(&program.signature).is_none_or(|&times| times < MOST_CHANGES)
-            && !is_unsafe(program)
-    }
-
-    /// The objects whose recipes are outdated, oldest first. The change is counted against those recipes.
-    fn note_outdated(&mut self) -> Vec<ObjectId> {
-        let programs =
-            self.claims.iter().filter_map(|(&id, it)| Some((id, &it.offer.as_ref()?.program)));
-        let (mut ids, mut signatures): (Vec<_>, Vec<_>) =
-            programs.filter(|it| is_unsafe(it.1)).map(|(id, it)| (id, it.signature)).unzip();
-        signatures.sort_unstable();
-        signatures.dedup();
-        signatures.into_iter().for_each(|it| *self.times_outdated.entry(it).or_default() += 1);
-        ids.sort_unstable();
-        ids
     }
 }

@@ -3,12 +3,12 @@
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
-use super::claims;
 use super::lineage::Standing;
 use super::process::{self, Device};
 use super::program::Program;
 use super::storage::Retained;
 use super::storage_table::{Claim, Input, Offer, StorageTable};
+use super::{changes, claims};
 use super::{gil, threads};
 use crate::policy::recompute::Quote;
 use crate::timing::Cost;
@@ -21,7 +21,7 @@ impl Device {
     /// Offers the runtime a recipe for an object that has just been saved. The returned references have to
     /// be dropped outside the lock.
     pub(super) fn offer(&self, storages: &mut StorageTable, id: ObjectId) -> Result<Vec<Retained>> {
-        let program = self.program(storages, id).filter(|it| storages.is_worth_offering(it));
+        let program = self.program(storages, id).filter(|it| storages.streaks.allow(it));
         let retain = |input| storages.claims.get(input)?.storage.retain();
         let inputs = program.iter().flat_map(|program| &program.inputs);
         let retained: Vec<Retained> = inputs.filter_map(retain).collect();
@@ -217,6 +217,7 @@ impl Device {
         offer: &Offer,
         in_use: &mut Vec<(ObjectId, Retained)>,
     ) -> Result<Retained> {
+        changes::check_replay(|| offer.program.is_outdated())?;
         let stream = self.current_stream()?;
         for (&id, Input { storage, copied_on }) in offer.program.inputs.iter().zip(&offer.inputs) {
             let claimed = claims::claimed(storage.storage()).map(|(_, id)| id);

@@ -10,6 +10,7 @@ use std::sync::Weak;
 
 use rustc_hash::FxHashMap;
 
+use super::changes::Streaks;
 use super::ease::Ease;
 use super::lineage::{Lineage, ValueId};
 use super::period::Period;
@@ -57,8 +58,7 @@ pub(crate) struct StorageTable {
     /// Small storages that the lineage keeps alive.
     pub kept: Vec<Retained>,
     pub kept_bytes: Bytes,
-    /// How many changes of a global setting have ended the offers with each signature.
-    pub times_outdated: FxHashMap<u64, u32>,
+    pub streaks: Streaks,
     pub latest_stream: Option<Stream>,
     /// The runtime's figures at the end of the latest step.
     pub pressure: Pressure,

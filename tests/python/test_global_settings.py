@@ -130,9 +130,43 @@ def test_a_change_in_every_step_soon_leads_to_copies(machine):
 
     def job():
         load("reading")
-        return [step() for _ in range(8)], nothing_is_rebuilt_in(step)
+        return [step() for _ in range(10)], nothing_is_rebuilt_in(step)
 
     assert like_stock(machine, job) > 0
+
+
+def test_a_few_early_changes_cost_nothing_later(machine):
+    def job():
+        load("reading")
+        for step in range(10):
+            backward = forward(machine)
+            if step < 4:
+                torch.use_deterministic_algorithms(False)
+                torch.use_deterministic_algorithms(True)
+            rebuilt = growth(backward, "bytes_recomputed")
+        assert rebuilt > [0] or not _native.open_devices()
+        return forward(machine)()
+
+    like_stock(machine, job)
+
+
+def test_a_change_for_which_the_host_has_no_room(machine):
+    def job():
+        load("reading")
+        backward = forward(machine)
+        torch.use_deterministic_algorithms(False)
+        if _native.open_devices():
+            with pytest.raises(RuntimeError, match="has changed a global setting"):
+                beside_a_reader(backward)
+        torch.use_deterministic_algorithms(True)
+        del backward
+        backward = forward(machine)
+        torch.use_deterministic_algorithms(False)
+        torch.use_deterministic_algorithms(True)
+        return backward()
+
+    budget = 24 * machine.activation
+    machine.like_stock(job, budget=budget, host_budget=budget // 2, config=REBUILDING)
 
 
 OTHER_VALUES = {

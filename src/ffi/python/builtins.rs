@@ -79,7 +79,7 @@ unsafe extern "C" fn wrapper<const INDEX: usize>(
     };
     let outcome = match wrapped.effect {
         _ if process::is_forked() => return original(),
-        Effect::ChangesSetting => change_setting(&original),
+        Effect::ChangesSetting => guarded(|| Ok(outdated::around_change(original))),
         // SAFETY: as above.
         _ => unsafe { wrapped.use_address(owner, arguments, &original) },
     };
@@ -87,15 +87,6 @@ unsafe extern "C" fn wrapper<const INDEX: usize>(
         Python::attach(|py| PyErr::from(error).restore(py));
         null_mut()
     })
-}
-
-fn change_setting(original: &dyn Fn() -> *mut PyObject) -> Result<*mut PyObject> {
-    let result = original();
-    if !result.is_null() {
-        // SAFETY: we hold the GIL, and own the result.
-        guarded(outdated::replay_now).inspect_err(|_| unsafe { ffi::Py_DecRef(result) })?;
-    }
-    Ok(result)
 }
 
 impl Wrapped {

@@ -87,5 +87,8 @@ pub(super) fn materialize_all() -> Result<()> {
 /// Computes every tensor that could later be computed only under other global settings, beside an extension.
 #[pyfunction]
 pub(super) fn replay_outdated() -> Result<()> {
-    guarded(outdated::replay_now)
+    guarded(|| {
+        outdated::around_change(|| ());
+        Ok(())
+    })
 }
