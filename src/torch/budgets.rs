@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
+use super::outdated;
 use super::process::{self, Device};
 use super::storage_table::{Reach, StorageTable};
 use super::table::Phase;
@@ -29,6 +30,7 @@ pub(crate) fn lift() -> Result<()> {
         }
     }
     change(None)?;
+    outdated::stop_hearing();
     process::open_devices().try_for_each(Device::fix_all)?;
     process::IS_OFF.store(true, Ordering::Relaxed);
     process::rest(StorageTable::give_up_claims);

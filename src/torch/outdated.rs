@@ -15,21 +15,29 @@ use crate::{Bytes, ObjectId, Result};
 pub(crate) fn around_change<T>(change: impl FnOnce() -> T) -> T {
     let _change = Change::begin();
     let result = change();
-    if !process::is_forked() && extensions::are_loaded() {
-        // The change can't be undone, so it must not fail. A tensor that is left gets an error when it is
-        // needed, unless the script has restored the setting by then.
-        process::open_devices().for_each(|device| _ = device.replay_outdated());
-    }
+    replay_early(extensions::can_change_settings);
     result
 }
 
+/// Computes every tensor that a later change could outdate, since changes are about to go unheard.
+pub(super) fn stop_hearing() {
+    replay_early(|| true);
+}
+
+fn replay_early(takes_all: fn() -> bool) {
+    if !process::is_forked() && extensions::are_loaded() {
+        // A change can't be undone, so it must not fail. A tensor that is left gets an error when it is
+        // needed, unless the script has restored the setting by then.
+        process::open_devices().for_each(|device| _ = device.replay_outdated(takes_all()));
+    }
+}
+
 impl Device {
-    fn replay_outdated(&'static self) -> Result<()> {
+    fn replay_outdated(&'static self, takes_all: bool) -> Result<()> {
         // This also waits for a replay that another thread has begun.
         let _rebuilding = threads::lock(&self.rebuilding);
-        let is_doomed = |is_outdated: bool| is_outdated || extensions::can_change_settings();
         for context in deferred::contexts() {
-            if is_doomed(deferred::is_outdated(context)) {
+            if takes_all || deferred::is_outdated(context) {
                 deferred::materialize(context)?;
             }
         }
@@ -37,7 +45,7 @@ impl Device {
         let offers =
             storages.claims.iter().filter_map(|(&id, it)| Some((id, &it.offer.as_ref()?.program)));
         let mut ending: Vec<(ObjectId, Bytes, u64)> = offers
-            .filter(|it| is_doomed(it.1.is_outdated()))
+            .filter(|it| takes_all || it.1.is_outdated())
             .map(|(id, it)| (id, it.size, it.signature))
             .collect();
         ending.sort_unstable();
@@ -51,13 +59,21 @@ impl Device {
         }
         ending.iter().for_each(|it| _ = self.keep_unless_dropped(&storages, it.0));
         drop(storages);
-        let end_all =
-            || ending.iter().try_for_each(|it| self.end_offer(self.storages.lock(), it.0));
+        let end_all = || ending.iter().try_for_each(|it| self.end_offer_early(it.0));
         if dropped == Bytes::ZERO {
             return end_all();
         }
         self.runtime.refuse_in_capture(ending[0].0)?;
         // Unlike in a backward, the script has not ordered this stream after those that made the inputs.
         self.runtime.among_all_streams(self.current_stream()?, end_all)
+    }
+
+    /// Ends an offer under a hold of our own, since another thread may free the object's graph meanwhile.
+    fn end_offer_early(&'static self, id: ObjectId) -> Result<()> {
+        let mut storages = self.storages.lock();
+        let claim = storages.claims.get(&id).filter(|claim| claim.offer.is_some());
+        let Some(_storage) = claim.and_then(|claim| claim.storage.retain()) else { return Ok(()) };
+        storages.hold(id);
+        self.end_offer(storages, id).and(self.release(id))
     }
 }

@@ -195,7 +195,9 @@ impl Device {
 
     /// Rebuilds one dropped object, none of whose inputs may be dropped.
     fn rebuild(&'static self, id: ObjectId) -> Result<()> {
-        let offer = self.storages.lock().claims.get_mut(&id).and_then(|claim| claim.offer.take());
+        let take =
+            |claim: &mut Claim| claim.offer.take().inspect(|_| claim.is_being_rebuilt = true);
+        let offer = self.storages.lock().claims.get_mut(&id).and_then(take);
         let Some(offer) = offer else { return Ok(()) };
         let mut in_use = Vec::new();
         self.runtime.begin_rebuild();
@@ -205,7 +207,10 @@ impl Device {
         let mut ended = Vec::new();
         let mut storages = self.storages.lock();
         in_use.iter().for_each(|(input, _)| storages.end_use(*input, false));
-        storages.claims.entry(id).and_modify(|claim| claim.offer = Some(offer));
+        storages
+            .claims
+            .entry(id)
+            .and_modify(|it| (it.offer, it.is_being_rebuilt) = (Some(offer), false));
         let outcome = outcome.and_then(|()| self.withdraw(&mut storages, id, &mut ended));
         drop(storages);
         outcome

@@ -86,7 +86,7 @@ impl Device {
         let mut storages = self.storages.lock();
         storages.has_unpacked = true;
         let Some(claim) = storages.claims.get(&id) else { return Ok(()) };
-        let has_offer = claim.offer.is_some();
+        let has_offer = claim.offer.is_some() || claim.is_being_rebuilt;
         // Once objects are bound, prefetches start only at a switch point, so make this one.
         if storages.reach > Reach::Nothing && !claim.is_bound {
             self.switch(&mut storages, &[], stream)?;

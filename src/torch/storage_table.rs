@@ -115,6 +115,8 @@ pub(crate) struct Claim {
     pub born_at: u64,
     pub value: Option<ValueId>,
     pub offer: Option<Box<Offer>>,
+    /// Whether a thread has taken the offer out to replay it.
+    pub is_being_rebuilt: bool,
     /// The objects whose offers read it.
     pub readers: Vec<ObjectId>,
     /// The stream of a rebuild that has read it, which the job does not know to wait for.
@@ -198,6 +200,7 @@ impl StorageTable {
             born_at: self.tick,
             value: None,
             offer: None,
+            is_being_rebuilt: false,
             readers: Vec::new(),
             replayed_on: None,
             leaf: Weak::new(),

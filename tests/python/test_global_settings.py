@@ -1,14 +1,16 @@
 """An extension on another thread never sees the earlier settings under which a tensor was made."""
 
 import ctypes
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
 
 import extension
+import halomem
 import pytest
 import torch.nn.functional as F
 from halomem import _native
-from jobs import REBUILDING, WIDTH, digest, growth
+from jobs import REBUILDING, WIDTH, digest, growth, in_use
 
 import torch
 
@@ -167,6 +169,41 @@ def test_a_change_for_which_the_host_has_no_room(machine):
 
     budget = 24 * machine.activation
     machine.like_stock(job, budget=budget, host_budget=budget // 2, config=REBUILDING)
+
+
+def test_a_change_after_disable(machine):
+    def job():
+        load("reading")
+        backward = forward(machine)
+        halomem.disable()
+        torch.use_deterministic_algorithms(False)
+        return beside_a_reader(backward)
+
+    assert like_stock(machine, job) > 0
+
+
+@pytest.mark.parametrize("runs_backward", [True, False])
+def test_a_change_while_another_thread_uses_or_frees_the_graph(machine, runs_backward):
+    def change(is_ready):
+        is_ready.wait()
+        torch.use_deterministic_algorithms(False)
+
+    def job():
+        load("reading")
+        gradients, weight = [], torch.randn(WIDTH, WIDTH, device=machine.device) / WIDTH
+        for _ in range(6):
+            torch.use_deterministic_algorithms(True)
+            backward = forward(machine, lambda x: x @ weight)
+            with ThreadPoolExecutor() as pool:
+                changed = pool.submit(change, is_ready := threading.Barrier(2))
+                is_ready.wait()
+                gradients.append(runs_backward and backward())
+                del backward
+                changed.result()
+        assert not _native.open_devices() or in_use() < machine.activation
+        return gradients
+
+    like_stock(machine, job)
 
 
 OTHER_VALUES = {
