@@ -206,6 +206,37 @@ def test_a_change_while_another_thread_uses_or_frees_the_graph(machine, runs_bac
     like_stock(machine, job)
 
 
+def test_backward_reaches_a_tensor_that_a_change_is_rebuilding(machine):
+    def change(has_begun):
+        has_begun.wait()
+        torch.use_deterministic_algorithms(False)
+
+    def step():
+        torch.use_deterministic_algorithms(True)
+        x = machine.batch().requires_grad_()
+        # Only the input of `cos` can be dropped. The change comes during the long sum in the
+        # backward of `expand`, which is the last operator before that input is unpacked.
+        wide = (x.sin() + 1).cos().expand(2000, -1, -1)
+        wide.register_hook(lambda _: has_begun.set())
+        loss = reduce(lambda it, _: it * machine.batch(), range(22), wide.sum(0)).sum()
+        with ThreadPoolExecutor() as pool:
+            changed = pool.submit(change, has_begun := threading.Event())
+            gradient = digest(torch.autograd.grad(loss, x))
+            changed.result()
+        return gradient
+
+    def job():
+        load("reading")
+        return [step() for _ in range(7)]
+
+    assert (
+        machine.like_stock(job, budget=24 * machine.activation, config=REBUILDING)[
+            "bytes_recomputed"
+        ]
+        > 0
+    )
+
+
 OTHER_VALUES = {
     "backends.cuda.matmul.allow_fp16_accumulation": True,
     "backends.cuda.matmul.allow_bf16_reduced_precision_reduction": False,

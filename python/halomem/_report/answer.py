@@ -22,7 +22,7 @@ _REMEDIES = {
 
 
 def says_cut_short(note: str) -> bool:
-    """Whether a trace's note says that it has no end record. Stored reports have these words too."""
+    """Whether a trace's note says that it has no end record. Stored reports use these words."""
     return "did not end in order" in note
 
 
