@@ -12,9 +12,7 @@ from halomem._native import HalomemError
 
 # The variables in which torchrun, Open MPI and MPICH give the number of ranks on this machine.
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-# Use the counts of a Slurm step, which only `srun` sets. A batch script sees the whole job's
-# counts, although it is a single process.
-_SLURM_RANK = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+# Only `srun` sets this. A batch script sees the whole job's counts, although it is one process.
 _SLURM_TASKS = "SLURM_STEP_TASKS_PER_NODE"
 
 # Whether the script started this process, which may then be a rank or only a helper process.
@@ -70,12 +68,7 @@ def on_joining(listener: Callable[[], None]) -> None:
 def rank() -> tuple[int, int] | None:
     """This process's rank and the number of ranks, if there are several."""
     # A rank's helper processes inherit its environment, so a nested process can't trust that.
-    if _joined is not None or is_nested:
-        return _joined
-    names = ("RANK", "WORLD_SIZE") if "RANK" in os.environ else _SLURM_RANK
-    index, count = (os.environ.get(name, "") for name in names)
-    is_rank = index.isdecimal() and count.isdecimal() and int(count) > 1
-    return (int(index), int(count)) if is_rank else None
+    return _joined if _joined is not None or is_nested else _native.launched_rank()
 
 
 def name() -> str | None:

@@ -10,13 +10,19 @@ use super::process::{self, Device};
 use super::{deferred, extensions, threads};
 use crate::{Bytes, ObjectId, Result};
 
-/// Runs `change`, which may change a global setting or load an extension, and then computes every tensor that
-/// could not be computed later.
+/// Runs `change`, which may change a global setting, and then computes every tensor that could not be computed
+/// later.
 pub(crate) fn around_change<T>(change: impl FnOnce() -> T) -> T {
     let _change = Change::begin();
     let result = change();
     replay_early(extensions::can_change_settings);
     result
+}
+
+/// Does the same once a library has been loaded. The load itself is no [`Change`]: it can take seconds, in which
+/// other threads expect the settings to stay.
+pub(crate) fn after_load() {
+    around_change(|| ());
 }
 
 /// Computes every tensor that a later change could outdate, since changes are about to go unheard.

@@ -120,9 +120,10 @@ def library_loader(function: _Function) -> _Function:
     @functools.wraps(function)
     @passed_through
     def loading(*args: Any, **kwargs: Any) -> Any:
-        _native.materialize_all()
-        library = function(*args, **kwargs)
-        _native.replay_outdated()
-        return library
+        try:
+            return function(*args, **kwargs)
+        finally:
+            # A library stays loaded even if its module fails to start.
+            _native.replay_outdated()
 
-    return loading
+    return materializer(loading)

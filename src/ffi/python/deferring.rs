@@ -88,7 +88,7 @@ pub(super) fn materialize_all() -> Result<()> {
 #[pyfunction]
 pub(super) fn replay_outdated() -> Result<()> {
     guarded(|| {
-        outdated::around_change(|| ());
+        outdated::after_load();
         Ok(())
     })
 }

@@ -79,7 +79,7 @@ mod _native {
         recomputing::{is_short_of_room_for, pack_recomputed},
         resting::{is_resting, on_waking},
         saved::{Packed, adopt_hooks, ask_for_each_saved, pack, unpack, unpack_as_it_is},
-        settings::{Settings, check_trace, lift_budget, survey},
+        settings::{Settings, check_trace, launched_rank, lift_budget, survey},
         sites::name_sites_with,
         terminating::summarise_on_sigterm,
         traces::{replay, train},

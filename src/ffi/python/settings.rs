@@ -148,15 +148,23 @@ pub(super) fn with_trace_and_model(
     let Some(path) = trace.or(config.pool.trace.take()) else { return Ok(config) };
     // The script may change directory before its first allocation.
     let mut path = std::path::absolute(&path).unwrap_or(path).into_os_string();
-    let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
-    let [rank, ranks] = match number("RANK") {
-        Some(_) => ["RANK", "WORLD_SIZE"],
-        None => ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
-    };
-    if let (Some(rank), Some(2..)) = (number(rank), number(ranks)) {
+    if let Some((rank, _)) = launched_rank() {
         path.push(format!(".rank{rank}"));
     }
     Ok(config.with_trace(path))
+}
+
+/// The rank that a launcher has given this process and the number of ranks, if there are several.
+#[pyfunction]
+pub(super) fn launched_rank() -> Option<(u32, u32)> {
+    // Only `srun` sets the count of a Slurm step. A batch script sees the whole job's count, although it is a
+    // single process.
+    let names = match std::env::var_os("RANK") {
+        Some(_) => ["RANK", "WORLD_SIZE"],
+        None => ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+    };
+    let [rank, ranks] = names.map(|name| std::env::var(name).ok()?.parse().ok());
+    rank.zip(ranks.filter(|&ranks| ranks > 1))
 }
 
 /// Fails if the trace can't be written, which the runtime would find only in the user's code.
