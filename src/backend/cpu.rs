@@ -12,6 +12,7 @@ use parking_lot::{Condvar, Mutex, RwLock};
 use super::limits::{Room, host_room};
 use super::mapping::{self, HUGE_PAGE, pointer};
 use super::numa::{NodeChain, Nodes};
+use super::repeatable::{self, FixedLap, Repeatable};
 use super::{Backend, Event, Fingerprint, Signal, Spec, Stopwatch, Stream};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, Result};
@@ -124,6 +125,7 @@ pub(super) struct Cpu {
     workers: Arc<Workers>,
     epoch: Instant,
     chain: Option<Arc<Nodes>>,
+    repeatable: Option<Repeatable>,
 }
 
 impl Cpu {
@@ -139,7 +141,8 @@ impl Cpu {
             // Sharing pages needs a shared mapping, and a forked child would write into that.
             shares_pages: false,
         };
-        Self { spec, workers: Arc::default(), epoch: Instant::now(), chain: None }
+        let repeatable = Repeatable::if_asked_for();
+        Self { spec, workers: Arc::default(), epoch: Instant::now(), chain: None, repeatable }
     }
 
     /// A backend of two DRAM arenas. `why` says why NUMA nodes are not used, and is shown in the summary.
@@ -157,6 +160,13 @@ impl Cpu {
         spec.slow_total = spec.slow_total.min(slow);
         cpu.chain = Some(Arc::new(chain));
         cpu
+    }
+
+    fn map(&self, len: Bytes, align: Bytes) -> Result<Option<Addr>> {
+        match &self.repeatable {
+            Some(it) => mapping::map_near(it.next_address(len, align), len, align),
+            None => mapping::map(len, align),
+        }
     }
 
     fn unmap(&self, span: Span) -> Result<()> {
@@ -190,7 +200,7 @@ impl Backend for Cpu {
     fn reserve(&self, len: Bytes, page: Bytes) -> Result<Addr> {
         let start = match &self.chain {
             Some(chain) => chain.reserve_fixed(len, page, 0)?,
-            None => mapping::map(len, page)?,
+            None => self.map(len, page)?,
         };
         start.ok_or_else(|| Error::backend("mmap", format!("no {len} of address space")))
     }
@@ -218,7 +228,7 @@ impl Backend for Cpu {
     }
 
     fn pin(&self, len: Bytes) -> Result<Option<Addr>> {
-        let Some(chain) = &self.chain else { return mapping::map(len, HUGE_PAGE) };
+        let Some(chain) = &self.chain else { return self.map(len, HUGE_PAGE) };
         let level = (1..chain.depth()).find(|&level| chain.available(level) >= len);
         chain.reserve_fixed(len, HUGE_PAGE, level.unwrap_or(1))
     }
@@ -242,12 +252,22 @@ impl Backend for Cpu {
             *shared.reached.lock() = Some(epoch.elapsed());
             shared.changed.notify_all();
         })?;
-        Ok(Arc::new(CpuEvent { latch, workers: self.workers.clone() }))
+        let event = Arc::new(CpuEvent { latch, workers: self.workers.clone() });
+        Ok(match &self.repeatable {
+            Some(it) => it.event(event, stream),
+            None => event,
+        })
     }
 
     fn stopwatch(&self, stream: Stream) -> Option<Box<dyn Stopwatch>> {
-        let stopwatch = CpuStopwatch { started: Instant::now(), seconds: None };
-        (stream == Stream::DEFAULT).then(|| Box::new(stopwatch) as _)
+        (stream == Stream::DEFAULT).then(|| match self.repeatable {
+            Some(_) => Box::new(FixedLap) as _,
+            None => Box::new(CpuStopwatch { started: Instant::now(), seconds: None }) as _,
+        })
+    }
+
+    fn fixed_link(&self) -> Option<f64> {
+        self.repeatable.as_ref().map(|_| repeatable::LINK)
     }
 
     fn copy(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {

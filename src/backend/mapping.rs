@@ -18,12 +18,17 @@ pub(super) fn pointer(addr: Addr) -> *mut c_void {
 
 /// Maps private memory, aligned to `align`, in huge pages where possible. `None` if there is none.
 pub(super) fn map(len: Bytes, align: Bytes) -> Result<Option<Addr>> {
+    map_near(Addr(0), len, align)
+}
+
+/// As [`map`], from `hint` on if those addresses are free.
+pub(super) fn map_near(hint: Addr, len: Bytes, align: Bytes) -> Result<Option<Addr>> {
     let align = align.max(GAP);
     let padded = len + GAP + align;
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     let access = libc::PROT_READ | libc::PROT_WRITE;
-    // SAFETY: the kernel picks the address, so nothing is replaced.
-    let raw = unsafe { libc::mmap(std::ptr::null_mut(), padded.usize(), access, flags, -1, 0) };
+    // SAFETY: without `MAP_FIXED`, nothing is replaced.
+    let raw = unsafe { libc::mmap(pointer(hint), padded.usize(), access, flags, -1, 0) };
     if raw == libc::MAP_FAILED {
         let error = io::Error::last_os_error();
         let exhausted = error.kind() == io::ErrorKind::OutOfMemory;

@@ -11,6 +11,7 @@ mod mapping;
 pub(crate) mod numa;
 pub(crate) mod peering;
 mod platform;
+mod repeatable;
 pub(crate) mod sim;
 pub(crate) mod sysfs;
 pub(crate) mod topology;
@@ -223,6 +224,10 @@ pub(crate) trait Backend: Send + Sync {
     }
     /// Starts a stopwatch on `stream`. `None` if the backend can't time that stream.
     fn stopwatch(&self, _stream: Stream) -> Option<Box<dyn Stopwatch>> {
+        None
+    }
+    /// The link's speed in bytes a second, if it is not to be measured.
+    fn fixed_link(&self) -> Option<f64> {
         None
     }
     /// The host's clock, on a backend where the host queues work ahead of the device. `None` on any other.

@@ -129,7 +129,7 @@ impl Lane {
     }
 
     pub fn speed(&self) -> Option<f64> {
-        self.monitor.speed()
+        self.backend.fixed_link().or_else(|| self.monitor.speed())
     }
 }
 

@@ -12,6 +12,8 @@ os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":16:8"
 sys.modules["torchao"] = None
 for name in [name for name in os.environ if name.startswith("HALOMEM_")]:
     del os.environ[name]
+# On the CPU, a plan is then the same in every run. See src/backend/repeatable.rs.
+os.environ["HALOMEM_REPEATABLE"] = "1"
 
 import fake_cuda
 import pytest
@@ -36,6 +38,12 @@ def machine(request):
 @pytest.fixture
 def heavy(machine):
     return Heavy(machine)
+
+
+@pytest.fixture
+def real_times(monkeypatch):
+    """Plans that vary with the machine's load, for a test that checks only what every plan must give."""
+    monkeypatch.delenv("HALOMEM_REPEATABLE")
 
 
 @pytest.fixture

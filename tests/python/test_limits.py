@@ -123,7 +123,8 @@ def test_a_job_that_nearly_fills_both_tiers_runs_without_spilling(policy):
 
     need = 4 * (16 + 8 + 15 * 43 / 16) * heavy.weight
     budget = 96 * heavy.weight
-    stats = heavy.like_stock(
-        job, budget=budget, host_budget=int(need - 0.75 * budget), policy=policy
-    )
+    # Beyond the excess, the host needs room for the largest tensor and one victim to change places.
+    # Up to a sixteenth of it is in holes that are too small.
+    host_budget = int((need - budget + (16 + 43 / 16) * heavy.weight) * 16 / 15)
+    stats = heavy.like_stock(job, budget=budget, host_budget=host_budget, policy=policy)
     assert stats["recent"]["bytes_spilled"] == 0
