@@ -16,13 +16,13 @@ from jobs import MIB, REBUILDING, VERIFYING, WIDTH, digest, in_thread
 import torch
 from torch import nn
 
+pytestmark = pytest.mark.usefixtures("real_times")
+
 LAYERS = 24
 STEPS = 7
 # Habits start late, once a plan stands that did not foresee them. With an odd seed they start at
 # once and each batch has its own size, so that tensors are dropped at the moment of need.
 FIRST_ODD_STEP = 4
-pytestmark = pytest.mark.usefixtures("real_times")
-
 SEEDS = [pytest.param(0, marks=pytest.mark.quick), *range(1, int(os.getenv("PROGRAMS", 8)))]
 
 
