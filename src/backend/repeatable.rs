@@ -2,9 +2,9 @@
 //! machine's load. Tests turn it on with `HALOMEM_REPEATABLE`.
 //!
 //! A plan learns three things from the clock: how long work takes, how fast the link is, and whether a copy
-//! has ended. The first two become constants. A copy counts as ended only once the job has waited for it or a
-//! later one, as on a GPU that is far behind its host. The copies still run on their own threads, so a
-//! missing wait still gives a wrong result.
+//! has ended. The first two become constants. A copy counts as ended once the job has waited for it or a later
+//! one, or has gone on for a fixed number of events. The copies still run on their own threads, so a missing
+//! wait still gives a wrong result.
 //!
 //! The heaps choose between equal holes by address, so new memory is also mapped at rising addresses.
 
@@ -23,13 +23,19 @@ use crate::{Addr, Bytes, Result, Stream};
 const LAP: f64 = 200e-6;
 /// The link's speed, in bytes a second.
 pub(super) const LINK: f64 = 5e9;
+/// An event counts as reached after this many later ones, on any stream.
+const LAG: u64 = 8;
 
 /// It starts far below where the kernel maps memory by itself.
 static NEXT_ADDRESS: AtomicU64 = AtomicU64::new(1 << 44);
 
-/// For each stream, the number of its latest event, and of the latest that the job has waited for.
 #[derive(Default)]
-pub(super) struct Repeatable(Mutex<FxHashMap<Stream, (u64, Arc<AtomicU64>)>>);
+pub(super) struct Repeatable {
+    /// The number of the latest event.
+    latest: Arc<AtomicU64>,
+    /// For each stream, the number of the latest event that the job has waited for.
+    awaited: Mutex<FxHashMap<Stream, Arc<AtomicU64>>>,
+}
 
 impl Repeatable {
     pub fn if_asked_for() -> Option<Self> {
@@ -45,20 +51,20 @@ impl Repeatable {
 
     /// Wraps the latest event of `stream`.
     pub fn event(&self, event: Event, stream: Stream) -> Event {
+        let number = self.latest.fetch_add(1, Ordering::Relaxed) + 1;
         // This is the job's own thread, so it has reached the event.
         if stream == Stream::DEFAULT {
             return event;
         }
-        let mut streams = self.0.lock();
-        let (number, awaited) = streams.entry(stream).or_default();
-        *number += 1;
-        Arc::new(LateEvent { event, number: *number, awaited: awaited.clone() })
+        let awaited = self.awaited.lock().entry(stream).or_default().clone();
+        Arc::new(LateEvent { event, number, latest: self.latest.clone(), awaited })
     }
 }
 
 struct LateEvent {
     event: Event,
     number: u64,
+    latest: Arc<AtomicU64>,
     awaited: Arc<AtomicU64>,
 }
 
@@ -68,6 +74,9 @@ impl Signal for LateEvent {
     }
 
     fn is_done(&self) -> Result<bool> {
+        if self.latest.load(Ordering::Relaxed) >= self.number + LAG {
+            self.synchronize()?;
+        }
         Ok(self.awaited.load(Ordering::Acquire) >= self.number)
     }
 

@@ -78,7 +78,7 @@ def test_ctrl_c_ends_the_job_and_prints_the_summary(machine, tmp_path):
         finally:
             job.kill()
     assert job.returncode == -signal.SIGINT
-    assert "KeyboardInterrupt" in errors and "stalls" in errors
+    assert "KeyboardInterrupt" in errors and " in use, " in errors
 
 
 @pytest.mark.quick
