@@ -22,7 +22,7 @@ if fake_cuda.IS_ON:
     fake_cuda.load()
 
 import torch._dynamo  # Optimizers import it, which would cost each job a second.
-from jobs import FakeMachine, Heavy, Machine
+from jobs import FakeMachine, Heavy, Machine, Rebuilding
 
 import torch
 
@@ -41,8 +41,13 @@ def heavy(machine):
 
 
 @pytest.fixture
+def rebuilding(machine):
+    return Rebuilding(machine)
+
+
+@pytest.fixture
 def real_times(monkeypatch):
-    """Plans that vary with the machine's load, for a test that checks only what every plan must give."""
+    """Plans that vary with the load, for a test that checks only what every plan must give."""
     monkeypatch.delenv("HALOMEM_REPEATABLE")
 
 

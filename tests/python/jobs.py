@@ -192,15 +192,16 @@ class Heavy:
         return self.machine.run(job, **{**self.settings, **settings})
 
 
+def figure(key):
+    """One of halomem's figures; zero without halomem."""
+    return halomem.stats()[key] if _native.open_devices() else 0
+
+
 def growth(action, *keys):
-    """How much halomem's figures grow during `action`; zeros without halomem."""
-
-    def read():
-        return [halomem.stats()[key] if _native.open_devices() else 0 for key in keys]
-
-    before = read()
+    """How much those figures grow during `action`."""
+    before = [figure(key) for key in keys]
     action()
-    return [now - then for now, then in zip(read(), before, strict=True)]
+    return [figure(key) - then for key, then in zip(keys, before, strict=True)]
 
 
 class Rebuilding:
