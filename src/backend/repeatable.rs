@@ -3,8 +3,8 @@
 //!
 //! A plan learns three things from the clock: how long work takes, how fast the link is, and whether a copy
 //! has ended. The first two become constants. A copy counts as ended once the job has waited for it or a later
-//! one, or has gone on for a fixed number of events. The copies still run on their own threads, so a missing
-//! wait still gives a wrong result.
+//! one, or has gone on for a fixed number of events. The copies still run on their own threads, so a job that
+//! fails to wait for one still gets a wrong result.
 //!
 //! The heaps choose between equal holes by address, so new memory is also mapped at rising addresses.
 

@@ -1,6 +1,7 @@
 """An extension on another thread never sees the earlier settings under which a tensor was made."""
 
 import ctypes
+import importlib.util
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
@@ -66,6 +67,18 @@ def test_a_setting_that_python_changes(machine, is_loaded_late):
             torch.use_deterministic_algorithms(False)
             gradients.append(beside_a_reader(partial(nothing_is_rebuilt_in, backward)))
         return gradients
+
+    assert like_stock(machine, job) > 0
+
+
+def test_an_extension_whose_module_fails_to_start(machine):
+    def job():
+        backward = forward(machine)
+        torch.use_deterministic_algorithms(False)
+        spec = importlib.util.spec_from_file_location("reading", extension.library("reading"))
+        with pytest.raises(ImportError, match="PyInit_reading"):
+            importlib.util.module_from_spec(spec)
+        return nothing_is_rebuilt_in(backward)
 
     assert like_stock(machine, job) > 0
 
