@@ -2,7 +2,7 @@
 
 import pytest
 import transformers
-from jobs import MIB, Rebuilding
+from jobs import MIB
 
 import torch
 from torch import nn
@@ -86,11 +86,11 @@ def weights_that_forward_updates(machine):
         weights_that_forward_updates,
     ],
 )
-def test_rebuilding_gives_the_stock_results(machine, make):
+def test_rebuilding_gives_the_stock_results(rebuilding, machine, make):
     def job(steps=STEPS):
         model, loss_of = make(machine)
         return machine.train(model.to(machine.device).train(), steps, loss_of)
 
     _, unbounded = machine.run(lambda: job(2), budget=512 * MIB * machine.scale)
     budget = unbounded["fast"]["used"]["high_water"] // 2
-    Rebuilding(machine).like_stock(job, budget=budget)
+    rebuilding.like_stock(job, budget=budget)

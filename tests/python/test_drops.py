@@ -110,7 +110,9 @@ def test_rebuilding_from_weights_that_are_away_stops_spilling(budget, steps):
 
 
 @pytest.mark.parametrize("shares", [(1, 1, 0.25), (0.25, 0.25, 1)], ids=["smaller", "larger"])
-def test_one_tensor_of_another_size_says_little_about_the_rest_of_its_pass(machine, shares):
+def test_one_tensor_of_another_size_says_little_about_the_rest_of_its_pass(
+    rebuilding, machine, shares
+):
     def job():
         model = machine.mlp()
 
@@ -119,7 +121,7 @@ def test_one_tensor_of_another_size_says_little_about_the_rest_of_its_pass(machi
 
         return machine.train(model, 3, loss_of)
 
-    stats = Rebuilding(machine).like_stock(job, budget=machine.budget + 6 * machine.activation)
+    stats = rebuilding.like_stock(job, budget=machine.budget + 6 * machine.activation)
     assert stats["bytes_written_back"] <= 4 * machine.activation
 
 

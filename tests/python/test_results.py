@@ -5,7 +5,7 @@ from datetime import timedelta
 import halomem
 import pytest
 from halomem import _native
-from jobs import COPIES_ONLY, MIB, VERIFYING, WIDTH, Rebuilding, in_thread
+from jobs import COPIES_ONLY, MIB, VERIFYING, WIDTH, in_thread
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -55,12 +55,12 @@ def test_ten_steps_of_a_llama_under_each_policy(machine, policy):
         assert stats["bytes_on_demand"] < stats["bytes_moved"] / 2
 
 
-def test_ten_steps_of_a_llama_that_rebuilds(machine):
+def test_ten_steps_of_a_llama_that_rebuilds(rebuilding, machine):
     def job():
         model = llama(machine)
         return machine.train(model, 10, lambda _: llama_loss(machine, model))
 
-    Rebuilding(machine).like_stock(job, budget=llama_budget(machine))
+    rebuilding.like_stock(job, budget=llama_budget(machine))
 
 
 @pytest.mark.parametrize("delayed", ["write-back", "fetch", "compute"])
