@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use parking_lot::Mutex;
 
 use super::ranking::Levels;
-use super::samplers::{self, Sampler};
+use super::samplers::{self, Choice, Sampler};
 use super::{MoveOutcome, Node, NodeChain, format_list, pages, sysfs};
 use crate::backend::mapping::{self, HUGE_PAGE, SMALL_PAGE};
 use crate::backend::sysfs::root;
@@ -17,8 +17,7 @@ pub(crate) struct Nodes {
     levels: Levels,
     root: PathBuf,
     why_unmoving: Option<String>,
-    /// The best sampler that works, and why the one that was asked for doesn't, if so.
-    sampler: (Option<SamplerKind>, Option<String>),
+    choice: Choice,
     /// The mappings of the heaps that hold the objects too small to move.
     fixed: Mutex<Vec<Span>>,
 }
@@ -33,11 +32,11 @@ impl Nodes {
         _ = mapping::unmap(probe);
         placed.map_err(|error| format!("the kernel refused mbind: {error}"))?;
         let why_unmoving = located.err().map(|e| format!("the kernel refused move_pages: {e}"));
-        let sampler = match why_unmoving {
-            Some(_) => (None, None),
+        let choice = match why_unmoving {
+            Some(_) => Choice::default(),
             None => samplers::choose(&settings.samplers.0),
         };
-        Ok(Self { levels, root: root(), why_unmoving, sampler, fixed: Mutex::default() })
+        Ok(Self { levels, root: root(), why_unmoving, choice, fixed: Mutex::default() })
     }
 
     pub fn levels(&self) -> &[Vec<Node>] {
@@ -57,18 +56,18 @@ impl Nodes {
         self.why_unmoving.as_deref()
     }
 
-    pub fn sampler(&self) -> Option<Box<dyn Sampler>> {
-        samplers::open(self.sampler.0?).ok()
+    pub fn take_sampler(&self) -> Option<Box<dyn Sampler>> {
+        self.choice.sampler.lock().take()
     }
 
     pub fn sampler_name(&self) -> Option<&'static str> {
-        self.sampler.0.map(SamplerKind::name)
+        self.choice.kind.map(SamplerKind::name)
     }
 
     /// The nodes, and any feature that doesn't work here, in one line.
     pub fn describe(&self) -> String {
         let list: Vec<_> = self.levels.iter().map(|level| format_list(&ids(level))).collect();
-        let off = match (&self.why_unmoving, &self.sampler.1) {
+        let off = match (&self.why_unmoving, &self.choice.problem) {
             (Some(why), _) => format!(" (pages can't move: {why})"),
             (None, Some(why)) => format!(" ({why})"),
             (None, None) => String::new(),

@@ -3,13 +3,15 @@
 mod perf;
 mod referenced;
 
+use parking_lot::Mutex;
+
 use crate::backend::sysfs::root;
 use crate::config::numa::SamplerKind;
 use crate::units::Span;
 use perf::{FirstTouch, Hardware};
 use referenced::Referenced;
 
-pub(crate) trait Sampler {
+pub(crate) trait Sampler: Send {
     /// How much each range has been used lately, relative to its size, or `None` for a range that was not
     /// sampled. Readings of different samplers are not comparable. The call may sleep briefly.
     ///
@@ -27,18 +29,27 @@ pub(crate) fn open(kind: SamplerKind) -> Result<Box<dyn Sampler>, String> {
     })
 }
 
-/// The first of `kinds` that works, and a note for the user if a better one failed unexpectedly.
-pub(super) fn choose(kinds: &[SamplerKind]) -> (Option<SamplerKind>, Option<String>) {
+#[derive(Default)]
+pub(super) struct Choice {
+    pub kind: Option<SamplerKind>,
+    /// It is kept open until a thread takes it, since opening it again could fail unnoticed.
+    pub sampler: Mutex<Option<Box<dyn Sampler>>>,
+    /// A note for the user, if a better one failed unexpectedly.
+    pub problem: Option<String>,
+}
+
+/// The first of `kinds` that works.
+pub(super) fn choose(kinds: &[SamplerKind]) -> Choice {
     let mut problem = None;
     for &kind in kinds {
         match open(kind) {
-            Ok(_) => return (Some(kind), problem),
+            Ok(it) => return Choice { kind: Some(kind), sampler: Some(it).into(), problem },
             // Most machines have no counters for it, and referenced bits serve nearly as well.
             Err(_) if kind == SamplerKind::Hardware => {}
             Err(why) => problem = problem.or(Some(format!("no `{}` sampler: {why}", kind.name()))),
         }
     }
-    (None, problem)
+    Choice { problem, ..Choice::default() }
 }
 
 /// The index of the range that holds `addr`, of ranges in address order.

@@ -24,6 +24,9 @@ const PIECE: Bytes = Bytes::mib(8);
 /// The size of the read buffer. It is less than the text after `Referenced` in a mapping's record, so that
 /// reading that line does not make the kernel examine the next mapping early.
 const READ_AHEAD: usize = 256;
+/// The size of the trial. A CPU keeps its last few dozen new pages off the kernel's lists, and their bits
+/// can't be cleared from another CPU, to which the thread may move at any time.
+pub(super) const PROBE: Bytes = Bytes::mib(1);
 
 pub(super) struct Referenced {
     /// The seconds between clearing the bits and reading them.
@@ -39,24 +42,19 @@ impl Referenced {
     /// Opens the sampler after a trial on a few pages:
     /// a kernel or sandbox may only pretend to clear the bits.
     pub fn open() -> Result<Self, String> {
-        let start = mapping::map(SMALL_PAGE * 32, SMALL_PAGE).ok().flatten();
-        let whole = Span::new(start.ok_or("there is no address space left")?, SMALL_PAGE * 32);
-        let probe = whole.skip(SMALL_PAGE * 16);
-        let seen = |touch: bool| {
-            watch(&[probe], Duration::ZERO, |_| _ = touch.then(|| mapping::touch(probe)))
-        };
+        let start = mapping::map(PROBE * 2, SMALL_PAGE).ok().flatten();
+        let whole = Span::new(start.ok_or("there is no address space left")?, PROBE * 2);
+        let probe = whole.skip(PROBE);
         mapping::advise(whole, libc::MADV_NOHUGEPAGE);
         mapping::touch(probe);
-        // A page that the kernel is busy with is skipped, so one try may fail.
-        let mut tries = (0..3).map(|_| Ok::<_, io::Error>(seen(false)?[0] < seen(true)?[0]));
-        let works = tries.find(|works| !matches!(works, Ok(false)));
+        let works = clears_bits(probe);
         _ = mapping::unmap(whole);
         match works {
-            Some(Ok(_)) => {
-                Ok(Self { window: 0.002, round: 0, next: 0, faults: Faults::open().ok() })
+            Ok(true) => Ok(Self { window: 0.002, round: 0, next: 0, faults: Faults::open().ok() }),
+            Err(error) => Err(format!("can't read /proc/self/smaps: {error}")),
+            Ok(false) => {
+                Err("MADV_COLD clears no bits: it needs Linux 5.4 and unlocked memory".into())
             }
-            Some(Err(error)) => Err(format!("can't read /proc/self/smaps: {error}")),
-            None => Err("MADV_COLD clears no bits: it needs Linux 5.4 and unlocked memory".into()),
         }
     }
 }
@@ -86,6 +84,13 @@ impl Sampler for Referenced {
         self.window = (self.window * factor).clamp(SHORTEST_WINDOW, LONGEST_WINDOW);
         readings
     }
+}
+
+/// Whether a range shows as less used when it is left alone than when it is touched.
+pub(super) fn clears_bits(probe: Span) -> io::Result<bool> {
+    let seen =
+        |touch: bool| watch(&[probe], Duration::ZERO, |_| _ = touch.then(|| mapping::touch(probe)));
+    Ok(seen(false)?[0] < seen(true)?[0])
 }
 
 /// The bytes of each range that are used within a `window`. `wait` sleeps for what is left of that.

@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::referenced::{PROBE, clears_bits};
 use super::*;
 use crate::backend::mapping::{self, HUGE_PAGE};
 use crate::{Addr, Bytes};
@@ -63,6 +64,30 @@ fn referenced_bits_tell_neighbours_apart() {
 }
 
 #[test]
+fn the_trial_of_referenced_bits_passes_after_a_move_to_another_cpu() {
+    let allow = |cpu: usize| {
+        // SAFETY: the mask is as long as announced.
+        unsafe { libc::syscall(libc::SYS_sched_setaffinity, 0, 8, &(1u64 << cpu)) == 0 }
+    };
+    let trials = move || {
+        let cpus: Vec<_> = (0..64).filter(|&cpu| allow(cpu)).collect();
+        if cpus.len() < 2 || !has_cold_advice() {
+            return writeln!(std::io::stderr(), "skipped: it needs two CPUs and MADV_COLD")
+                .unwrap();
+        }
+        for _ in 0..20 {
+            let whole = Span::new(mapping::map(PROBE * 2, PROBE).unwrap().unwrap(), PROBE * 2);
+            mapping::advise(whole, libc::MADV_NOHUGEPAGE);
+            assert!(allow(cpus[0]));
+            mapping::touch(whole.skip(PROBE));
+            assert!(allow(cpus[1]) && clears_bits(whole.skip(PROBE)).unwrap());
+            mapping::unmap(whole).unwrap();
+        }
+    };
+    std::thread::spawn(trials).join().unwrap();
+}
+
+#[test]
 fn faults_show_a_first_touch() {
     finds_the_hot_range(has_perf_events(), FirstTouch::open(), true);
 }
@@ -105,8 +130,10 @@ fn hardware_that_is_missing_or_refused_says_why() {
 #[test]
 fn the_best_sampler_that_works_is_chosen() {
     let works = SamplerKind::ALL.into_iter().find(|&kind| open(kind).is_ok());
-    assert_eq!(choose(&SamplerKind::ALL).0, works);
-    assert_eq!(choose(&[]), (None, None));
+    for (kinds, best) in [(&SamplerKind::ALL[..], works), (&[], None)] {
+        let Choice { kind, sampler, .. } = choose(kinds);
+        assert_eq!((kind, sampler.lock().is_some()), (best, best.is_some()));
+    }
 }
 
 #[test]

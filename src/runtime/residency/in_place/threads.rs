@@ -82,7 +82,7 @@ impl Worker {
     /// Samples in a loop, pausing after each round for long enough to take only `cost` of a core.
     fn sample(&self, cost: f64) {
         let (mut sampler, mut pause) =
-            (self.chain.nodes().and_then(Nodes::sampler), SHORTEST_PAUSE);
+            (self.chain.nodes().and_then(Nodes::take_sampler), SHORTEST_PAUSE);
         let mut spent = thread_time();
         for round in 0.. {
             // A fixed period could sample the same part of the job's loop each time.
