@@ -27,8 +27,8 @@ constexpr std::string_view REPEATABLE =
     "celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish softplus "
     "softshrink _prelu_kernel _softmax _log_softmax _safe_softmax mean sum amax "
     "native_layer_norm _fused_rms_norm native_group_norm cudnn_batch_norm "
-    "native_dropout bernoulli avg_pool2d max_pool2d_with_indices upsample_nearest2d "
-    "upsample_bilinear2d ";
+    "native_dropout bernoulli uniform normal avg_pool2d max_pool2d_with_indices "
+    "upsample_nearest2d upsample_bilinear2d ";
 constexpr std::string_view PRODUCTS = " mm addmm bmm baddbmm ";
 constexpr std::string_view ATTENTIONS =
     " _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "

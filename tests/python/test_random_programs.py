@@ -79,6 +79,7 @@ LAYER_KINDS = [
     lambda it, x: F.gelu(x) * it.gain,
     lambda it, x: F.dropout(x, 0.2),
     lambda it, x: x + it.mask,
+    lambda it, x: torch.normal(x.detach(), 0.1) + x * torch.empty_like(x).uniform_(0.9, 1.1),
     lambda it, x: Counted.apply(x, it.log),
     lambda it, x: it.norm(x),
     lambda it, x: F.layer_norm(x, (WIDTH,), it.gain),

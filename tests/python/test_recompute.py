@@ -66,6 +66,7 @@ def operators(device):
         "batch norm": lambda x: batch_norm(images(x)),
         "group norm": lambda x: group_norm(x.view(-1, 8, 4, 4)),
         "dropout": lambda x: F.dropout(x, 0.3),
+        "noise": lambda x: x + torch.randn_like(x) * torch.rand_like(x),
         "linear": lambda x: F.linear(x, matrix, bias),
         "convolution": lambda x: F.conv2d(images(x), kernel, padding=1),
     }
