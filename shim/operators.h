@@ -5,6 +5,7 @@
 
 #include "collectives.h"
 #include "hidden.h"
+#include "loading.h"
 #include "pieces.h"
 #include "row_wise.h"
 #include "saved.h"
@@ -46,7 +47,7 @@ public:
         }
         keys = keys & BENEATH_WATCHERS;
         const bool is_replaced = schema_.is_built_in && replacement_.is_active(op, keys);
-        if (is_unwatched && !is_replaced) return op.redispatchBoxed(keys, stack);
+        if (is_unwatched && !is_replaced) return run_kernel(op, keys, stack);
         std::optional<InOperator> in_operator(std::in_place);
         // Other code, such as a collective, may wait for threads that a replay has stopped.
         if (!schema_.is_built_in || is_replaced) in_operator.reset();
@@ -66,6 +67,11 @@ public:
     }
 
 private:
+    void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                    torch::jit::Stack* stack) const {
+        if (!schema_.is_copy || !load(keys, *stack)) op.redispatchBoxed(keys, stack);
+    }
+
     bool run_row_wise(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                       torch::jit::Stack& stack) {
         if (!is_watching || c10::ParallelGuard::is_enabled()) return false;
@@ -106,7 +112,7 @@ private:
                                 std::any_of(all.begin(), all.end(), is_opaque));
             std::optional<References> references;
             if (!is_known && !schema_.is_collective) references.emplace(all);
-            op.redispatchBoxed(keys, stack);
+            is_known ? run_kernel(op, keys, stack) : op.redispatchBoxed(keys, stack);
             if (references) fix_kept(*references, c10::ArrayRef<c10::IValue>(*stack).slice(first));
             if (schema_.is_collective) {
                 Work* work = work_among(c10::ArrayRef<c10::IValue>(*stack).slice(first));

@@ -74,6 +74,7 @@ struct Schema {
     bool reshapes;
     // Whether it is a matrix product that overwrites its last argument, as in a compiled graph.
     bool fills_last;
+    bool is_copy = false;
     bool may_run_in_pieces = false;
     bool may_be_postponed = false;
     // Whether it returns tensors as large as those of its first list.
@@ -123,6 +124,7 @@ struct Schema {
         }
         fills_last = has_out && is_built_in && is_among(PRODUCTS, name);
         if (!is_built_in || (has_out && !fills_last)) return;
+        is_copy = name == "copy_" && schema.overload_name().empty();
         may_run_in_pieces = is_among(FUSED, name);
         may_be_postponed = is_among(POSTPONABLE, name);
         if (name.back() == '_') name.pop_back();

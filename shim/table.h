@@ -9,10 +9,13 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 14;
+constexpr static const uint32_t TABLE_VERSION = 15;
 
 // Deferred storages have addresses from here on, where no memory can be.
 constexpr static const uint64_t NOWHERE = 4611686018427387904;
+
+// A copy of fewer bytes is not offered to `load`, since it ends before that could start its threads.
+constexpr static const uint64_t SMALLEST_LOAD = (8 << 20);
 
 enum class Outcome {
   Done,
@@ -461,6 +464,8 @@ struct RuntimeCalls {
   Status (*grant_access)(uint32_t user, uint32_t owner);
   // It leaves a copy that needs no special care to the shim.
   Status (*copy)(const CopyRequest *request, bool *is_queued);
+  // Inside an operator, may copy pageable memory to one of its operands, and wait for the current stream.
+  Status (*load)(const uint8_t *from, size_t size, uint64_t to, uint32_t device, bool *is_done);
   Status (*share)(uint64_t address, Shared *shared);
   // Takes bytes that may end in a ticket. The address is zero if they don't.
   Status (*open_shared)(const uint8_t *bytes, size_t size, uint32_t device, uint64_t *address);

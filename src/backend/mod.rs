@@ -249,6 +249,13 @@ pub(crate) trait Backend: Send + Sync {
     /// Keeps `stream` busy for a while.
     fn pause(&self, stream: Stream, time: Duration) -> Result<()>;
 
+    /// Copies from the caller's memory to slow memory that no stream is using, with the calling thread.
+    fn write_pinned(&self, from: &[u8], to: Addr) -> Result<()> {
+        // SAFETY: by the trait's contract the range is the caller's, and slow memory is the host's.
+        unsafe { mapping::pointer(to).cast::<u8>().copy_from(from.as_ptr(), from.len()) };
+        Ok(())
+    }
+
     /// Copies from the caller's memory in stream order, and waits for it.
     fn write(&self, from: &[u8], to: Addr, stream: Stream) -> Result<()> {
         self.copy(Span::new(Addr(from.as_ptr() as u64), Bytes(from.len() as u64)), to, stream)?;

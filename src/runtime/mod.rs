@@ -20,6 +20,7 @@ mod recovery;
 mod residency;
 mod rounds;
 mod sizing;
+mod staging;
 mod survey;
 
 use std::sync::Arc;

@@ -3,12 +3,22 @@
 use super::process::Device;
 use super::shim;
 use super::table::JobStream;
-use crate::{Result, Stream};
+use crate::{Addr, Result, Stream};
 
 impl Device {
     /// This thread's current stream, ready for work.
     pub fn current_stream(&self) -> Result<Stream> {
         self.stream_for(shim::current_stream(self.index)?, self.index)
+    }
+
+    /// As [`Runtime::load`](crate::Runtime), on the current stream. Another library's stream is left alone,
+    /// since its handle may mean another stream on each thread.
+    pub fn load(&self, from: &[u8], to: Addr) -> Result<bool> {
+        let given = shim::current_stream(self.index)?;
+        if given.is_foreign || self.is_capturing() {
+            return Ok(false);
+        }
+        self.runtime.load(from, to, self.stream_for(given, self.index)?)
     }
 
     /// The runtime's name for a stream of `gpu` that PyTorch has just named, ready for work.

@@ -6,9 +6,12 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 14;
+pub const TABLE_VERSION: u32 = 15;
 /// Deferred storages have addresses from here on, where no memory can be.
 pub const NOWHERE: u64 = 0x4000_0000_0000_0000;
+/// A copy of fewer bytes is not offered to `load`, since it ends before that could start its threads.
+#[allow(dead_code, reason = "only the shim reads it")]
+pub const SMALLEST_LOAD: u64 = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
@@ -473,6 +476,14 @@ pub struct RuntimeCalls {
     pub grant_access: extern "C" fn(user: u32, owner: u32) -> Status,
     /// It leaves a copy that needs no special care to the shim.
     pub copy: extern "C" fn(request: &CopyRequest, is_queued: &mut bool) -> Status,
+    /// Inside an operator, may copy pageable memory to one of its operands, and wait for the current stream.
+    pub load: unsafe extern "C" fn(
+        from: *const u8,
+        size: usize,
+        to: u64,
+        device: u32,
+        is_done: &mut bool,
+    ) -> Status,
     pub share: extern "C" fn(address: u64, shared: &mut Shared) -> Status,
     /// Takes bytes that may end in a ticket. The address is zero if they don't.
     pub open_shared: unsafe extern "C" fn(

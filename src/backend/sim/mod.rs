@@ -452,6 +452,11 @@ impl Backend for Sim {
         self.machine.lock().begin(stream, time)
     }
 
+    /// A new stream is ordered after nothing but what the host has waited for.
+    fn write_pinned(&self, from: &[u8], to: Addr) -> Result<()> {
+        self.write(from, to, self.create_stream()?)
+    }
+
     fn write(&self, from: &[u8], to: Addr, stream: Stream) -> Result<()> {
         self.enter("write")?;
         self.check_access(to)?;

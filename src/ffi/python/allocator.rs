@@ -68,6 +68,7 @@ pub(super) static CALLS: RuntimeCalls = RuntimeCalls {
     end_capture,
     grant_access,
     copy,
+    load,
     share,
     open_shared,
     close_shared,
@@ -358,6 +359,21 @@ extern "C" fn copy(request: &CopyRequest, is_queued: &mut bool) -> Status {
             Stream(stream),
             is_granted,
         )?;
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn load(
+    from: *const u8,
+    size: usize,
+    to: u64,
+    device: u32,
+    is_done: &mut bool,
+) -> Status {
+    status(|| {
+        // SAFETY: the operator's caller keeps the source alive.
+        let from = unsafe { std::slice::from_raw_parts(from, size) };
+        *is_done = process::device(device as usize)?.load(from, Addr(to))?;
         Ok(())
     })
 }
