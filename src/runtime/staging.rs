@@ -39,6 +39,7 @@ impl State {
         if !self.pass.has_overflowed || self.slow.used() + HOST_TO_SPARE > self.slow.budget() {
             return Ok(None);
         }
+        self.timer.pause();
         self.slow.allocate(BUFFER * *THREADS, stream, &mut self.order)
     }
 }
