@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "generators.h"
 #include "releases.h"
 
 namespace halomem {
@@ -30,6 +31,7 @@ public:
         TORCH_CHECK(find(device, pool) == routes_.end(),
                     "beginAllocateToPool: already recording to mempool_id");
         const bool is_capture = !filter(stream);
+        if (is_capture) has_captured = true;
         if (is_capture) check(runtime->begin_capture(device, pool_id(pool)));
         check(runtime->retain_pool(device, pool_id(pool)));
         if (is_capture) captures_.push_back({device, pool, stream, std::this_thread::get_id()});

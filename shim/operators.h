@@ -89,30 +89,32 @@ private:
         const size_t first = stack->size() - schema_.accesses.size();
         const c10::IValue* arguments = stack->data() + first;
         c10::SmallVector<Operand, 8> operands;
+        const bool draws = is_known && !is_forked && schema_.draws(arguments);
         if (!find_operands(arguments, operands) && !is_watching)
-            return op.redispatchBoxed(keys, stack);
+            return with_generators(draws, false, [&] { op.redispatchBoxed(keys, stack); });
         for (Operand& operand : operands) {
             if (!is_known && operand.access == Access::Read) operand.access = Access::Unknown;
         }
         // A parallel loop's results belong to its own operator, and the barrier is forbidden there.
         const bool is_in_loop = c10::ParallelGuard::is_enabled();
-        bool wants_recording = is_known && schema_.is_repeatable && !is_in_loop;
+        bool wants_recording = is_known && schema_.is_repeatable && !is_in_loop &&
+                               keys.highestPriorityTypeId() == OUR_KEY;
         const uint64_t replaced_before = Replacement::calls;
         check(runtime->begin_operator(schema_.id, operands.data(), operands.size(),
                                       &wants_recording));
         std::unique_ptr<Call> call;
         try {
             const Unwatched unwatched(is_known);
-            std::unique_lock generator(generator_mutex, std::defer_lock);
-            if (schema_.is_seeded && is_known) generator.lock();
-            if (wants_recording) call = Call::record(op, schema_, keys, arguments);
             const bool is_async = schema_.is_async(arguments);
             const c10::ArrayRef<c10::IValue> all(arguments, schema_.accesses.size());
             const Hiding hiding(!schema_.is_collective &&
                                 std::any_of(all.begin(), all.end(), is_opaque));
             std::optional<References> references;
             if (!is_known && !schema_.is_collective) references.emplace(all);
-            is_known ? run_kernel(op, keys, stack) : op.redispatchBoxed(keys, stack);
+            with_generators(draws, wants_recording, [&] {
+                if (wants_recording) call = Call::record(op, schema_, keys, arguments);
+                is_known ? run_kernel(op, keys, stack) : op.redispatchBoxed(keys, stack);
+            });
             if (references) fix_kept(*references, c10::ArrayRef<c10::IValue>(*stack).slice(first));
             if (schema_.is_collective) {
                 Work* work = work_among(c10::ArrayRef<c10::IValue>(*stack).slice(first));

@@ -9,6 +9,7 @@
 
 #include <memory>
 
+#include "generators.h"
 #include "kernels.h"
 #include "schemas.h"
 #include "settings.h"
@@ -27,10 +28,6 @@ public:
 private:
     bool before_;
 };
-
-// Held while a default generator is drawn from or swapped, so that a recorded state is the one that
-// its operator started from, and no thread draws from a state that a replay has swapped in.
-inline std::recursive_mutex generator_mutex;
 
 // Whether cuDNN may have chosen an algorithm by timing. It keeps such choices for the whole job.
 inline std::atomic<bool> has_tuned = false;
@@ -86,8 +83,9 @@ public:
             !names_dtype && call->shape_ != Shape::Cast && !call->has_floats();
         if (call->may_use_default_dtype_ && !call->inputs_.empty() && call->has_fractions())
             return nullptr;
-        if (schema.is_seeded) {
-            if (call->inputs_.empty()) return nullptr;
+        if (schema.draws(arguments)) {
+            if (call->inputs_.empty() || has_captured || runtime->has_drawing_extension())
+                return nullptr;
             call->generator_ = call->default_generator().clone();
         }
         return call;
@@ -124,7 +122,9 @@ public:
         return {this, back, shape_ == Shape::BatchNorm ? bytes * 2 : work, cast, plan, 0};
     }
 
-    bool is_outdated() const { return settings_.is_outdated(); }
+    bool is_outdated() const {
+        return settings_.is_outdated() || (generator_ && runtime->has_drawing_extension());
+    }
 
     bool follows_default_dtype() const { return may_use_default_dtype_; }
 
@@ -168,8 +168,10 @@ public:
             number.unsafeGetTensorImpl()->set_wrapped_number(true);
             stack[index] = std::move(number);
         }
-        settings_.run(
-            [&] { generator_ ? run_seeded(stack) : kernel_.callBoxed(op_, keys_, &stack); });
+        const auto call = [&] {
+            generator_ ? run_seeded(stack) : kernel_.callBoxed(op_, keys_, &stack);
+        };
+        with_generators(generator_.has_value(), true, [&] { settings_.run(call); });
         return stack;
     }
 
@@ -280,7 +282,6 @@ private:
     }
 
     void run_seeded(torch::jit::Stack& stack) const {
-        const std::lock_guard held(generator_mutex);
         at::Generator generator = default_generator();
         const at::Tensor state = generator.get_state();
         const auto restore = c10::make_scope_exit([&] { generator.set_state(state); });

@@ -83,7 +83,7 @@ struct Schema {
     uint64_t id;
     Shape shape = Shape::Other;
     // The places of some arguments, or -1.
-    int dtype, layout, device, training, async, gradients = -1, gradient_scale, steps;
+    int dtype, layout, device, training, async, gradients = -1, gradient_scale, steps, dropout;
 
     explicit Schema(const c10::OperatorHandle& op) {
         const c10::FunctionSchema& schema = op.schema();
@@ -101,6 +101,7 @@ struct Schema {
         dtype = place("dtype"), layout = place("layout"), device = place("device");
         training = place("training"), async = place("async_op");
         gradient_scale = place("grad_scale"), steps = place("state_steps");
+        dropout = place("dropout_p");
         id = std::hash<c10::OperatorName>()(op.operator_name());
         if (is_built_in && name.rfind("_fused_", 0) == 0) gradients = place("grads");
 
@@ -150,6 +151,12 @@ struct Schema {
     // then depend only on the batch, and not on that argument.
     bool updates(const c10::IValue* arguments, size_t index) const {
         return are_statistics[index] && (training < 0 || arguments[training].toBool());
+    }
+
+    // Whether the call may draw random numbers. Attention does so only for dropout.
+    bool draws(const c10::IValue* arguments) const {
+        return is_seeded && (dropout < 0 || !arguments[dropout].isDouble() ||
+                             arguments[dropout].toDouble() != 0);
     }
 
     // Whether a collective's caller goes on without waiting for it.

@@ -233,7 +233,8 @@ struct ShimCalls {
   // Makes a recorded call on other storages, one for each of its inputs. It gives a strong
   // reference to the storage of each of its first `result_count` results, or null.
   Status (*replay)(void *call, void *const *inputs, void **results, size_t result_count);
-  // Whether a global setting that the call depends on has changed since it was recorded.
+  // Whether a global setting that the call depends on has changed since it was recorded, or the call draws
+  // and an extension that does so too has been loaded.
   bool (*is_call_outdated)(void *call);
   void (*forget_call)(void *call);
   // Gives a strong reference.
@@ -403,6 +404,10 @@ struct RuntimeCalls {
   void (*leave_operator)();
   // Calls `work` while no other thread runs Python or an operator.
   Status (*alone)(void (*work)(void*), void *argument);
+  // Calls `work` while no other thread's operator draws and, if it `stops_python`, no other thread runs Python.
+  Status (*with_generators)(bool stops_python, void (*work)(void*), void *argument);
+  // Whether an extension may use a generator with neither an operator nor the GIL.
+  bool (*has_drawing_extension)();
   // The bytes of the pieces in which an operator on lists should run, or zero to run it whole.
   uint64_t (*piece_size)(uint32_t device, uint64_t new_bytes);
   // How many of the last bytes of an optimizer's update to offer for postponing.

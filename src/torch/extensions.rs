@@ -22,10 +22,14 @@ const UNWRAPPING: [&str; 3] = ["THPVariable", "type_casterIN2at6Tensor", "regist
 const DEFINING: [&str; 2] = ["5torch7Library", "17RegisterOperators"];
 /// Likewise of those that get the storage in a Python object.
 const UNWRAPPING_A_STORAGE: [&str; 2] = ["THPStorage", "5torch13createStorage"];
+/// Likewise of those that find a default generator, or draw from one.
+const DRAWING: [&str; 4] =
+    ["getDefaultCPUGenerator", "getDefaultCUDAGenerator", "CPUGeneratorImpl", "CUDAGeneratorImpl"];
 /// The folders of PyTorch's own packages. Their operators read nothing but their arguments, which are
 /// watched, so they are no extensions unless they take tensors past the dispatcher.
 const SIBLINGS: [&str; 3] = ["/torchvision", "/torchaudio/lib", "/torchao"];
 /// The other extensions that are known to keep no address, by the name of their file or of its folder.
+/// They draw random numbers only with the GIL held.
 const BORROWERS: [&str; 2] = ["flash_attn_2_cuda", "flash_attn_3"];
 /// The library through which ctypes calls. A function that ends in a call of PyTorch's leaves no frame of
 /// its own, so this one stands in for it.
@@ -47,6 +51,7 @@ struct Extensions {
     /// Whether Python can hand one a bare storage.
     takes_storages: bool,
     changes_settings: bool,
+    draws: bool,
 }
 
 static EXTENSIONS: Mutex<Extensions> = Mutex::new(Extensions {
@@ -59,6 +64,7 @@ static EXTENSIONS: Mutex<Extensions> = Mutex::new(Extensions {
     has_plain: false,
     takes_storages: false,
     changes_settings: false,
+    draws: false,
 });
 
 /// Code that is never unloaded. It makes nearly all calls of the accessors, several for each operator, so
@@ -133,6 +139,11 @@ pub(super) fn take_storages() -> bool {
 /// Whether one calls a function that changes a global setting of PyTorch's.
 pub(super) fn can_change_settings() -> bool {
     with_extensions(|it| it.changes_settings)
+}
+
+/// Whether one may use a generator while another thread holds the GIL.
+pub(crate) fn can_draw() -> bool {
+    with_extensions(|it| it.draws)
 }
 
 /// Whether an extension's code is on this thread's stack. Unwinds only if one has been loaded.
@@ -236,6 +247,7 @@ impl Extensions {
                     self.has_plain |= is_plain;
                     self.takes_storages |= !borrows && has(&UNWRAPPING_A_STORAGE);
                     self.changes_settings |= names.split('\0').any(is_a_setter);
+                    self.draws |= has(&DRAWING) && !BORROWERS.into_iter().any(is_named);
                     self.code.extend(code().map(|it| (it, taker)));
                 }
             }

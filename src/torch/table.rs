@@ -403,6 +403,14 @@ pub struct RuntimeCalls {
         work: unsafe extern "C" fn(*mut c_void),
         argument: *mut c_void,
     ) -> Status,
+    /// Calls `work` while no other thread's operator draws and, if it `stops_python`, no other thread runs Python.
+    pub with_generators: unsafe extern "C" fn(
+        stops_python: bool,
+        work: unsafe extern "C" fn(*mut c_void),
+        argument: *mut c_void,
+    ) -> Status,
+    /// Whether an extension may use a generator with neither an operator nor the GIL.
+    pub has_drawing_extension: extern "C" fn() -> bool,
     /// The bytes of the pieces in which an operator on lists should run, or zero to run it whole.
     pub piece_size: extern "C" fn(device: u32, new_bytes: u64) -> u64,
     /// How many of the last bytes of an optimizer's update to offer for postponing.
@@ -548,7 +556,8 @@ pub struct ShimCalls {
         results: *mut *mut c_void,
         result_count: usize,
     ) -> Status,
-    /// Whether a global setting that the call depends on has changed since it was recorded.
+    /// Whether a global setting that the call depends on has changed since it was recorded, or the call draws
+    /// and an extension that does so too has been loaded.
     pub is_call_outdated: unsafe extern "C" fn(call: *mut c_void) -> bool,
     pub forget_call: unsafe extern "C" fn(call: *mut c_void),
     /// Gives a strong reference.

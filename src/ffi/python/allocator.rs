@@ -23,7 +23,7 @@ use crate::torch::table::{
     CopyRequest, Count, JobStream, Operand, Outcome, Piece, PoolId, PoolSetting, Recording,
     Request, RuntimeCalls, Segment, Shared, Statistics, Status, Taker,
 };
-use crate::torch::{blocks, claims, deferred, extensions, pools, postponed, threads};
+use crate::torch::{blocks, claims, deferred, extensions, generators, pools, postponed, threads};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, GraphPool, Result, Runtime, Stream, Tier};
 
@@ -36,6 +36,8 @@ pub(super) static CALLS: RuntimeCalls = RuntimeCalls {
     enter_operator,
     leave_operator,
     alone,
+    with_generators,
+    has_drawing_extension,
     piece_size,
     tail_of_update: deferring::tail_of_update,
     postpone: deferring::postpone,
@@ -181,6 +183,22 @@ unsafe extern "C" fn alone(
 ) -> Status {
     // SAFETY: the shim passes a function and its own argument.
     status(|| threads::alone(|| unsafe { work(argument) }))
+}
+
+unsafe extern "C" fn with_generators(
+    stops_python: bool,
+    work: unsafe extern "C" fn(*mut c_void),
+    argument: *mut c_void,
+) -> Status {
+    status(|| {
+        // SAFETY: the shim passes a function and its own argument.
+        generators::with(stops_python, || unsafe { work(argument) });
+        Ok(())
+    })
+}
+
+extern "C" fn has_drawing_extension() -> bool {
+    report_once(|| Ok(extensions::can_draw())).unwrap_or(true)
 }
 
 extern "C" fn piece_size(device: u32, new_bytes: u64) -> u64 {

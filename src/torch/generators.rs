@@ -1,0 +1,17 @@
+//! Keeping other threads away from PyTorch's default generators, whose state a recording copies and a replay swaps.
+//!
+//! PyTorch's operators take turns by a lock. Python code reads and sets a state with the GIL held, so a
+//! recording takes that too, as every replay does. Neither stops an extension or a CUDA graph that draws by
+//! itself, so beside one of those no operator that draws is recorded.
+
+use parking_lot::ReentrantMutex;
+
+use super::{gil, threads};
+
+static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
+
+/// Runs `work` while no other thread's operator draws and, if it `stops_python`, no other thread runs Python.
+pub(crate) fn with(stops_python: bool, work: impl FnOnce()) {
+    let _turn = threads::lock(&TURN);
+    if stops_python { gil::with(work) } else { work() }
+}
