@@ -56,7 +56,9 @@ def run(machine, job):
 def test_another_thread_sets_the_seed(machine):
     def job():
         owner = torch.cuda if machine.device == "cuda" else torch.default_generator
-        return beside(partial(owner.manual_seed, 1), lambda: [forward(machine)() for _ in range(30)])
+        return beside(
+            partial(owner.manual_seed, 1), lambda: [forward(machine)() for _ in range(30)]
+        )
 
     assert run(machine, job)["bytes_recomputed"] > 0
 
