@@ -145,6 +145,9 @@ int cudaIpcOpenEventHandle(Event** event) { return cudaEventCreateWithFlags(even
 DOES_NOTHING(cudaEventDestroy)
 DOES_NOTHING(cudaIpcGetEventHandle)
 
+// No memory of PyTorch's own is pinned here. The kind of memory is the answer's first field.
+int cudaPointerGetAttributes(int* kind) { return put(kind, 0); }
+
 int cudaMemcpyAsync(u64 to, u64 from, u64 size, int kind, u64 stream) {
     const char* const calls[] = {"", "write", "read", "copy_on_device", "copy"};
     return captures.count(stream) ? 0 : send(calls[kind], stream, to, from, size);
