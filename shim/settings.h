@@ -4,9 +4,9 @@
 #include <ATen/Parallel.h>
 #include <c10/util/ParallelGuard.h>
 #include <c10/util/ScopeExit.h>
-#include <xmmintrin.h>
+#include <pmmintrin.h>
 
-#include <thread>
+#include <cfenv>
 
 #include "schemas.h"
 
@@ -25,9 +25,14 @@ private:
         !is_forked && !c10::ParallelGuard::is_enabled() && runtime->enter_operator();
 };
 
-// PyTorch's OpenMP library, which a build may lack.
+// PyTorch's OpenMP library and its MKL, which a build may lack.
 extern "C" [[gnu::weak]] void GOMP_parallel(void (*work)(void*), void*, unsigned, unsigned);
 extern "C" [[gnu::weak]] int omp_get_thread_num();
+extern "C" [[gnu::weak]] void omp_set_num_threads(int count);
+extern "C" [[gnu::weak]] int MKL_Get_Max_Threads();
+extern "C" [[gnu::weak]] int MKL_Set_Num_Threads_Local(int count);
+extern "C" [[gnu::weak]] int mkl_serv_get_dynamic();
+extern "C" [[gnu::weak]] void MKL_Set_Dynamic(int may_use_fewer_threads);
 
 // Calls `work(index)` on each thread that this one's parallel loops use, other than itself.
 template <class Work>
@@ -38,13 +43,10 @@ void on_each_worker(Work work) {
     if (&GOMP_parallel != nullptr && at::get_num_threads() > 1) GOMP_parallel(call, &work, 0, 0);
 }
 
-// `at::set_num_threads` alone would also change the number that new threads start with.
-inline void set_own_num_threads(int count) {
-    int of_new_threads = 0;
-    std::thread([&] { of_new_threads = at::get_num_threads(); }).join();
-    at::set_num_threads(count);
-    std::thread([&] { at::set_num_threads(of_new_threads); }).join();
-}
+// The bits of the CPU's control register that choose the rounding, and flush denormals.
+constexpr unsigned FLOAT_MODES = _MM_ROUND_MASK | _MM_FLUSH_ZERO_MASK | _MM_DENORMALS_ZERO_MASK;
+inline unsigned float_mode() { return _mm_getcsr() & FLOAT_MODES; }
+inline void set_float_mode(unsigned mode) { _mm_setcsr((_mm_getcsr() & ~FLOAT_MODES) | mode); }
 
 class Settings {
 public:
@@ -93,13 +95,13 @@ private:
     // This thread's own settings come first, and then the shared ones.
     template <class Visit>
     void each(Visit visit) const {
-        at::Context& it = at::globalContext();
         if constexpr (OUR_DEVICE == c10::kCPU) {
-            visit(at::get_num_threads(), set_own_num_threads);
+            each_number_of_threads(visit);
             each_worker(visit);
         }
-        // This matters on a GPU too, since the host rounds a kernel's scalar arguments.
-        visit(_MM_GET_FLUSH_ZERO_MODE() != 0, [&](bool value) { it.setFlushDenormal(value); });
+        // These matter on a GPU too, since the host rounds a kernel's scalar arguments.
+        visit(std::fegetround(), std::fesetround);
+        visit(float_mode(), set_float_mode);
         each_shared(visit);
     }
 
@@ -112,17 +114,33 @@ private:
         if (shape_ >= Shape::Product) for_each_product_setting(visit);
     }
 
-    // A worker flushes denormals if the thread that started it did so at the time.
+    // Each is set by itself, since `at::set_num_threads` would change them all, and that of new
+    // threads.
+    template <class Visit>
+    static void each_number_of_threads(Visit visit) {
+        if (&omp_set_num_threads != nullptr) visit(at::get_num_threads(), omp_set_num_threads);
+        if (&mkl_serv_get_dynamic != nullptr && &MKL_Set_Dynamic != nullptr)
+            visit(mkl_serv_get_dynamic(), MKL_Set_Dynamic);
+        if (&MKL_Set_Num_Threads_Local == nullptr || &MKL_Get_Max_Threads == nullptr) return;
+        // With a zero of its own, a thread follows MKL's global number. It can be read only by
+        // setting it.
+        const int own = MKL_Set_Num_Threads_Local(0);
+        MKL_Set_Num_Threads_Local(own);
+        visit(own, MKL_Set_Num_Threads_Local);
+        visit(MKL_Get_Max_Threads(), MKL_Set_Num_Threads_Local);
+    }
+
+    // A worker has the mode that the thread which started it had at the time.
     template <class Visit>
     static void each_worker(Visit visit) {
         c10::SmallVector<unsigned, 16> modes(at::get_num_threads());
         on_each_worker([&](size_t index) {
-            if (index < modes.size()) modes[index] = _MM_GET_FLUSH_ZERO_MODE();
+            if (index < modes.size()) modes[index] = float_mode();
         });
         for (int worker = 1; worker < int(modes.size()); worker++) {
-            visit(modes[worker] != 0, [&](bool value) {
+            visit(modes[worker], [&](unsigned mode) {
                 on_each_worker([&](int index) {
-                    if (index == worker) at::globalContext().setFlushDenormal(value);
+                    if (index == worker) set_float_mode(mode);
                 });
             });
         }
