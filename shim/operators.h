@@ -89,7 +89,9 @@ private:
         const size_t first = stack->size() - schema_.accesses.size();
         const c10::IValue* arguments = stack->data() + first;
         c10::SmallVector<Operand, 8> operands;
-        const bool draws = is_known && !is_forked && schema_.draws(arguments);
+        const bool is_ours =
+            OUR_DEVICE == c10::kCPU || keys.has_backend(c10::BackendComponent::CUDABit);
+        const bool draws = is_known && is_ours && !is_forked && schema_.draws(arguments);
         if (!find_operands(arguments, operands) && !is_watching)
             return with_generators(draws, false, [&] { op.redispatchBoxed(keys, stack); });
         for (Operand& operand : operands) {

@@ -89,7 +89,9 @@ inline void watch(const c10::OperatorHandle& op) {
     if (!selects_backend && !takes_tensors(schema)) return;
     watched.insert(op.operator_name());
     add_kernel(op, Key::BackendSelect, watcher_of(op, selects_backend));
-    if (is_built_in && !selects_backend) Skippable::add(op);
+    // An operator that draws takes its turn even while nothing is watched.
+    const bool is_seeded = op.hasTag(at::Tag::nondeterministic_seeded);
+    if (is_built_in && !selects_backend && !is_seeded) Skippable::add(op);
 }
 
 // The listener runs under the dispatcher's lock, so it only notes the new operators' names.

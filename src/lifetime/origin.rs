@@ -69,6 +69,12 @@ impl Origins {
         Self { stacks: Arc::default(), has_model, cache }
     }
 
+    /// Whether [`here`](Self::here) may ask for an interpreter's frames.
+    #[cfg_attr(not(feature = "python"), allow(dead_code))]
+    pub fn takes_stacks(&self) -> bool {
+        self.cache.is_some()
+    }
+
     /// The origin of the request that this thread is making. `outer` names the frames of an
     /// interpreter, and is called under no lock.
     #[inline]

@@ -6,12 +6,15 @@
 
 use parking_lot::ReentrantMutex;
 
-use super::{gil, threads};
+use super::{gil, process, threads};
 
 static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
 
 /// Runs `work` while no other thread's operator draws and, if it `stops_python`, no other thread runs Python.
 pub(crate) fn with(stops_python: bool, work: impl FnOnce()) {
     let _turn = threads::lock(&TURN);
-    if stops_python { gil::with(work) } else { work() }
+    // Some kernels allocate under a generator's own lock, for which Python waits with the GIL held. An
+    // allocation that wants its stack would deadlock there, unless this thread has the GIL already.
+    let takes_stacks = || process::open_devices().any(|it| it.runtime.origins.takes_stacks());
+    if stops_python || takes_stacks() { gil::with(work) } else { work() }
 }

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import extension
+import halomem
 import pytest
 import torch.nn.functional as F
 from jobs import REBUILDING, growth
@@ -110,3 +111,18 @@ def test_another_thread_replays_a_graph_that_draws(gpu):
         return beside(graph.replay, lambda: [forward(gpu)() for _ in range(5)])
 
     assert run(gpu, job)["bytes_recomputed"] == 0
+
+
+@pytest.mark.parametrize("is_disabled", [False, True])
+def test_an_allocation_that_takes_its_stack_under_a_generators_lock(machine, tmp_path, is_disabled):
+    def job():
+        machine.train(machine.mlp(), 3)
+        if is_disabled:
+            halomem.disable()
+        owner = torch.cuda if machine.device == "cuda" else torch
+        weights = torch.ones(1000, device=machine.device)
+        # On the CPU it allocates under the lock that reading the state takes with the GIL held.
+        draw = partial(torch.multinomial, weights, 64, replacement=True)
+        return beside(owner.get_rng_state, lambda: [draw() for _ in range(2000)][-1])
+
+    machine.like_stock(job, trace=tmp_path / "job.trace")
