@@ -1,8 +1,9 @@
 // Taking turns at the default generators. `src/torch/generators.rs` says why.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include <atomic>
-#include <exception>
 
 #include "calls.h"
 
@@ -16,18 +17,10 @@ inline std::atomic<bool> has_captured = false;
 template <class Work>
 void with_generators(bool draws, bool needs_state, Work work) {
     if (!draws) return work();
-    // No exception may pass through the runtime.
-    std::exception_ptr failure;
-    auto guarded = [&] {
-        try {
-            work();
-        } catch (...) {
-            failure = std::current_exception();
-        }
-    };
-    const auto call = [](void* it) { (*static_cast<decltype(guarded)*>(it))(); };
-    check(runtime->with_generators(needs_state, call, &guarded));
-    if (failure) std::rethrow_exception(failure);
+    void* turn = nullptr;
+    check(runtime->take_turn(needs_state, &turn));
+    const auto end = c10::make_scope_exit([&] { runtime->end_turn(turn); });
+    work();
 }
 
 }  // namespace halomem

@@ -404,8 +404,10 @@ struct RuntimeCalls {
   void (*leave_operator)();
   // Calls `work` while no other thread runs Python or an operator.
   Status (*alone)(void (*work)(void*), void *argument);
-  // Calls `work` while no other thread's operator draws and, if it `stops_python`, no other thread runs Python.
-  Status (*with_generators)(bool stops_python, void (*work)(void*), void *argument);
+  // Until this thread gives `turn` to `end_turn`, no other thread's operator draws. If it `stops_python`,
+  // no other thread runs Python either.
+  Status (*take_turn)(bool stops_python, void **turn);
+  void (*end_turn)(void *turn);
   // Whether an extension may use a generator with neither an operator nor the GIL.
   bool (*has_drawing_extension)();
   // The bytes of the pieces in which an operator on lists should run, or zero to run it whole.

@@ -4,17 +4,25 @@
 //! recording takes that too, as every replay does. Neither stops an extension or a CUDA graph that draws by
 //! itself, so beside one of those no operator that draws is recorded.
 
-use parking_lot::ReentrantMutex;
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use super::{gil, process, threads};
 
 static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
 
-/// Runs `work` while no other thread's operator draws and, if it `stops_python`, no other thread runs Python.
-pub(crate) fn with(stops_python: bool, work: impl FnOnce()) {
-    let _turn = threads::lock(&TURN);
-    // Some kernels allocate under a generator's own lock, for which Python waits with the GIL held. An
-    // allocation that wants its stack would deadlock there, unless this thread has the GIL already.
-    let takes_stacks = || process::open_devices().any(|it| it.runtime.origins.takes_stacks());
-    if stops_python || takes_stacks() { gil::with(work) } else { work() }
+/// While it lives, no other thread's operator draws.
+pub(crate) struct Turn {
+    _gil: Option<gil::Held>,
+    _lock: ReentrantMutexGuard<'static, ()>,
+}
+
+impl Turn {
+    /// If it `stops_python`, no other thread runs Python either.
+    pub fn take(stops_python: bool) -> Self {
+        let lock = threads::lock(&TURN);
+        // Some kernels allocate under a generator's own lock, for which Python waits with the GIL held. An
+        // allocation that wants its stack would deadlock there, unless this thread has the GIL already.
+        let takes_stacks = || process::open_devices().any(|it| it.runtime.origins.takes_stacks());
+        Self { _gil: (stops_python || takes_stacks()).then(gil::hold).flatten(), _lock: lock }
+    }
 }

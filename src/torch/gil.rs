@@ -1,14 +1,18 @@
 //! Python's global interpreter lock, through functions that the bindings supply.
 
+use std::any::Any;
 use std::sync::OnceLock;
 
 type Wrapper = fn(&mut dyn FnMut());
+/// It holds the GIL until it is dropped.
+pub(crate) type Held = Box<dyn Any>;
 
 pub(crate) struct Gil {
     /// Runs a function with the GIL held.
     pub with: Wrapper,
     /// Runs a function with the GIL released, if this thread holds it.
     pub without: Wrapper,
+    pub hold: fn() -> Option<Held>,
     pub is_held: fn() -> bool,
 }
 
@@ -17,6 +21,11 @@ pub(crate) static GIL: OnceLock<Gil> = OnceLock::new();
 /// Whether this thread holds the GIL.
 pub(super) fn is_held() -> bool {
     GIL.get().is_some_and(|gil| (gil.is_held)())
+}
+
+/// Takes the GIL. `None` if the interpreter is shutting down.
+pub(super) fn hold() -> Option<Held> {
+    (GIL.get()?.hold)()
 }
 
 /// Runs `work` with the GIL held. Use it for work that allocates under a lock: an allocation may need the

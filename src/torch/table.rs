@@ -403,12 +403,10 @@ pub struct RuntimeCalls {
         work: unsafe extern "C" fn(*mut c_void),
         argument: *mut c_void,
     ) -> Status,
-    /// Calls `work` while no other thread's operator draws and, if it `stops_python`, no other thread runs Python.
-    pub with_generators: unsafe extern "C" fn(
-        stops_python: bool,
-        work: unsafe extern "C" fn(*mut c_void),
-        argument: *mut c_void,
-    ) -> Status,
+    /// Until this thread gives `turn` to `end_turn`, no other thread's operator draws. If it `stops_python`,
+    /// no other thread runs Python either.
+    pub take_turn: extern "C" fn(stops_python: bool, turn: &mut *mut c_void) -> Status,
+    pub end_turn: unsafe extern "C" fn(turn: *mut c_void),
     /// Whether an extension may use a generator with neither an operator nor the GIL.
     pub has_drawing_extension: extern "C" fn() -> bool,
     /// The bytes of the pieces in which an operator on lists should run, or zero to run it whole.

@@ -10,7 +10,7 @@ import extension
 import halomem
 import pytest
 import torch.nn.functional as F
-from jobs import REBUILDING, growth
+from jobs import REBUILDING, growth, in_thread
 
 import torch
 
@@ -126,3 +126,13 @@ def test_an_allocation_that_takes_its_stack_under_a_generators_lock(machine, tmp
         return beside(owner.get_rng_state, lambda: [draw() for _ in range(2000)][-1])
 
     machine.like_stock(job, trace=tmp_path / "job.trace")
+
+
+def test_an_operator_that_raises_ends_its_turn(rebuilding, machine):
+    def job():
+        backward = forward(machine)
+        with pytest.raises(RuntimeError) as caught:
+            machine.batch().long().normal_()
+        return caught.typename, in_thread(machine.batch), backward()
+
+    rebuilding.like_stock(job, budget=24 * machine.activation)

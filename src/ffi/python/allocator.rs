@@ -13,6 +13,7 @@ use super::guards::{report_once, status};
 use super::{deferring, frames, keeping, originals};
 use crate::runtime::PoolOption;
 use crate::torch::collectives::Work;
+use crate::torch::generators::Turn;
 use crate::torch::operators::{self, Manner};
 use crate::torch::process::{self, Device};
 use crate::torch::program::Call;
@@ -23,7 +24,7 @@ use crate::torch::table::{
     CopyRequest, Count, JobStream, Operand, Outcome, Piece, PoolId, PoolSetting, Recording,
     Request, RuntimeCalls, Segment, Shared, Statistics, Status, Taker,
 };
-use crate::torch::{blocks, claims, deferred, extensions, generators, pools, postponed, threads};
+use crate::torch::{blocks, claims, deferred, extensions, pools, postponed, threads};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, GraphPool, Result, Runtime, Stream, Tier};
 
@@ -36,7 +37,8 @@ pub(super) static CALLS: RuntimeCalls = RuntimeCalls {
     enter_operator,
     leave_operator,
     alone,
-    with_generators,
+    take_turn,
+    end_turn,
     has_drawing_extension,
     piece_size,
     tail_of_update: deferring::tail_of_update,
@@ -185,16 +187,16 @@ unsafe extern "C" fn alone(
     status(|| threads::alone(|| unsafe { work(argument) }))
 }
 
-unsafe extern "C" fn with_generators(
-    stops_python: bool,
-    work: unsafe extern "C" fn(*mut c_void),
-    argument: *mut c_void,
-) -> Status {
+extern "C" fn take_turn(stops_python: bool, turn: &mut *mut c_void) -> Status {
     status(|| {
-        // SAFETY: the shim passes a function and its own argument.
-        generators::with(stops_python, || unsafe { work(argument) });
+        *turn = Box::into_raw(Box::new(Turn::take(stops_python))).cast();
         Ok(())
     })
+}
+
+unsafe extern "C" fn end_turn(turn: *mut c_void) {
+    // SAFETY: `take_turn` made it on this thread.
+    drop(unsafe { Box::from_raw(turn.cast::<Turn>()) });
 }
 
 extern "C" fn has_drawing_extension() -> bool {

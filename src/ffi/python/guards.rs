@@ -47,21 +47,30 @@ pub(super) fn report_once<T>(work: impl FnOnce() -> Result<T>) -> Option<T> {
     guarded(work).inspect_err(report).ok()
 }
 
-/// Takes the GIL inside one of PyTorch's operators. `None` if the interpreter is shutting down.
-pub(super) fn with_gil<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<T> {
-    struct Held(pyo3::ffi::PyGILState_STATE);
-    impl Drop for Held {
-        fn drop(&mut self) {
-            // SAFETY: it is the state that this thread was given.
-            unsafe { pyo3::ffi::PyGILState_Release(self.0) };
+pub(super) struct HeldGil(pyo3::ffi::PyGILState_STATE);
+
+impl HeldGil {
+    /// `None` if the interpreter is shutting down.
+    pub fn take() -> Option<Self> {
+        // SAFETY: both may be called from any thread, the second while the interpreter is running.
+        unsafe {
+            (pyo3::ffi::Py_IsInitialized() != 0).then(|| Self(pyo3::ffi::PyGILState_Ensure()))
         }
     }
+}
+
+impl Drop for HeldGil {
+    fn drop(&mut self) {
+        // SAFETY: it is the state that this thread was given.
+        unsafe { pyo3::ffi::PyGILState_Release(self.0) };
+    }
+}
+
+/// Takes the GIL inside one of PyTorch's operators. `None` if the interpreter is shutting down.
+pub(super) fn with_gil<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<T> {
     // Inside one of our Python functions PyO3 assumes that the GIL is held, but an operator may have
     // released it.
-    // SAFETY: both may be called from any thread, the second while the interpreter is running.
-    let _held = unsafe {
-        (pyo3::ffi::Py_IsInitialized() != 0).then(|| Held(pyo3::ffi::PyGILState_Ensure()))?
-    };
+    let _held = HeldGil::take()?;
     Python::try_attach(work)
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
-use super::guards::{guarded, holds_gil, message_for, with_gil, without_gil};
+use super::guards::{HeldGil, guarded, holds_gil, message_for, with_gil, without_gil};
 use super::{
     allocator, borrowing, builtins, compiled, deferring, labels, launches, notices, originals,
     recomputing, resting, saved, settings, sites, terminating, torch_api, traces, weak_references,
@@ -115,7 +115,8 @@ mod _native {
     fn install_allocator() -> Result<()> {
         binding::join_the_job();
         let with = |work: &mut dyn FnMut()| _ = with_gil(|_| work());
-        GIL.get_or_init(|| Gil { with, without: without_gil, is_held: holds_gil });
+        let hold = || Some(Box::new(HeldGil::take()?) as _);
+        GIL.get_or_init(|| Gil { with, without: without_gil, hold, is_held: holds_gil });
         shim::install()
     }
 
