@@ -79,48 +79,62 @@ impl PinnedHeap {
         stream: Stream,
         order: &mut Order,
     ) -> Result<Option<Block>> {
-        let is_tight = self.pinned() > self.budget / 2;
-        let mut span = if is_tight { self.take_without_gap(len, stream, order)? } else { None };
-        if span.is_none() {
-            span = self.take_best(len, stream, order)?;
-        }
-        let block = span.map(|span| Block::new(span, Source::Main));
-        Ok(block.inspect(|block| self.usage.hand_out(block)))
-    }
-
-    /// Takes `len` from the smallest hole that has it.
-    fn take_best(&mut self, len: Bytes, stream: Stream, order: &mut Order) -> Result<Option<Span>> {
-        while self.pools.of(stream).holes_from(len).next().is_none() {
-            let has_changed = self.pools.claim_next(stream, order)?
-                || self.grow(len, stream)?
-                || (self.may_wait && self.trim(stream, order)?);
-            if !has_changed {
+        let span = loop {
+            if let Some(span) = self.place_without_growth(len, stream, order)? {
+                break span;
+            }
+            if self.grow(len, stream)? {
+                continue;
+            }
+            if let Some(span) = self.any_place(len, stream, order)? {
+                break span;
+            }
+            if !(self.may_wait && self.trim(stream, order)?) {
                 return Ok(None);
             }
-        }
-        Ok(self.pools.of(stream).take_best(len))
+        };
+        self.pools.of(stream).take(span);
+        let block = Block::new(span, Source::Main);
+        self.usage.hand_out(&block);
+        Ok(Some(block))
     }
 
-    /// Takes `len` from a hole that blocks of its size would fill.
-    fn take_without_gap(
+    /// Where [`allocate`](Self::allocate) would put a block, or `None` if it would rather grow.
+    pub fn place_without_growth(
         &mut self,
         len: Bytes,
         stream: Stream,
         order: &mut Order,
     ) -> Result<Option<Span>> {
-        let unit = self.backend.spec().granularity;
-        let is_filled =
-            |hole: &Span| hole.len - hole.len.round_down(len) < unit.max(hole.len / SLACK);
-        loop {
-            let pool = self.pools.of(stream);
-            let span = pool.holes_from(len).find(is_filled).map(|hole| hole.prefix(len));
-            if let Some(span) = span {
-                pool.take(span);
-                return Ok(Some(span));
+        if self.pinned() > self.budget / 2 {
+            let unit = self.backend.spec().granularity;
+            let is_filled =
+                |hole: &Span| hole.len - hole.len.round_down(len) < unit.max(hole.len / SLACK);
+            let span = self.place_in(is_filled, len, stream, order)?;
+            if span.is_some() || self.pinned().saturating_sub(self.used()) < self.pinned() / SLACK {
+                return Ok(span);
             }
-            let may_grow = self.pinned().saturating_sub(self.used()) < self.pinned() / SLACK;
-            if !(self.pools.claim_next(stream, order)? || (may_grow && self.grow(len, stream)?)) {
-                return Ok(None);
+        }
+        self.any_place(len, stream, order)
+    }
+
+    fn any_place(&mut self, len: Bytes, stream: Stream, order: &mut Order) -> Result<Option<Span>> {
+        self.place_in(|_| true, len, stream, order)
+    }
+
+    /// The start of the smallest suitable hole that has `len`. `stream` is given as much of the free memory as
+    /// it takes to find one.
+    fn place_in(
+        &mut self,
+        suits: impl Fn(&Span) -> bool,
+        len: Bytes,
+        stream: Stream,
+        order: &mut Order,
+    ) -> Result<Option<Span>> {
+        loop {
+            let hole = self.pools.of(stream).holes_from(len).find(&suits);
+            if hole.is_some() || !self.pools.claim_next(stream, order)? {
+                return Ok(hole.map(|hole| hole.prefix(len)));
             }
         }
     }

@@ -466,7 +466,46 @@ def test_evictions_with_no_plan_pin_little_more_than_the_excess(heavy, policy, s
 
     stats = heavy.like_stock(job, budget=80 * heavy.weight, policy=policy)
     excess = stats["bytes_needed"] - stats["fast"]["budget"]
-    assert excess > 48 * heavy.weight and stats["slow"]["used"]["high_water"] < 1.3 * excess
+    assert excess > 48 * heavy.weight and stats["slow"]["reserved"]["high_water"] < 1.3 * excess
+
+
+@pytest.mark.parametrize(("policy", "host"), [("halo", 2000), ("halo", 500), ("lru", 2000)])
+def test_frozen_weights_of_mixed_sizes_pin_little_more_than_the_excess(heavy, policy, host):
+    def job():
+        # As in a diffusion transformer, the early blocks have the largest weights.
+        blocks = [(6, 1, 1, 1, 1, 4, 4)] * 38 + [(3, 1, 1, 1, 4, 5)] * 38
+        sizes = [(size * heavy.width // 2, heavy.width) for block in blocks for size in block]
+        weights = [torch.randn(size, device=heavy.device) / heavy.width for size in sizes]
+        gradients = []
+        for _ in range(4):
+            x = start = heavy.batch(4).requires_grad_()
+            for weight in weights:
+                x = x + (x @ weight.T)[:, : heavy.width // 2].repeat(1, 2)
+            gradients += torch.autograd.grad(x.square().sum(), start)
+            halomem.step()
+        return gradients
+
+    budgets = {"budget": 300 * heavy.weight, "host_budget": host * heavy.weight}
+    stats = heavy.like_stock(job, policy=policy, **budgets)
+    excess = stats["bytes_needed"] - stats["fast"]["budget"]
+    assert excess > 64 * heavy.weight and stats["slow"]["reserved"]["high_water"] < 1.3 * excess
+
+
+def test_activations_take_the_place_of_copies_that_frozen_weights_no_longer_need(heavy):
+    def job():
+        model = heavy.model(64).requires_grad_(False)
+        gradients = []
+        for _ in range(4):
+            x = start = heavy.batch(heavy.width // 4).requires_grad_()
+            for block in model:
+                x = checkpoint(block, x, use_reentrant=False)
+            gradients += torch.autograd.grad(x.square().sum(), start)
+            halomem.step()
+        return gradients
+
+    stats = heavy.like_stock(job, budget=48 * heavy.weight)
+    excess = stats["bytes_needed"] - stats["fast"]["budget"]
+    assert excess > 24 * heavy.weight and stats["slow"]["reserved"]["high_water"] < 1.5 * excess
 
 
 def test_what_only_the_first_steps_have_pinned_is_given_back(heavy):

@@ -166,9 +166,14 @@ impl State {
 
     /// Gives a parked object a slow copy. False if the slow tier is full.
     pub fn write_back(&mut self, id: ObjectId) -> Result<bool> {
-        let (object, lane) = (self.objects.get_mut(id)?, &mut self.engine.outbound);
-        let (Some(from), None) = (&object.fast, &object.slow) else { return Ok(true) };
+        let object = self.objects.get(id)?;
+        if object.fast.is_none() || object.slow.is_some() {
+            return Ok(true);
+        }
         self.timer.pause();
+        self.free_copies_for_scattered(object.size)?;
+        let (object, lane) = (self.objects.get_mut(id)?, &mut self.engine.outbound);
+        let from = object.fast.as_ref().expect("it had a fast block just now");
         let Some(to) = self.slow.allocate_scattered(object.size, lane.stream, &mut self.order)?
         else {
             return Ok(false);

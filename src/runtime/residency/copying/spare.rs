@@ -29,17 +29,15 @@ impl State {
         Ok(true)
     }
 
-    /// Frees copies that no plan counts on, if a new slow block of `size` would otherwise grow the slow
-    /// tier beyond what the job's excess calls for.
+    /// Frees copies that no plan counts on, if a contiguous slow block of `size` would otherwise grow the slow
+    /// tier beyond what the job's excess calls for. Free bytes don't count unless they lie side by side: with
+    /// weights of mixed sizes, up to a fifth of the tier is in holes that are too small for the largest.
     pub(super) fn free_copies_for(&mut self, size: Bytes, at: &mut At<'_>) -> Result<()> {
-        let excess = self.counts.needed.saturating_sub(self.fast.capacity());
-        let limit = (excess * EIGHTHS_OF_EXCESS / 8).max(Bytes(self.slow.usage.used.high_water));
-        while self.slow.used() + size > limit {
-            let rank = |(id, it): (ObjectId, &Object)| {
-                (it.size < size, it.size.abs_diff(size), Reverse(it.last_access), id)
-            };
-            if let Some((.., id)) = self.unplanned_copies().map(rank).min() {
-                self.drop_spare_copy(id)?;
+        let (limit, stream) = (self.host_for_excess(), self.engine.outbound.stream);
+        while self.slow.pinned() + size > limit
+            && self.slow.place_without_growth(size, stream, &mut self.order)?.is_none()
+        {
+            if self.drop_copy_like(size)? {
                 continue;
             }
             // After a change of plan, switch a prefetched object that will stay now, so its copy
@@ -51,6 +49,26 @@ impl State {
             }
         }
         Ok(())
+    }
+
+    /// The same for a block that may be scattered over any holes.
+    pub(super) fn free_copies_for_scattered(&mut self, size: Bytes) -> Result<()> {
+        let limit = self.host_for_excess().max(self.slow.pinned());
+        while self.slow.used() + size > limit && self.drop_copy_like(size)? {}
+        Ok(())
+    }
+
+    fn host_for_excess(&self) -> Bytes {
+        self.counts.needed.saturating_sub(self.fast.capacity()) * EIGHTHS_OF_EXCESS / 8
+    }
+
+    /// Frees the smallest unplanned copy that has `size`, or else the largest. False if there is none.
+    fn drop_copy_like(&mut self, size: Bytes) -> Result<bool> {
+        let rank = |(id, it): (ObjectId, &Object)| {
+            (it.size < size, it.size.abs_diff(size), Reverse(it.last_access), id)
+        };
+        let best = self.unplanned_copies().map(rank).min();
+        best.map_or(Ok(false), |(.., id)| self.drop_spare_copy(id))
     }
 
     pub fn drop_unplanned_copies(&mut self) -> Result<()> {
