@@ -106,7 +106,7 @@ impl Device {
         // old, unclaimed storage.
         storages.reach == Reach::Nothing
             && block.is_some_and(|it| it.1 >= Some(older))
-            && storages.ease.covers(shim::current_phase())
+            && storages.ease.covers(shim::current_phase(), size)
             && self.runtime.can_spare(size, storages.movable_bytes, storages.pressure)
     }
 

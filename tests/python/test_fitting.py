@@ -2,7 +2,7 @@
 
 import pytest
 from halomem import _native
-from jobs import WIDTH
+from jobs import REBUILDING, WIDTH
 
 from torch import nn
 
@@ -10,8 +10,9 @@ LAYERS = 200
 WATCHED, AT_EASE = (True, True), (False, True)
 
 
-def run(machine, shares, expected, **settings):
-    """`expected` says for each step whether its first and its last activation can move."""
+def run(machine, shares, expected, deeper=None, **settings):
+    """`expected` says for each step whether its first and its last activation can move. The step
+    `deeper` has more layers than fit."""
 
     def job():
         first = nn.Linear(WIDTH, WIDTH, device=machine.device)
@@ -19,7 +20,7 @@ def run(machine, shares, expected, **settings):
         def loss_of(step):
             hidden = first(machine.batch(shares[step]))
             early = _native.open_devices() and _native.can_move(hidden)
-            for _ in range(LAYERS):
+            for _ in range(LAYERS * 7 // 4 if step == deeper else LAYERS):
                 hidden = (hidden * 1.25).sin()
             assert not _native.open_devices() or (early, _native.can_move(hidden)) == expected[step]
             return hidden.square().mean()
@@ -30,9 +31,15 @@ def run(machine, shares, expected, **settings):
 
 
 @pytest.mark.quick
-def test_half_of_the_budget_goes_unwatched_until_a_batch_does_not_fit(machine):
-    stats = run(machine, [1] * 4 + [1.75] + [1] * 4, [WATCHED] * 3 + [AT_EASE] * 2 + [WATCHED] * 4)
+def test_half_of_the_budget_goes_unwatched_until_a_step_does_not_fit(machine):
+    stats = run(machine, [1] * 9, [WATCHED] * 3 + [AT_EASE] * 2 + [WATCHED] * 4, deeper=4)
     assert stats["bytes_moved"] + stats["bytes_recomputed"] > 0 and stats["bytes_spilled"] == 0
+
+
+def test_an_outlier_batch_is_watched_from_its_start_and_so_is_met_by_dropping(machine):
+    expected = [WATCHED] * 3 + [AT_EASE] + [WATCHED]
+    stats = run(machine, [1] * 4 + [1.75], expected, config=REBUILDING)
+    assert stats["bytes_recomputed"] > 10 * stats["bytes_written_back"]
 
 
 def test_a_trace_sees_every_activation(machine, tmp_path):
