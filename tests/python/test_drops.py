@@ -91,6 +91,28 @@ def test_an_outlier_and_a_new_branch_in_a_job_that_fits_are_met_by_dropping(rebu
     rebuilding.like_stock(job, budget=36 * machine.activation + 4 * MIB)
 
 
+def test_an_outlier_in_which_more_tensors_can_move_is_met_by_dropping():
+    machine = Machine("cpu")
+
+    def job():
+        model = machine.mlp(24)
+
+        def step(share):
+            x = machine.batch(share)
+            for block in model:
+                # This slice reaches 64 KiB in the outlier alone.
+                x = block(x + x[:, :24].tanh().mean())
+            x.square().mean().backward()
+
+        for _ in range(4):
+            step(1)
+        assert figure("bytes_recomputed") == 0
+        assert growth(lambda: step(2), "bytes_written_back")[0] <= 2 * machine.activation
+        return [parameter.grad for parameter in model.parameters()]
+
+    Rebuilding(machine).like_stock(job, budget=60 * machine.activation + 4 * MIB)
+
+
 @pytest.mark.parametrize(("budget", "steps"), [(22, 13), (24, 9), (25, 17), (28, 17)])
 def test_rebuilding_from_weights_that_are_away_stops_spilling(budget, steps):
     machine = Machine("cpu")

@@ -109,11 +109,17 @@ impl Halo {
 
 impl Recomputer for Halo {
     fn wants_quote(&mut self, id: ObjectId, view: &View<'_>) -> bool {
-        let Some(pass) = &self.pass else { return false };
+        let Some(pass) = &mut self.pass else { return false };
         let Some(slot) = pass.recorder.slot(id) else { return false };
-        let Slot { name, accesses, .. } = pass.recorder.record.slots[slot];
+        let Slot { name, size, accesses, .. } = pass.recorder.record.slots[slot];
+        // A larger batch may match no known pass, since more of its tensors are large enough to move.
+        if pass.course.is_none()
+            && let Some(known) = self.plans.size(name)
+        {
+            pass.compared = (pass.compared.0 + size, pass.compared.1 + known);
+        }
         let is_unknown = (pass.is_tight || view.is_survey) && self.rebuild_costs.wants(name);
-        let known_peak = self.plans.peak(pass.recorder.record.base);
+        let known_peak = self.plans.peak(pass.recorder.record.base, pass.scale());
         accesses == 1 && (is_unknown || pass.wants_recipe(slot, known_peak, view))
     }
 

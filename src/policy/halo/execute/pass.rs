@@ -29,6 +29,8 @@ pub(crate) struct RunningPass {
     pub awaited: Option<Match>,
     pub(super) headroom: Bytes,
     pub(super) size_estimate: SizeEstimate,
+    /// The bytes that it has saved with no plan, and those of the same objects in the largest pass so far.
+    pub compared: (Bytes, Bytes),
     pub(super) recipes: Recipes,
     pub(super) prefetches: Prefetches,
     /// The objects that the plan counts as gone but still have fast memory, in the order of their copies.
@@ -65,6 +67,12 @@ impl RunningPass {
     /// Whether the pass so far matches the one that its plan was made for, sizes included.
     pub fn is_exact(&self) -> bool {
         self.course.as_ref().is_some_and(|course| course.known.exact)
+    }
+
+    /// How many times larger than the largest pass so far it seems to be. At least 1.
+    pub fn scale(&self) -> f64 {
+        let (ours, known) = self.compared;
+        (ours.0 as f64 / known.0.max(1) as f64).max(1.0)
     }
 
     /// Whether a slot is an activation's, and the plan was made for other sizes.

@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 use super::moves::Plan;
 use super::outlook::Sample;
 use super::ranking::{Ranking, Scores};
 use super::task::{Kept, Premise, Task};
-use crate::policy::halo::record::{PassRecord, RebuildCosts};
+use crate::policy::halo::record::{Name, PassRecord, RebuildCosts};
 use crate::timing::Times;
 use crate::{Bytes, Forecast};
 
@@ -93,13 +94,15 @@ pub(crate) struct PlanCache {
     /// The known passes, oldest first.
     passes: Vec<Known>,
     peak: Bytes,
-    /// The most by which a pass's demand has risen above its base.
+    /// The most by which a pass's demand has risen above its base, and the sizes of that pass's objects.
     growth: Bytes,
+    sizes: FxHashMap<Name, Bytes>,
 }
 
 impl PlanCache {
     pub fn new(ranking: Ranking) -> Self {
-        Self { ranking, passes: Vec::new(), peak: Bytes::ZERO, growth: Bytes::ZERO }
+        let (passes, peak, growth, sizes) = Default::default();
+        Self { ranking, passes, peak, growth, sizes }
     }
 
     pub fn forget(&mut self) {
@@ -147,9 +150,15 @@ impl PlanCache {
             .is_some_and(|known| known.record.overflowed || known.record.peak() > capacity)
     }
 
-    /// The highest demand to expect of a pass that starts with `base`, judging by the passes so far.
-    pub fn peak(&self, base: Bytes) -> Bytes {
-        self.peak.max(base + self.growth)
+    /// An object's size in the largest pass so far, if that had one of this name.
+    pub fn size(&self, name: Name) -> Option<Bytes> {
+        self.sizes.get(&name).copied()
+    }
+
+    /// The highest demand to expect of a pass that starts with `base`, and whose objects are `scale` times as
+    /// large as in the largest pass so far.
+    pub fn peak(&self, base: Bytes, scale: f64) -> Bytes {
+        self.peak.max(base + Bytes((self.growth.0 as f64 * scale) as u64))
     }
 
     /// The task that plans a known pass for a starting demand of `base`. `None` if its plan is still good.
@@ -223,7 +232,10 @@ impl PlanCache {
         headroom: Bytes,
     ) {
         self.peak = self.peak.max(record.peak());
-        self.growth = self.growth.max(record.peak().saturating_sub(record.base));
+        if record.peak() > record.base + self.growth {
+            self.growth = record.peak() - record.base;
+            self.sizes = record.slots.iter().map(|slot| (slot.name, slot.size)).collect();
+        }
         // Add all the missing headroom at once, since each new plan shifts the heap's layout.
         let widenings = shortfall.map_or(0, |bytes| 1 + bytes.0 / headroom.0.max(1));
         let near = |a: Bytes, b: Bytes| a.abs_diff(b) <= tolerance(headroom);
