@@ -299,6 +299,7 @@ WORKLOADS = {
         warm_up=[*random.Random(0).sample(_LENGTHS, len(_LENGTHS)), 3072],
         timed=random.Random(1).sample(_LENGTHS, len(_LENGTHS)),
     ),
+    "outlier": Workload(_activations, [40], ["checkpoint"], [1024] * 6, [3072], True),
     "state": Workload(_state, [34, 24], ["torchao"]),
     "state-foreach": Workload(
         lambda: replace(_state(), optimizer=torch.optim.AdamW, clips=True), [34], []
