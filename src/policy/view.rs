@@ -108,6 +108,9 @@ pub struct View<'a> {
     pub(crate) is_survey: bool,
     /// Whether any operator has run in tiles.
     pub(crate) has_tiles: bool,
+    /// How much the slow tier can hold, and how much it holds.
+    pub(crate) host_limit: Bytes,
+    pub(crate) host_used: Bytes,
     /// The bytes that have found no room so far.
     pub(crate) spilled: Bytes,
     pub(crate) timer: &'a Timer,

@@ -144,6 +144,7 @@ impl State {
         (self.pass.is_open, self.pass.began) = (true, self.clock);
         let checked = self.relax_capture().and_then(|_relaxed| self.fast.recheck_capacity());
         let checked = checked.and(self.learn_the_link(stream));
+        self.pass.host_limit = self.pass.has_overflowed.then(|| self.slow.limit().0);
         self.time_pass();
         self.notify(Event::PassBegan, stream).and(checked)
     }

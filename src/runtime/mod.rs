@@ -145,6 +145,9 @@ struct PassState {
     has_overflowed: bool,
     /// Whether any operator has been deferred or run in tiles.
     has_tiles: bool,
+    /// How far the slow tier could grow as the pass began. That is slow to read, so it is `None` until memory
+    /// has been short.
+    host_limit: Option<Bytes>,
     is_survey: bool,
     /// The latest pass that wrote an object back only when its room was needed.
     last_late_write: Option<u64>,

@@ -162,9 +162,9 @@ impl State {
 
     /// Drops an object for room that is needed now. False if the policy would rather evict one. Offers are
     /// withdrawn under the owner's lock, so only a call that was given the owner drops anything.
-    pub(super) fn drop_one(&mut self, at: &mut At<'_>) -> Result<bool> {
-        let victim =
-            at.owner.as_ref().and_then(|_| self.ask_recomputer(|it, view| it.victim_to_drop(view)));
+    pub(super) fn drop_one(&mut self, is_host_full: bool, at: &mut At<'_>) -> Result<bool> {
+        let ask = |_| self.ask_recomputer(|it, view| it.victim_to_drop(is_host_full, view));
+        let victim = at.owner.as_ref().and_then(ask);
         let may_drop = |id: &ObjectId| {
             self.objects.movable.ids.contains(id)
                 && self.objects.get(*id).is_ok_and(|it| it.may_drop)

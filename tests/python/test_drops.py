@@ -113,6 +113,23 @@ def test_an_outlier_in_which_more_tensors_can_move_is_met_by_dropping():
     Rebuilding(machine).like_stock(job, budget=60 * machine.activation + 4 * MIB)
 
 
+@pytest.mark.parametrize("link", ["1GB", "10000GB"])
+@pytest.mark.parametrize("host", [2, 12])
+def test_what_the_host_has_no_room_for_is_rebuilt_however_fast_the_link(
+    machine, tmp_path, link, host
+):
+    config = tmp_path / "halomem.toml"
+    config.write_text(f'policy.halo.link = "{link}"')
+
+    def job():
+        model, shares = machine.mlp(24), [1, 1, 1, 1, 0.9, 1.1, 1]
+        return machine.train(model, 7, lambda it: model(machine.batch(shares[it])).square().mean())
+
+    budget, host_budget = 36 * machine.activation + 4 * MIB, host * machine.activation
+    stats = machine.like_stock(job, budget=budget, host_budget=host_budget, config=config)
+    assert stats["bytes_recomputed"] > 0 and stats["bytes_spilled"] == 0
+
+
 @pytest.mark.parametrize(("budget", "steps"), [(22, 13), (24, 9), (25, 17), (28, 17)])
 def test_rebuilding_from_weights_that_are_away_stops_spilling(budget, steps):
     machine = Machine("cpu")

@@ -85,8 +85,8 @@ impl Halo {
         };
         if must_look {
             let (rebuild_costs, times) = (&self.rebuild_costs, &view.timer.times);
-            let terms =
-                Terms { capacity, headroom, rebuild_costs, link, times, spills: self.spills };
+            let (host, spills) = (view.host_limit, self.spills);
+            let terms = Terms { capacity, headroom, host, rebuild_costs, link, times, spills };
             pass.awaited = self.plans.find(so_far, tolerance(headroom));
             self.task = pass.awaited.and_then(|known| self.plans.task(known, so_far.base, terms));
             pass.is_tight |= pass.awaited.is_none() && self.plans.last_overflowed(capacity);
@@ -141,8 +141,8 @@ impl Recomputer for Halo {
         Answer { is_accepted: is_spare || (is_planned && is_as_known && quote.is_some()), is_news }
     }
 
-    fn victim_to_drop(&mut self, view: &View<'_>) -> Option<ObjectId> {
-        self.pass.as_mut()?.victim_to_drop(view)
+    fn victim_to_drop(&mut self, is_host_full: bool, view: &View<'_>) -> Option<ObjectId> {
+        self.pass.as_mut()?.victim_to_drop(is_host_full, view)
     }
 }
 

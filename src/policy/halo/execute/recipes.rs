@@ -34,11 +34,13 @@ pub(super) struct Recipes {
 }
 
 impl Recipes {
-    /// Takes a recipe, unless a copy would be cheaper. `link` is in bytes a second.
+    /// Takes a recipe, unless a copy would be cheaper and the slow tier still has room for a whole budget.
+    /// With less, it may be full by the time that the object has to leave. `link` is in bytes a second.
     pub fn add(&mut self, id: ObjectId, quote: &Quote, link: f64, view: &View<'_>) -> bool {
         let Some(size) = view.object(id).map(|object| object.size) else { return false };
         let cost = quote.cost.device * link / size.0 as f64;
-        if cost >= EXPOSED_COPY
+        let may_copy = view.host_used + view.capacity() <= view.host_limit;
+        if (may_copy && cost >= EXPOSED_COPY)
             || quote.peak.saturating_sub(size) > view.capacity() / CHAINS_PER_BUDGET
         {
             return false;

@@ -11,10 +11,10 @@ const URGENT: usize = 4;
 
 impl RunningPass {
     /// The object to drop for room that is needed now, or `None` while one of the plan's own victims can be
-    /// evicted instead.
-    pub fn victim_to_drop(&mut self, view: &View<'_>) -> Option<ObjectId> {
+    /// evicted instead, for which the slow tier needs room.
+    pub fn victim_to_drop(&mut self, is_host_full: bool, view: &View<'_>) -> Option<ObjectId> {
         let is_ready = |&id: &ObjectId| view.may_evict(id);
-        if self.written.iter().any(is_ready) || self.backlog.has(is_ready) {
+        if !is_host_full && (self.written.iter().any(is_ready) || self.backlog.has(is_ready)) {
             return None;
         }
         self.recipes.cheapest(view).inspect(|_| self.recorder.record.overflowed = true)

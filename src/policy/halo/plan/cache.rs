@@ -6,6 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::mixes::HOST_SLACK;
 use super::moves::Plan;
 use super::outlook::Sample;
 use super::ranking::{Ranking, Scores};
@@ -41,6 +42,8 @@ struct Known {
 pub(crate) struct Terms<'a> {
     pub capacity: Bytes,
     pub headroom: Bytes,
+    /// How much the slow tier can hold.
+    pub host: Bytes,
     pub rebuild_costs: &'a RebuildCosts,
     /// In bytes a second.
     pub link: f64,
@@ -164,20 +167,23 @@ impl PlanCache {
     /// The task that plans a known pass for a starting demand of `base`. `None` if its plan is still good.
     pub fn task(&self, known: Match, base: Bytes, terms: Terms<'_>) -> Option<Task> {
         let Known { record, scores, plan, widenings, .. } = &self.passes[known.index];
-        let Terms { capacity, headroom, rebuild_costs, link, times, spills } = terms;
+        let Terms { capacity, headroom, host, rebuild_costs, link, times, spills } = terms;
+        // The host's limit follows the machine's other work, which should not replace a plan for nothing.
+        let host = host.min(record.peak() * 2);
         let (limit, scored) = (terms.limit(record, base, 1 + *widenings), scores.get().is_some());
         let slack = if known.exact { tolerance(headroom) } else { capacity / BASE_SLACK };
         let holds = |old: &Premise| {
             (old.limit, old.scored, old.edition, old.spills)
                 == (limit, scored, rebuild_costs.edition, spills)
                 && old.base.abs_diff(base) <= slack
+                && old.host.abs_diff(host) <= old.host / HOST_SLACK
         };
         let mut kept = plan.lock();
         kept.take_if(|old| !holds(&old.premise));
         kept.as_ref().is_none_or(|kept| kept.times != times.edition).then(|| Task {
             record: record.clone(),
             scores: scores.clone(),
-            premise: Premise { base, limit, scored, edition: rebuild_costs.edition, spills },
+            premise: Premise { base, limit, host, scored, edition: rebuild_costs.edition, spills },
             capacity,
             rebuilds: limit.map_or_else(Vec::new, |_| rebuild_costs.rebuilds(record)),
             costs: record.costs(times),

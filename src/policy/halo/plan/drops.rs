@@ -23,6 +23,8 @@ pub(crate) struct Aims {
     /// The bytes of excess that are left to copies, except where rebuilding is cheaper even than
     /// a hidden copy.
     pub copied: i64,
+    /// The cost from which an object is copied instead, in the unit of `EXPOSED_COPY`.
+    pub dearest: f64,
     /// Whether to drop the largest first. Where nearly all must go, small drops would use up `early`.
     pub largest_first: bool,
     /// The cost of a second of host time, relative to a second of device time.
@@ -115,7 +117,7 @@ impl Chooser<'_> {
 pub(crate) fn choose(
     record: &PassRecord,
     rebuilds: &[Option<Rebuild>],
-    Aims { room, early, copied, largest_first, host_weight }: Aims,
+    Aims { room, early, copied, dearest, largest_first, host_weight }: Aims,
     link: f64,
 ) -> (Vec<Dropped>, PassRecord) {
     let ceiling = record.base.0 as i64 + room;
@@ -150,7 +152,7 @@ pub(crate) fn choose(
         _ => copied,
     };
 
-    candidates.retain(|&gap| weighed(&chooser, gap, 0.0) < EXPOSED_COPY);
+    candidates.retain(|&gap| weighed(&chooser, gap, 0.0) < dearest);
     // Rounded to `f32`, so that equal objects of different layers tie and keep their order.
     let rounded = |gap| cost(&chooser, gap) as f32;
     candidates.sort_by(|&a, &b| rounded(a).total_cmp(&rounded(b)));
@@ -215,7 +217,14 @@ mod tests {
     ) -> (Vec<(usize, usize)>, PassRecord) {
         let record = PassRecord::stack(&vec![10; rebuilds.len()]);
         let room = limit as i64;
-        let aims = Aims { room, early: room / 8, copied, largest_first: false, host_weight: 0.0 };
+        let aims = Aims {
+            room,
+            early: room / 8,
+            copied,
+            dearest: EXPOSED_COPY,
+            largest_first: false,
+            host_weight: 0.0,
+        };
         let (drops, rest) = choose(&record, rebuilds, aims, 1.0);
         (drops.iter().map(|dropped| (dropped.slot, dropped.needed)).collect(), rest)
     }

@@ -1,6 +1,6 @@
 //! One choice between rebuilding and copying: plans several mixes, and takes the fastest forecast.
 
-use super::drops::{self, Aims};
+use super::drops::{self, Aims, EXPOSED_COPY};
 use super::ending::{Ending, spent_gradients};
 use super::forecast::forecast;
 use super::moves::{Dropped, Plan};
@@ -25,6 +25,8 @@ struct Mix {
     copies_early: bool,
     weights_sooner: bool,
     few_weights: bool,
+    /// Whether to rebuild even what is cheaper to copy, since the slow tier has no room for it.
+    is_host_short: bool,
 }
 
 const USUAL: Mix = Mix {
@@ -36,6 +38,7 @@ const USUAL: Mix = Mix {
     copies_early: false,
     weights_sooner: false,
     few_weights: false,
+    is_host_short: false,
 };
 const OTHER_COPIED: [f64; 3] = [0.0, 0.3, 1.0];
 const SPENT_GRADIENTS: [f64; 3] = [0.7, 0.35, 1.0];
@@ -49,6 +52,9 @@ pub(crate) const CLEARLY_FASTER: f64 = 0.99;
 
 /// A plan that saves much host memory is preferred if it has at least this share of the best plan's speed.
 const NEARLY_AS_FAST: f64 = 0.97;
+
+/// A plan should leave the slow tier's limit divided by this free, since the limit varies and holes take some.
+pub(super) const HOST_SLACK: u64 = 8;
 
 /// The most spills that are counted. Further ones must have another cause, so they should not rule out the
 /// small recipes that remain.
@@ -73,6 +79,8 @@ pub(crate) struct Problem<'a> {
     pub costs: Option<Vec<Cost>>,
     pub base: Bytes,
     pub limit: Bytes,
+    /// How much the slow tier can hold.
+    pub host: Bytes,
     /// The link's speed in bytes a second.
     pub link: f64,
     /// How many passes have spilled because of rebuilding. Until one has, a plan that seems not to fit is
@@ -88,18 +96,32 @@ impl Problem<'_> {
                 rebuild.take_if(|it| it.peak > most);
             }
         }
-        let plan = self.fastest();
+        let plan = self.fastest(USUAL);
         let only_copies = (self.may_spill(&plan) && !plan.drops.is_empty())
             .then(|| self.copies(self.record.clone(), &[], USUAL));
-        only_copies.filter(|plan| !self.may_spill(plan)).unwrap_or(plan)
+        let is_better = |plan: &Plan| !self.may_spill(plan) && self.fits_host(plan);
+        let plan = only_copies.filter(is_better).unwrap_or(plan);
+        if self.fits_host(&plan) || self.rebuilds.iter().all(Option::is_none) {
+            return plan;
+        }
+        let lean = self.fastest(Mix { is_host_short: true, ..USUAL });
+        if self.fits_host(&lean) || lean.host_bytes() < plan.host_bytes() * 7 / 8 {
+            lean
+        } else {
+            plan
+        }
     }
 
-    fn fastest(&self) -> Plan {
+    fn fits_host(&self, plan: &Plan) -> bool {
+        plan.host_bytes() <= self.host - self.host / HOST_SLACK
+    }
+
+    fn fastest(&self, first: Mix) -> Plan {
         // Without timings, as for new sizes, no copy can be assumed to overlap with compute.
         let Some(costs) = &self.costs else {
-            let usual = self.plan(USUAL, 0.0);
+            let usual = self.plan(first, 0.0);
             let leaner =
-                self.other_order.map(|_| self.plan(Mix { few_weights: true, ..USUAL }, 0.0));
+                self.other_order.map(|_| self.plan(Mix { few_weights: true, ..first }, 0.0));
             return leaner.filter(|leaner| spares_host(leaner, &usual)).unwrap_or(usual);
         };
         let until_peak = costs[..self.record.peak_interval()].iter().map(|cost| cost.device).sum();
@@ -107,7 +129,7 @@ impl Problem<'_> {
             let plan = self.plan(mix, until_peak);
             Judged { forecast: forecast(&plan, costs, self.link, SLOW_HOST), mix, plan }
         };
-        let best = self.search(judged);
+        let best = self.search(first, judged);
         let leaner = self.other_order.map(|_| judged(Mix { few_weights: true, ..best.mix }));
         let is_better = |leaner: &Judged| {
             let is_near = leaner.forecast.seconds * NEARLY_AS_FAST < best.forecast.seconds;
@@ -117,8 +139,8 @@ impl Problem<'_> {
     }
 
     /// Varies one thing at a time, and keeps each change that helps.
-    fn search(&self, judged: impl Fn(Mix) -> Judged) -> Judged {
-        let mut best = judged(USUAL);
+    fn search(&self, first: Mix, judged: impl Fn(Mix) -> Judged) -> Judged {
+        let mut best = judged(first);
         let Forecast { seconds, queueing, .. } = best.forecast;
         let waits_for_host = seconds - queueing < seconds * CLEARLY_FASTER;
         let mut vary = |change: &dyn Fn(Mix) -> Mix| {
@@ -150,6 +172,9 @@ impl Problem<'_> {
     }
 
     fn beats(&self, one: &Judged, other: &Judged) -> bool {
+        if one.mix.is_host_short && self.fits_host(&one.plan) != self.fits_host(&other.plan) {
+            return self.fits_host(&one.plan);
+        }
         // No forecast can tell what a spill costs, and it may be many times the step.
         match (self.may_spill(&one.plan), self.may_spill(&other.plan)) {
             (true, false) => false,
@@ -164,10 +189,15 @@ impl Problem<'_> {
 
     fn plan(&self, mix: Mix, until_peak: f64) -> Plan {
         let &Self { record, base, limit, link, .. } = self;
+        let (most_copied, dearest) = match mix.is_host_short {
+            true => (self.host.0 as f64 / 2.0, f64::INFINITY),
+            false => (f64::INFINITY, EXPOSED_COPY),
+        };
         let aims = Aims {
             room: limit.0 as i64 - base.0 as i64,
             early: (limit.0 as f64 * mix.early) as i64 >> self.spills.saturating_sub(1),
-            copied: (until_peak * link * mix.copied) as i64,
+            copied: ((until_peak * link).min(most_copied) * mix.copied) as i64,
+            dearest,
             largest_first: mix.largest_first,
             host_weight: mix.host_weight,
         };
@@ -208,6 +238,16 @@ mod tests {
     }
 
     fn choice_with_peak(work: f64, rebuilding: f64, peak: Bytes, spills: u32) -> (usize, usize) {
+        choice_in(Bytes(1000), work, rebuilding, peak, spills)
+    }
+
+    fn choice_in(
+        host: Bytes,
+        work: f64,
+        rebuilding: f64,
+        peak: Bytes,
+        spills: u32,
+    ) -> (usize, usize) {
         let record = &PassRecord::stack(&[10; 40]);
         let rebuild = |_| {
             Some(Rebuild { cost: Cost { device: rebuilding, host: 0.0 }, peak, inputs: vec![] })
@@ -220,6 +260,7 @@ mod tests {
             costs: Some(vec![Cost { device: work, host: 0.0 }; 80]),
             base: Bytes::ZERO,
             limit: Bytes(300),
+            host,
             link: 10.0,
             spills,
         }
@@ -248,12 +289,26 @@ mod tests {
             costs: Some(costs.clone()),
             base,
             limit,
+            host: Bytes(2000),
             link,
             spills: 0,
         }
         .solve();
         let dropped = plan.drops.iter().map(|dropped| dropped.size.0).collect();
         (dropped, forecast(&plan, &costs, link, 1.0).queueing)
+    }
+
+    #[test]
+    fn what_the_slow_tier_has_no_room_for_is_rebuilt_at_any_cost() {
+        let with_room = |host| choice_in(Bytes(host), 1.0, 5.0, Bytes(10), 0);
+        assert_eq!(with_room(200), (0, 10));
+        for host in [0, 40, 100] {
+            let (drops, copies) = with_room(host);
+            assert!(
+                drops + copies >= 10 && copies as u64 * 10 <= host,
+                "{host}: {drops}, {copies}"
+            );
+        }
     }
 
     #[test]

@@ -45,7 +45,8 @@ impl Sample {
 
     fn plan(&self, capacity: Bytes, limit: Option<Bytes>, link: f64) -> Plan {
         // Plan as if one pass had spilled, so that a plan that fits beats a faster one that may not.
-        let premise = Premise { base: self.base, limit, scored: false, edition: 0, spills: 1 };
+        let (base, host) = (self.base, self.record.peak() * 2);
+        let premise = Premise { base, limit, host, scored: false, edition: 0, spills: 1 };
         let mut task = Task {
             record: self.record.clone(),
             scores: self.scores.clone(),

@@ -20,6 +20,8 @@ pub(super) struct Premise {
     pub base: Bytes,
     /// The limit to stay within, or `None` if the pass fits as it is.
     pub limit: Option<Bytes>,
+    /// How much the slow tier can hold.
+    pub host: Bytes,
     pub scored: bool,
     pub edition: u64,
     pub spills: u32,
@@ -84,7 +86,7 @@ impl Task {
     }
 
     pub(super) fn plan(&mut self) -> Plan {
-        let (record, link, Premise { base, limit, spills, .. }) =
+        let (record, link, Premise { base, limit, host, spills, .. }) =
             (&*self.record, self.link, self.premise);
         let order = &order(record, self.scores.get());
         let (rebuilds, costs) = (std::mem::take(&mut self.rebuilds), self.costs.clone());
@@ -94,8 +96,19 @@ impl Task {
                 let may_vary = self.scores.get().is_none() && !record.switch_points.is_empty();
                 let other_order = may_vary.then(|| with_weights_sooner(record));
                 let other_order = other_order.as_deref();
-                Problem { record, order, other_order, rebuilds, costs, base, limit, link, spills }
-                    .solve()
+                Problem {
+                    record,
+                    order,
+                    other_order,
+                    rebuilds,
+                    costs,
+                    base,
+                    limit,
+                    host,
+                    link,
+                    spills,
+                }
+                .solve()
             }
         };
         Plan { rungs: ladder::rungs(record, &plan, order, link), ..plan }

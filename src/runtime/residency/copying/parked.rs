@@ -110,7 +110,7 @@ impl State {
     pub fn evict_one(&mut self, need: Need, at: &mut At<'_>) -> Result<bool> {
         let mut too_large = None;
         loop {
-            if need == Need::Use && self.drop_one(at)? {
+            if need == Need::Use && self.drop_one(too_large.is_some(), at)? {
                 return Ok(true);
             }
             let can_switch = !self.objects.switchable.ids.is_empty() && at.can_switch();
