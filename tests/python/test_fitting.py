@@ -2,8 +2,9 @@
 
 import pytest
 from halomem import _native
-from jobs import REBUILDING, WIDTH
+from jobs import MIB, REBUILDING, WIDTH, Machine
 
+import torch
 from torch import nn
 
 LAYERS = 200
@@ -39,6 +40,22 @@ def test_half_of_the_budget_goes_unwatched_until_a_step_does_not_fit(machine):
 def test_an_outlier_batch_is_watched_from_its_start_and_so_is_met_by_dropping(machine):
     expected = [WATCHED] * 3 + [AT_EASE] + [WATCHED]
     stats = run(machine, [1] * 4 + [1.75], expected, config=REBUILDING)
+    assert stats["bytes_recomputed"] > 10 * stats["bytes_written_back"]
+
+
+def test_an_outlier_that_looks_like_a_pass_at_ease_is_met_by_dropping():
+    machine = Machine("cpu")
+
+    def job():
+        model = nn.Sequential(*[nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(60)])
+        optimizer = torch.optim.AdamW(model.parameters())
+        for rows in [512] * 6 + [2048]:
+            model(torch.randn(rows, 64)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    stats = machine.like_stock(job, budget=28 * MIB, config=REBUILDING)
     assert stats["bytes_recomputed"] > 10 * stats["bytes_written_back"]
 
 

@@ -190,11 +190,17 @@ impl RunningPass {
     /// Whether an object that has just been saved may have to be dropped. `known_peak` is the highest
     /// demand that earlier passes point to.
     pub fn wants_recipe(&self, slot: usize, known_peak: Bytes, view: &View<'_>) -> bool {
-        let is_doubtful = |(peak, _)| !view.holds(peak + view.capacity() / DOUBT);
+        let is_doubtful = |peak| !view.holds(peak + view.capacity() / DOUBT);
         match &self.course {
             Some(course) if course.known.exact => course.plan.dropped_slots.contains_key(&slot),
             // It may be saved again before its first gap.
-            Some(_) => self.outlook((slot, 0)..=(slot, u32::MAX)).is_some_and(is_doubtful),
+            Some(course) if course.plan.overflows => {
+                self.outlook((slot, 0)..=(slot, u32::MAX)).is_some_and(|it| is_doubtful(it.0))
+            }
+            // A pass that fitted may have gone unwatched in part, so only its whole growth is sure.
+            Some(course) => {
+                is_doubtful(self.recorder.record.base + self.size_estimate.scaled(course.growth))
+            }
             None => {
                 self.is_tight || known_peak > view.capacity() || self.recorder.demand > known_peak
             }

@@ -80,6 +80,8 @@ pub(crate) struct Course {
     pub known: Match,
     pub record: Arc<PassRecord>,
     pub plan: Arc<Plan>,
+    /// How far the known pass's demand rose above its base.
+    pub growth: Bytes,
 }
 
 impl Course {
@@ -131,7 +133,7 @@ impl PlanCache {
             let all = (0..self.passes.len()).rev().map(move |index| Match { index, exact });
             all.filter(|&known| self.continues(known, so_far))
         };
-        let growth = |known| self.record(known).peak().saturating_sub(self.record(known).base);
+        let growth = |known| self.record(known).growth();
         let largest =
             || alike(false).take(RECENT_PASSES).min_by_key(|&known| Reverse(growth(known)));
         let nearest = alike(true)
@@ -197,7 +199,8 @@ impl PlanCache {
     /// A known pass and its plan, or `None` if the planning task has not finished.
     pub fn course(&self, known: Match) -> Option<Course> {
         let Known { record, plan, .. } = &self.passes[known.index];
-        Some(Course { known, record: record.clone(), plan: plan.lock().as_ref()?.plan.clone() })
+        let plan = plan.lock().as_ref()?.plan.clone();
+        Some(Course { known, record: record.clone(), plan, growth: record.growth() })
     }
 
     /// The forecast time of a known pass under its plan.
@@ -238,8 +241,8 @@ impl PlanCache {
         headroom: Bytes,
     ) {
         self.peak = self.peak.max(record.peak());
-        if record.peak() > record.base + self.growth {
-            self.growth = record.peak() - record.base;
+        if record.growth() > self.growth {
+            self.growth = record.growth();
             self.sizes = record.slots.iter().map(|slot| (slot.name, slot.size)).collect();
         }
         // Add all the missing headroom at once, since each new plan shifts the heap's layout.

@@ -112,6 +112,11 @@ impl PassRecord {
         self.demand.iter().copied().max().unwrap_or(self.base)
     }
 
+    /// How far the demand rises above the base.
+    pub fn growth(&self) -> Bytes {
+        self.peak().saturating_sub(self.base)
+    }
+
     pub fn peak_interval(&self) -> usize {
         (0..self.demand.len()).max_by_key(|&interval| self.demand[interval]).unwrap_or(0)
     }
