@@ -15,6 +15,7 @@
 #include <list>
 #include <unordered_map>
 
+#include "hook_references.h"
 #include "schemas.h"
 #include "storages.h"
 #include "unpacked.h"
@@ -364,6 +365,7 @@ inline std::unique_ptr<SavedVariableHooks> hooks_for_next_tensor(Engine* engine)
 inline void adopt_hooks() noexcept {
     if (our_hooks != nullptr) return;
     our_hooks = new PythonHooks(at::SavedTensorDefaultHooks::get_tls_state().stack.top());
+    HookReferences<>::reuse(our_hooks->first, our_hooks->second);
     replace_virtual(*at::impl::GetVariableHooks(), &at::impl::VariableHooksInterface::is_leaf,
                     &is_leaf, stock_is_leaf);
     replace_virtual(Engine::get_default_engine(), &Engine::get_default_saved_variable_hooks,
