@@ -53,10 +53,19 @@ class Row:
     per_step: dict[str, float] = field(default_factory=dict)
     stats: dict[str, Any] = field(default_factory=dict)
     note: str = ""
+    # For `checkpoint`, the number of blocks, once that is known.
+    checkpointed: int | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        return self.method not in ("stock", "checkpoint", *peers.OFFLOADERS)
 
 
 def measure(row: Row, config: str | None, patience: float) -> Row:
     try:
+        # Trying a shape would spare the peer what the other rows pay for its first use.
+        if row.method == "checkpoint" and len(WORKLOADS[row.workload].timed) == 1:
+            row = in_child(lambda _ready: (prepare(row, config), row)[1])[0]
         row, card_peak = in_child(lambda ready: _train(row, config, patience, ready))
         row.card_peak = card_peak
     except ChildProcessError as error:
@@ -88,10 +97,10 @@ def link_speed() -> float:
     return in_child(copy)[0]
 
 
-def _train(row: Row, config: str | None, patience: float, ready: Callable[[], None]) -> Row:
-    workload, resident = WORKLOADS[row.workload], resident_peak()
+def prepare(row: Row, config: str | None) -> peers.Trainer:
+    """Build the row's job in this process, with its method."""
+    workload = WORKLOADS[row.workload]
     budget = None if row.budget is None else int(row.budget * GIB)
-    is_ours = row.method not in ("stock", "checkpoint", *peers.OFFLOADERS)
     if row.method == COPIES_ONLY:
         halomem.enable(budget, config=Path(__file__).with_name("copies-only.toml"), backend="cuda")
     elif row.method == NO_OVERLAP:
@@ -100,14 +109,20 @@ def _train(row: Row, config: str | None, patience: float, ready: Callable[[], No
     elif row.method == PLAN:
         _native.survey()
         halomem.enable(config=config, backend="cuda")
-    elif is_ours:
+    elif row.is_ours:
         halomem.enable(budget, policy=row.method, config=config, backend="cuda")
     torch.manual_seed(0)
     job = workload.build()
     if row.method == "checkpoint" and budget is not None:
-        trainer = peers.hand_picked_checkpointing(job, budget, workload.timed[0])
-    else:
-        trainer = peers.OFFLOADERS.get(row.method, peers.plain)(job)
+        if row.checkpointed is None:
+            row.checkpointed = peers.fewest_checkpoints(job, budget, workload.timed[0])
+        return peers.checkpointing(job, row.checkpointed)
+    return peers.OFFLOADERS.get(row.method, peers.plain)(job)
+
+
+def _train(row: Row, config: str | None, patience: float, ready: Callable[[], None]) -> Row:
+    workload, resident, is_ours = WORKLOADS[row.workload], resident_peak(), row.is_ours
+    trainer = prepare(row, config)
     row.note = trainer.note
     if not is_ours:
         # A peer is not charged for what it took to set it up.
@@ -121,7 +136,7 @@ def _train(row: Row, config: str | None, patience: float, ready: Callable[[], No
             row.loss = trainer.step(length)
             if is_ours and len(ends) == 1:
                 row.forecast = halomem.stats()["forecast"]
-            if is_ours and budget:
+            if is_ours and row.budget:
                 row.remaps.append(halomem.stats()["remaps"])
             ends.append(time.perf_counter())
             if sum(row.step_seconds) + ends[-1] - ends[0] > patience:

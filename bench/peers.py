@@ -1,9 +1,10 @@
 """The other ways to save memory, each set up as its documentation says."""
 
+import bisect
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -46,25 +47,34 @@ def plain(job: Job) -> Trainer:
     return Trainer(job, job.optimizer(_trainable(job)) if job.trains else None)
 
 
-def hand_picked_checkpointing(job: Job, budget: int, length: int) -> Trainer:
-    """Checkpoints the first blocks: the fewest with which the allocated bytes fit the budget."""
+def checkpointing(job: Job, count: int) -> Trainer:
+    """Checkpoints the first blocks. A `count` beyond their number says that no choice fits."""
+    _checkpoint(job.blocks[:count])
+    note = f"{count} blocks" if count <= len(job.blocks) else "all blocks, over the budget"
+    return replace(plain(job), note=note)
+
+
+def fewest_checkpoints(job: Job, budget: int, length: int) -> int:
+    """How many of the first blocks to checkpoint so that the allocated bytes fit the budget."""
     trainer, forwards = plain(job), [block.forward for block in job.blocks]
 
     def fits(count: int) -> bool:
-        for index, (block, forward) in enumerate(zip(job.blocks, forwards, strict=True)):
-            recomputed = functools.partial(checkpoint, forward, use_reentrant=False)
-            block.forward = recomputed if index < count else forward
+        _checkpoint(job.blocks[:count])
         torch.cuda.reset_peak_memory_stats()
         trainer.step(length)
+        for block, forward in zip(job.blocks, forwards, strict=True):
+            block.forward = forward
         return torch.cuda.max_memory_allocated() <= budget
 
-    low, high = 0, len(job.blocks)
-    fits(high)  # Creates the optimizer's state.
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if fits(middle) else (middle + 1, high)
-    trainer.note = f"{low} blocks" if fits(low) else "all blocks, over the budget"
-    return trainer
+    fits(len(job.blocks))  # Creates the optimizer's state.
+    count = bisect.bisect_left(range(len(job.blocks) + 1), True, key=fits)
+    trainer.optimizer.state.clear()
+    return count
+
+
+def _checkpoint(blocks: Sequence[torch.nn.Module]) -> None:
+    for block in blocks:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
 
 def save_on_cpu(job: Job) -> Trainer:
