@@ -86,6 +86,8 @@ pub(crate) struct Sites {
     sites: Vec<Site>,
     by_name: FxHashMap<String, SiteId>,
     pass_length: Mean,
+    /// Whether some of a pass's objects go unreported. Sizes and means then stay those of the whole passes.
+    pub sees_only_part: bool,
 }
 
 impl Sites {
@@ -103,19 +105,19 @@ impl Sites {
     }
 
     pub fn saved(&mut self, site: Option<SiteId>, size: Bytes) {
-        self.update(site, |site| site.bytes_this_pass += size);
+        self.sample(site, |site| site.bytes_this_pass += size);
     }
 
     /// Notes an access, and for a fetch the time since the one before.
     pub fn accessed(&mut self, site: Option<SiteId>, size: Bytes, idle: Option<u64>) {
-        self.update(site, |site| {
-            site.accesses += 1;
-            idle.into_iter().for_each(|idle| site.idle.add(idle as f64, size));
+        self.update(site, |site| site.accesses += 1);
+        self.sample(site, |site| {
+            idle.into_iter().for_each(|idle| site.idle.add(idle as f64, size))
         });
     }
 
     pub fn freed(&mut self, site: Option<SiteId>, size: Bytes, lifetime: u64, was_fetched: bool) {
-        self.update(site, |site| {
+        self.sample(site, |site| {
             site.lifetime.add(lifetime as f64, size);
             site.fetched.add(f64::from(was_fetched), size);
         });
@@ -159,6 +161,10 @@ impl Sites {
         let idle = |site: &SiteStats| site.idle.unwrap_or(f64::INFINITY);
         report.sort_by(|a, b| idle(a).total_cmp(&idle(b)));
         report
+    }
+
+    fn sample(&mut self, site: Option<SiteId>, change: impl FnOnce(&mut Site)) {
+        self.update(site.filter(|_| !self.sees_only_part), change);
     }
 
     fn update(&mut self, site: Option<SiteId>, change: impl FnOnce(&mut Site)) {

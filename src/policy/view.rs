@@ -1,5 +1,7 @@
 //! What a policy may see of the runtime.
 
+use std::num::NonZeroUsize;
+
 use crate::heap::{Extents, PagedHeap};
 use crate::hotness::Sites;
 use crate::object::Objects;
@@ -108,6 +110,8 @@ pub struct View<'a> {
     pub(crate) is_survey: bool,
     /// Whether any operator has run in tiles.
     pub(crate) has_tiles: bool,
+    /// If saves are reported only for a forward's first results, their number.
+    pub(crate) head: Option<NonZeroUsize>,
     /// How much the slow tier can hold, and how much it holds.
     pub(crate) host_limit: Bytes,
     pub(crate) host_used: Bytes,

@@ -49,6 +49,7 @@ impl State {
             is_attended: self.switching.is_attended,
             is_survey: self.pass.is_survey,
             has_tiles: self.pass.has_tiles,
+            head: self.pass.head,
             host_limit: self.pass.host_limit.unwrap_or(self.slow.budget()),
             host_used: self.slow.used(),
             spilled: self.counts.spilled,

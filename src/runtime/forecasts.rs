@@ -16,8 +16,8 @@ const PROBE: Bytes = Bytes::mib(64);
 
 #[derive(Default)]
 pub(super) struct Forecasts {
-    /// Whether this pass has found new recipes. If so it is a new kind of pass, and the next pass is timed.
-    pub had_new_recipes: bool,
+    /// Whether the next pass is of a new kind, and so is timed. It is if this one has found new recipes.
+    pub is_new_kind: bool,
     has_probed: bool,
     /// The sum of the forecasts of this step's passes so far, or `None` if one of them had none.
     passes: Option<Forecast>,
@@ -35,7 +35,7 @@ impl State {
         }
         let is_early = self.counts.steps < TIMED_STEPS && self.pass.number < MOST_TIMED_PASSES;
         let is_new =
-            std::mem::take(&mut self.forecasts.had_new_recipes) || is_early || self.pass.is_survey;
+            std::mem::take(&mut self.forecasts.is_new_kind) || is_early || self.pass.is_survey;
         self.timer.set(is_new && self.residency.copies() && self.policy.wants_times());
         self.timer.read();
         // A pass reuses the remaps of the one before, unless bound objects have shifted the layout.
@@ -99,10 +99,7 @@ impl State {
         let Some(&stream) = self.streams.first() else { return };
         self.timer.mark(Some("step"), stream);
         // Timing slows the stream, so stop it here: there may be no further pass to stop it.
-        if self.counts.steps >= TIMED_STEPS
-            && !self.forecasts.had_new_recipes
-            && !self.pass.is_survey
-        {
+        if self.counts.steps >= TIMED_STEPS && !self.forecasts.is_new_kind && !self.pass.is_survey {
             self.timer.set(false);
         }
         let rest = self.timer.times.cost(self.timer.latest).unwrap_or_default();

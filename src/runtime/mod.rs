@@ -23,6 +23,7 @@ mod sizing;
 mod staging;
 mod survey;
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,7 +46,7 @@ use crossing::{Alarms, Crossings};
 use forecasts::Forecasts;
 use graphs::Graphs;
 pub(crate) use lending::PageHolder;
-pub(crate) use operators::Pressure;
+pub(crate) use operators::{Demand, Pressure};
 pub use owner::Owner;
 #[cfg(feature = "python")]
 pub(crate) use private_pools::PoolOption;
@@ -145,6 +146,8 @@ struct PassState {
     has_overflowed: bool,
     /// Whether any operator has been deferred or run in tiles.
     has_tiles: bool,
+    /// Under a shortage, how many of a forward's first results the owner watches, unless it watches all.
+    head: Option<NonZeroUsize>,
     /// How far the slow tier could grow as the pass began. That is slow to read, so it is `None` until memory
     /// has been short.
     host_limit: Option<Bytes>,

@@ -1,6 +1,8 @@
 //! The calls for an owner that sees each of the job's operators, as the PyTorch adapter does.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
+use std::num::NonZeroUsize;
+
 use super::owner::At;
 use super::{Allocation, Counts, Owner, Runtime, State, consulting};
 use crate::trace::Action;
@@ -8,6 +10,8 @@ use crate::{Bytes, ObjectId, Result, Stream};
 
 /// A storage of at least the budget divided by this is always watched, since a loss may be tiled from it.
 const SPARED_PER_BUDGET: u64 = 128;
+/// A plan leaves about the budget divided by this free.
+const SPARE_PER_BUDGET: u64 = 50;
 
 /// Running totals that show how short of memory the job has been.
 #[derive(Clone, Copy, Default)]
@@ -16,6 +20,14 @@ pub(crate) struct Pressure {
     pub spilled: Bytes,
     pub recomputed: Bytes,
     pub passes: u64,
+}
+
+/// What the job would hold with no budget, now and at the peak of the latest step, and what a plan lets it hold.
+#[derive(Clone, Copy)]
+pub(crate) struct Demand {
+    pub now: Bytes,
+    pub latest_peak: Bytes,
+    pub room: Bytes,
 }
 
 impl Pressure {
@@ -206,14 +218,35 @@ impl Runtime {
         self.state.lock().fast.used()
     }
 
-    /// Whether a storage of `size` can go unwatched: it is small, nothing has moved, spilled or been rebuilt
-    /// after the totals `since`, and all but the `movable` bytes are within half of the budget.
-    pub(crate) fn can_spare(&self, size: Bytes, movable: Bytes, since: Pressure) -> bool {
+    /// Whether a storage of `size` can go unwatched: it is small, all but the `movable` bytes are within half
+    /// of the budget, and the totals so far `are_as_expected`.
+    pub(crate) fn can_spare(
+        &self,
+        size: Bytes,
+        movable: Bytes,
+        are_as_expected: impl FnOnce(Pressure) -> bool,
+    ) -> bool {
         let state = self.state.lock();
         let (used, capacity) = (state.fast.used(), state.fast.capacity());
         size < capacity / SPARED_PER_BUDGET
             && used.saturating_sub(movable) * 2 <= capacity
-            && state.pressure().work() == since.work()
+            && are_as_expected(state.pressure())
+    }
+
+    pub(crate) fn demand(&self) -> Demand {
+        let State { rounds, fast, counts, .. } = &*self.state.lock();
+        let room = fast.capacity() - fast.capacity() / SPARE_PER_BUDGET;
+        // Each pass of the first step was a round of its own.
+        let latest_peak = if counts.steps > 1 { rounds.latest_need() } else { counts.needed };
+        Demand { now: counts.live, latest_peak, room }
+    }
+
+    /// Says for how many of a forward's first results the owner will report saves, if not for all.
+    pub(crate) fn set_watched_results(&self, results: Option<usize>) {
+        let State { pass, sites, forecasts, .. } = &mut *self.state.lock();
+        let head = results.and_then(NonZeroUsize::new);
+        forecasts.is_new_kind |= std::mem::replace(&mut pass.head, head) != head && head.is_some();
+        sites.sees_only_part = results.is_some();
     }
 
     /// Whether a shortage of memory is the only reason there could be to watch the job's operators.

@@ -56,7 +56,7 @@ impl Runtime {
         let state = &mut *self.state.lock();
         let Answer { is_accepted, is_news } =
             state.ask_recomputer(|policy, view| policy.quoted(id, quote, view));
-        state.forecasts.had_new_recipes |= is_news;
+        state.forecasts.is_new_kind |= is_news;
         state.objects.get_mut(id)?.may_drop = is_accepted;
         Ok(is_accepted)
     }

@@ -95,6 +95,11 @@ impl Rounds {
         self.recent().map(|round| &round.crossings)
     }
 
+    /// The most that the latest round would have held with no budget.
+    pub fn latest_need(&self) -> Bytes {
+        self.latest.back().map_or(Bytes::ZERO, |round| round.needed)
+    }
+
     /// The number of the first pass of the recent rounds.
     pub fn first_recent_pass(&self) -> u64 {
         self.recent().last().map_or(0, |round| round.first_pass)

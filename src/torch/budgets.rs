@@ -44,6 +44,7 @@ impl Device {
         self.runtime.change_budget(budget, share)?;
         let (stream, storages) = (self.current_stream()?, &mut *self.storages.lock());
         (storages.rest, storages.ease) = Default::default();
+        self.runtime.set_watched_results(None);
         if self.runtime.fast_used() > self.runtime.capacity() {
             storages.widen(Reach::Unsaved);
             self.bind_the_old(storages, u64::MAX, Phase::Other, stream)?;

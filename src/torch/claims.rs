@@ -1,5 +1,6 @@
 //! Claiming storages, finding their claims, and parking and fetching those that are saved.
 
+use super::ease::Premise;
 use super::process::{self, Device, MOST_DEVICES};
 use super::storage::Storage;
 use super::storage_table::{Reach, StorageTable};
@@ -104,10 +105,22 @@ impl Device {
         let (size, block) = (Bytes(view.size), storages.at_address.get(&Addr(view.data)));
         // Only new blocks count as results, since an in-place operator also returns its
         // old, unclaimed storage.
-        storages.reach == Reach::Nothing
-            && block.is_some_and(|it| it.1 >= Some(older))
-            && storages.ease.covers(shim::current_phase(), size)
-            && self.runtime.can_spare(size, storages.movable_bytes, storages.pressure)
+        if storages.reach > Reach::Nothing || block.is_none_or(|it| it.1 < Some(older)) {
+            return false;
+        }
+        let doing = (shim::current_phase(), shim::current_saver());
+        if storages.ease.begins_step(doing.0) {
+            storages.ease.begin_step(self.runtime.demand());
+            self.runtime.set_watched_results(storages.ease.watched_results());
+        }
+        let Some(premise) = storages.ease.covers(doing, size, storages.parked_bytes) else {
+            return false;
+        };
+        let before = storages.pressure;
+        self.runtime.can_spare(size, storages.movable_bytes, |now| match premise {
+            Premise::NothingLeaves => now.work() == before.work(),
+            Premise::NothingSpills => now.spilled == before.spilled,
+        })
     }
 
     pub(super) fn claim(

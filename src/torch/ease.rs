@@ -1,124 +1,217 @@
-//! Watching less of a job that fits, but is too large to rest.
+//! Watching less of a job that is too large to rest.
 //!
-//! Such a job is *at ease*. Its operators are watched, but the smaller results of its forward and backward
+//! A job that fits is *at ease*. Its operators are watched, but the smaller results of its forward and backward
 //! are not claimed, and so never move, while all that can't move takes at most half of the budget.
 //! A forward that outgrows the earlier ones is watched in full from there on. It may not fit, and its first
 //! activations are the best to drop.
+//!
+//! A job that is short only of room for its activations is at ease too, apart from the *head* of each forward:
+//! the first results, which save enough to choose the excess from. So watching costs less as the excess shrinks.
 
-use super::table::Phase;
+use super::table::{Phase, Saver};
 use crate::Bytes;
+use crate::runtime::Demand;
 
-/// How many steps in a row must move nothing before the job is first at ease.
+/// How many steps in a row must move nothing before the whole forward is first at ease.
 const STILL_STEPS: u32 = 3;
+/// How many must pass without trouble before all but the head is. A later start would delay the last plan.
+const STEADY_STEPS: u32 = 1;
 /// Each time that a period of ease ends, the steps needed for the next are multiplied by this.
 const DISTRUST: u32 = 4;
 /// Ease ends once the unwatched memory that outlives a step has grown by the budget divided by this.
 const HOARDS_PER_BUDGET: u64 = 64;
-/// A forward has outgrown the earlier ones once it has made more than this many eighths of their bytes.
-const EIGHTHS_OF_USUAL: u64 = 9;
+/// A forward has outgrown the earlier ones once it has made more than their bytes, and those divided by this.
+const GROWTH_WHILE_STILL: u64 = 8;
+const GROWTH_WHILE_SHORT: u64 = 32;
+/// A new head parks this many halves of the excess, and is replaced once it parks fewer than `LEAST_HALVES`.
+const HALVES_OF_EXCESS: u64 = 4;
+const LEAST_HALVES: u64 = 3;
+/// A head of more than this many quarters of the forward saves too little to be worth new plans.
+const LONGEST_HEAD: usize = 3;
 /// Results beyond this many in one forward are watched, which bounds the record of their sizes.
 const MOST_RESULTS: usize = 1 << 16;
 
+/// How a step went.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Step {
+    /// Nothing was moved, dropped or spilled.
+    Still,
+    /// Only saved tensors left.
+    Short,
+    /// Something else needs the job watched in full.
+    Troubled,
+}
+
+/// What a result's going unwatched relies on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Premise {
+    NothingLeaves,
+    NothingSpills,
+}
+
 #[derive(Default)]
 pub(crate) struct Ease {
-    is_on: bool,
-    /// The steps since anything was moved, dropped or spilled.
-    still_steps: u32,
-    /// How many periods of ease have ended.
-    setbacks: u32,
+    still: Trust,
+    steady: Trust,
+    /// How many of a forward's first results are watched while memory is short. `None` until it is.
+    head: Option<usize>,
+    /// The job's memory as the latest step's first forward began, and whether that step is still running.
+    base: Bytes,
+    is_in_step: bool,
     /// The memory that could not move after the first step of this period of ease.
     unmovable: Option<Bytes>,
     /// How many results forwards have made since the latest backward, and the fewest that
     /// any backward followed.
     results: usize,
     shortest_forward: Option<usize>,
-    /// The bytes of those results, and for each number of results the most that they have added up to in a
-    /// step in which nothing moved.
+    /// The bytes of those results, and whether they are more than any step has had to make room for.
     made: Bytes,
-    most_made: Vec<Bytes>,
+    has_outgrown: bool,
+    /// The bytes made, in the latest steps in which nothing left, and in all steps.
+    fitted: Highs,
+    survived: Highs,
+    /// The bytes that were parked, in the latest step's heads.
+    parked: Highs,
+}
+
+/// Whether enough steps in a row have gone well.
+#[derive(Default)]
+struct Trust {
+    is_on: bool,
+    steps: u32,
+    /// How often it has been lost.
+    setbacks: u32,
+}
+
+impl Trust {
+    fn end_step(&mut self, went_well: bool, fewest_steps: u32) {
+        self.setbacks += u32::from(self.is_on && !went_well);
+        self.steps = if went_well { self.steps.saturating_add(1) } else { 0 };
+        self.is_on = self.steps / fewest_steps >= DISTRUST.saturating_pow(self.setbacks);
+    }
+}
+
+/// The highest value that some figure has had at each result of a forward.
+#[derive(Default)]
+struct Highs(Vec<Bytes>);
+
+impl Highs {
+    /// Notes the figure after this many results, and returns its high until now.
+    fn note(&mut self, results: usize, figure: Bytes) -> Bytes {
+        self.0.resize(results.clamp(self.0.len(), MOST_RESULTS), Bytes::ZERO);
+        let high = self.0.get_mut(results - 1);
+        high.map_or(Bytes::ZERO, |high| std::mem::replace(high, figure.max(*high)))
+    }
+
+    /// After how many results it first reaches `figure`.
+    fn results_until(&self, figure: Bytes) -> Option<usize> {
+        self.0.iter().position(|&high| high >= figure).map(|index| index + 1)
+    }
 }
 
 impl Ease {
+    /// Whether a result would be the first of a step's first forward, which [`begin_step`](Self::begin_step)
+    /// has to precede.
+    pub(super) fn begins_step(&self, phase: Phase) -> bool {
+        phase == Phase::Forward && !self.is_in_step
+    }
+
+    /// Fits the head to a step that grows as much as the one before. Its base may be higher, as it is once the
+    /// optimizer has its state.
+    pub(super) fn begin_step(&mut self, Demand { now, latest_peak, room }: Demand) {
+        let peak = now + latest_peak.saturating_sub(std::mem::replace(&mut self.base, now));
+        if peak > room && self.shortest_forward.is_some() {
+            self.fit_head_to(peak - room);
+        }
+        self.parked.0.clear();
+        self.is_in_step = true;
+    }
+
     /// Counts a result of an operator under autograd, and says whether it may go unwatched. Results beyond a
     /// usual forward's number may not, since a script that runs forwards with no backward is likely
     /// to keep them.
-    pub fn covers(&mut self, phase: Phase, size: Bytes) -> bool {
-        let is_usual = phase != Phase::Forward || self.count(size);
-        if phase != Phase::Forward && self.results > 0 {
+    pub(super) fn covers(
+        &mut self,
+        (phase, saver): (Phase, Saver),
+        size: Bytes,
+        parked: Bytes,
+    ) -> Option<Premise> {
+        let (fits, is_past_head) = match phase {
+            Phase::Forward => self.count(size, parked),
+            _ => {
+                self.end_forward();
+                // What a backward saves, as for a checkpoint, may have to leave.
+                (true, saver == Saver::Nobody)
+            }
+        };
+        self.shortest_forward.filter(|&usual| self.results <= usual)?;
+        match self.still.is_on {
+            true => fits.then_some(Premise::NothingLeaves),
+            false => (self.is_short() && is_past_head && !self.has_outgrown)
+                .then_some(Premise::NothingSpills),
+        }
+    }
+
+    /// Counts a forward's result. Says whether forwards of its size have fitted, and whether it is past the head.
+    fn count(&mut self, size: Bytes, parked: Bytes) -> (bool, bool) {
+        (self.results, self.made) = (self.results + 1, self.made + size);
+        let [fitted, survived] =
+            [&mut self.fitted, &mut self.survived].map(|it| it.note(self.results, self.made));
+        self.has_outgrown = self.made > survived + survived / GROWTH_WHILE_SHORT;
+        let is_past_head = self.useful_head().is_some_and(|head| self.results > head);
+        if !is_past_head || self.has_outgrown {
+            self.parked.note(self.results, parked);
+        }
+        (self.made <= fitted + fitted / GROWTH_WHILE_STILL, is_past_head)
+    }
+
+    fn end_forward(&mut self) {
+        if self.results > 0 {
             self.shortest_forward =
                 Some(self.shortest_forward.unwrap_or(usize::MAX).min(self.results));
             (self.results, self.made) = Default::default();
         }
-        self.is_on && is_usual && self.shortest_forward.is_some_and(|usual| self.results <= usual)
     }
 
-    /// Counts a forward's result. False if the forward has outgrown the earlier ones.
-    fn count(&mut self, size: Bytes) -> bool {
-        (self.results, self.made) = (self.results + 1, self.made + size);
-        if self.most_made.len() < self.results.min(MOST_RESULTS) {
-            self.most_made.push(Bytes::ZERO);
-        }
-        let Some(most) = self.most_made.get_mut(self.results - 1) else { return false };
-        let usual = std::mem::replace(most, self.made.max(*most));
-        self.made <= usual * EIGHTHS_OF_USUAL / 8
+    fn is_short(&self) -> bool {
+        self.steady.is_on && self.head.is_some()
+    }
+
+    fn useful_head(&self) -> Option<usize> {
+        let longest = self.shortest_forward? * LONGEST_HEAD / 4;
+        self.head.filter(|&head| self.steady.is_on && head <= longest)
+    }
+
+    /// How many of a usual forward's results are watched, unless that is all of them.
+    pub(super) fn watched_results(&self) -> Option<usize> {
+        if self.still.is_on { Some(0) } else { self.useful_head() }
     }
 
     /// Whether unwatched memory is piling up from step to step. Call it at the end of each step.
-    pub fn hoards(&mut self, unmovable: Bytes, capacity: Bytes) -> bool {
-        self.unmovable = self.unmovable.or(Some(unmovable)).filter(|_| self.is_on);
+    pub(super) fn hoards(&mut self, unmovable: Bytes, capacity: Bytes) -> bool {
+        let is_on = self.still.is_on || self.is_short();
+        self.unmovable = self.unmovable.or(Some(unmovable)).filter(|_| is_on);
         self.unmovable.is_some_and(|first| unmovable > first + capacity / HOARDS_PER_BUDGET)
     }
 
-    pub fn end_step(&mut self, is_still: bool) {
-        self.setbacks += u32::from(self.is_on && !is_still);
-        self.still_steps = if is_still { self.still_steps.saturating_add(1) } else { 0 };
-        self.is_on = self.still_steps / STILL_STEPS >= DISTRUST.saturating_pow(self.setbacks);
-        (self.results, self.made) = Default::default();
-        if !is_still {
-            self.most_made.clear();
+    pub(super) fn end_step(&mut self, step: Step) {
+        self.still.end_step(step == Step::Still, STILL_STEPS);
+        self.steady.end_step(step != Step::Troubled, STEADY_STEPS);
+        (self.results, self.made, self.is_in_step) = Default::default();
+        if step != Step::Still {
+            self.fitted.0.clear();
+        }
+    }
+
+    /// A head only ever grows, and then by more than it has to, since each length needs its own plans.
+    fn fit_head_to(&mut self, excess: Bytes) {
+        let until = |halves| self.parked.results_until(excess * halves / 2);
+        if until(LEAST_HALVES).zip(self.head).is_none_or(|(least, head)| least > head) {
+            let enough = until(HALVES_OF_EXCESS).unwrap_or(self.parked.0.len() * 2);
+            self.head = self.head.max(Some(enough));
         }
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn it_returns_ever_later_after_a_shortage() {
-        let mut ease = Ease::default();
-        let mut steps_until_on = || {
-            ease.end_step(false);
-            (1..100).find(|_| (ease.end_step(true), ease.is_on).1)
-        };
-        assert_eq!([(); 3].map(|()| steps_until_on()), [3, 12, 48].map(Some));
-    }
-
-    #[test]
-    fn it_covers_one_forward_for_each_backward() {
-        let mut ease = Ease::default();
-        let mut step = |results| {
-            let covered = (0..results).filter(|_| ease.covers(Phase::Forward, Bytes(1))).count();
-            ease.covers(Phase::Backward, Bytes(1));
-            ease.end_step(true);
-            covered
-        };
-        assert_eq!([10, 10, 10, 10, 50, 50].map(&mut step), [0, 0, 0, 10, 10, 10]);
-    }
-
-    #[test]
-    fn it_covers_a_larger_forward_only_once_one_like_it_has_fitted() {
-        let mut ease = Ease::default();
-        let mut step = |size, is_still| {
-            let covered = (0..10).filter(|_| ease.covers(Phase::Forward, Bytes(size))).count();
-            ease.covers(Phase::Backward, Bytes(size));
-            ease.end_step(is_still);
-            covered
-        };
-        let sizes = [80, 40, 60, 90, 20, 200, 200];
-        assert_eq!(sizes.map(|size| step(size, true)), [0, 0, 0, 10, 10, 0, 10]);
-        assert_eq!(step(500, false), 0);
-        assert_eq!([200; 13].map(|size| step(size, true))[12], 10);
-        assert_eq!(step(500, false), 0);
-    }
-}
+mod tests;

@@ -7,6 +7,7 @@
 use parking_lot::MutexGuard;
 
 use super::collectives;
+use super::ease::Step;
 use super::process::{self, Device};
 use super::storage_table::{Reach, Rest, StorageTable};
 use super::table::Phase;
@@ -48,10 +49,16 @@ impl Device {
         storages.period.end_pass(true);
         MutexGuard::unlocked(&mut storages, || self.runtime.step())?;
         let calm_peak = self.runtime.calm_peak();
-        let is_still = now.work() == before.work() && storages.reach == Reach::Nothing;
         let unmovable = self.runtime.fast_used().saturating_sub(storages.movable_bytes);
         let hoards = storages.ease.hoards(unmovable, self.runtime.capacity());
-        storages.ease.end_step(is_still && !hoards && self.runtime.needs_no_watching());
+        let is_plain = storages.reach == Reach::Nothing && self.runtime.needs_no_watching();
+        let step = match (is_plain && !hoards, now.work() == before.work()) {
+            (true, true) => Step::Still,
+            (true, false) => Step::Short,
+            (false, _) => Step::Troubled,
+        };
+        storages.ease.end_step(step);
+        self.runtime.set_watched_results(storages.ease.watched_results());
         let rest = &mut storages.rest;
         *rest = match calm_peak {
             Some(peak) if peak <= rest.limit => Rest { calm_steps: rest.calm_steps + 1, ..*rest },

@@ -48,8 +48,9 @@ pub(crate) struct StorageTable {
     pub young: VecDeque<(ObjectId, u64)>,
     /// Whether an operator has let go of a bound object since the runtime was last told.
     pub has_uses_to_end: bool,
-    /// The bytes of the claims that may move, and of those that are fixed.
+    /// The bytes of the claims that may move, of those among them that are parked, and of those that are fixed.
     pub movable_bytes: Bytes,
+    pub parked_bytes: Bytes,
     pub fixed_bytes: Bytes,
     pub period: Period,
     /// Whether anything has been unpacked since a forward last saved.
@@ -212,7 +213,10 @@ impl StorageTable {
     /// Removes and returns an object's claim, which has to be dropped outside the lock.
     pub fn remove_claim(&mut self, id: ObjectId) -> Option<Claim> {
         let claim = self.claims.remove(&id)?;
-        claim.addr.map(|addr| self.at_address.remove(&addr));
+        match claim.addr {
+            Some(addr) => _ = self.at_address.remove(&addr),
+            None => self.parked_bytes -= claim.size,
+        }
         if claim.holds > 0 {
             self.held -= 1;
             self.reachable.remove(id);
@@ -255,10 +259,14 @@ impl StorageTable {
     /// Gives a claimed storage another address, or none.
     pub fn repoint(&mut self, id: ObjectId, addr: Option<Addr>) {
         let Some(claim) = self.claims.get_mut(&id) else { return };
-        if let Some(old) = std::mem::replace(&mut claim.addr, addr) {
-            self.at_address.remove(&old);
+        match std::mem::replace(&mut claim.addr, addr) {
+            Some(old) => _ = self.at_address.remove(&old),
+            None => self.parked_bytes -= claim.size,
         }
-        self.at_address.extend(addr.map(|addr| (addr, (id, None))));
+        match addr {
+            Some(addr) => _ = self.at_address.insert(addr, (id, None)),
+            None => self.parked_bytes += claim.size,
+        }
         claim.storage.repoint(addr.unwrap_or(PARKED));
     }
 

@@ -1,8 +1,11 @@
-"""A job that fits is watched less, and is safe when it stops fitting."""
+"""A job that fits, or nearly, is watched less, and is safe when it outgrows that."""
+
+import itertools
+import multiprocessing
 
 import pytest
 from halomem import _native
-from jobs import MIB, REBUILDING, WIDTH, Machine
+from jobs import COPIES_ONLY, MIB, REBUILDING, WIDTH, Machine, figure
 
 import torch
 from torch import nn
@@ -63,8 +66,51 @@ def test_a_trace_sees_every_activation(machine, tmp_path):
     run(machine, [1] * 5, [WATCHED] * 5, trace=tmp_path / "job.trace")
 
 
-def test_a_job_that_has_to_move_tensors_is_always_watched(machine):
-    run(machine, [1.5] * 6, [WATCHED] * 6)
+def run_short(machine, shares, **settings):
+    """Returns the statistics, and for each step how many of its first activations can move and the
+    bytes that it copies on demand."""
+
+    def job():
+        first, heads, late = nn.Linear(WIDTH, WIDTH, device=machine.device), [], []
+
+        def loss_of(step):
+            hidden, movable = first(machine.batch(shares[step])), []
+            late.append(figure("bytes_on_demand"))
+            for _ in range(LAYERS):
+                hidden = (hidden * 1.25).sin()
+                movable.append(bool(_native.open_devices()) and _native.can_move(hidden))
+            heads.append([*movable, False].index(False))
+            return hidden.square().mean()
+
+        trained = machine.train(first, len(shares), loss_of)
+        late.append(figure("bytes_on_demand"))
+        if _native.open_devices():
+            sender.send((heads, [after - before for before, after in itertools.pairwise(late)]))
+        return trained
+
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    stats = machine.like_stock(job, budget=190 * machine.activation, **settings)
+    assert stats["bytes_spilled"] == 0
+    return stats, *receiver.recv()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("config", [REBUILDING, COPIES_ONLY], ids=["drops", "copies"])
+def test_with_a_small_excess_only_the_head_of_the_forward_is_watched(machine, config):
+    stats, heads, late = run_short(machine, [1] * 6, config=config)
+    assert heads[0] == LAYERS and len(set(heads[1:])) == 1 and 20 < heads[1] < LAYERS // 3
+    assert late[3:] == [0] * 3
+    # The figures of a line are those of a pass that was watched in full.
+    assert max(site["bytes_per_pass"] for site in stats["sites"]) == LAYERS * machine.activation
+
+
+def test_a_batch_too_large_for_the_head_is_watched_in_full(machine):
+    _, heads, _ = run_short(machine, [1, 1, 0.5, 1, 1.5, 1.5], config=REBUILDING)
+    assert heads[1] == heads[2] == heads[3] < LAYERS == heads[4] == heads[5]
+
+
+def test_with_a_large_excess_the_whole_forward_is_watched(machine):
+    assert run_short(machine, [1.5] * 4)[1] == [LAYERS] * 4
 
 
 def test_what_lasts_can_move_though_it_was_made_at_ease(machine):

@@ -1,6 +1,9 @@
 """Everything that autograd can save, and every way of asking for it back."""
 
+import sys
+
 import pytest
+from halomem import _native
 from jobs import WIDTH, digest, in_use
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -513,3 +516,22 @@ def test_an_operator_sees_what_becomes_of_an_input_that_a_backward_has_put_aside
         return start.grad
 
     machine.like_stock(job, moves=False)
+
+
+@pytest.mark.quick
+def test_backward_reuses_its_references_to_our_hooks_and_so_needs_no_gil_for_them(machine):
+    def job():
+        model, counts = machine.mlp(), []
+
+        def count(_gradient=None):
+            counts.append([sys.getrefcount(it) for it in (_native.pack, _native.unpack)])
+
+        for _ in range(4):
+            loss = model(machine.batch()).square().mean()
+            loss.register_hook(count)
+            loss.backward()
+            count()
+        return counts
+
+    counts, _ = machine.run(job)
+    assert counts[4:] == [counts[4]] * 4

@@ -83,7 +83,7 @@ impl Halo {
             Some(known) => !self.plans.continues(known, so_far),
             None => so_far.accesses.len() == 1,
         };
-        if must_look {
+        if std::mem::replace(&mut self.plans.head, view.head) != view.head || must_look {
             let (rebuild_costs, times) = (&self.rebuild_costs, &view.timer.times);
             let (host, spills) = (view.host_limit, self.spills);
             let terms = Terms { capacity, headroom, host, rebuild_costs, link, times, spills };

@@ -1,6 +1,7 @@
 //! The passes that have been seen, each with its plan.
 
 use std::cmp::Reverse;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -28,6 +29,7 @@ const SAMPLES: usize = 4;
 
 struct Known {
     record: Arc<PassRecord>,
+    head: Option<NonZeroUsize>,
     scores: Scores,
     /// The plan, once a `Task` has made it.
     plan: Arc<Mutex<Option<Kept>>>,
@@ -96,6 +98,8 @@ impl Course {
 
 pub(crate) struct PlanCache {
     ranking: Ranking,
+    /// As in `View`, for the running pass. A plan for another head would count on objects that never come.
+    pub head: Option<NonZeroUsize>,
     /// The known passes, oldest first.
     passes: Vec<Known>,
     peak: Bytes,
@@ -106,12 +110,12 @@ pub(crate) struct PlanCache {
 
 impl PlanCache {
     pub fn new(ranking: Ranking) -> Self {
-        let (passes, peak, growth, sizes) = Default::default();
-        Self { ranking, passes, peak, growth, sizes }
+        let (head, passes, peak, growth, sizes) = Default::default();
+        Self { ranking, head, passes, peak, growth, sizes }
     }
 
     pub fn forget(&mut self) {
-        *self = Self::new(self.ranking.clone());
+        *self = Self { head: self.head, ..Self::new(self.ranking.clone()) };
     }
 
     fn record(&self, known: Match) -> &PassRecord {
@@ -131,7 +135,7 @@ impl PlanCache {
     pub fn find(&self, so_far: &PassRecord, tolerance: Bytes) -> Option<Match> {
         let alike = |exact| {
             let all = (0..self.passes.len()).rev().map(move |index| Match { index, exact });
-            all.filter(|&known| self.continues(known, so_far))
+            all.filter(|&it| self.passes[it.index].head == self.head && self.continues(it, so_far))
         };
         let growth = |known| self.record(known).growth();
         let largest =
@@ -209,12 +213,15 @@ impl PlanCache {
     }
 
     /// The largest and the latest of the timed passes from number `since` on. If none of those was timed, as
-    /// happens where sizes vary, earlier passes are used.
+    /// happens where sizes vary, earlier passes are used. So they are for one that has a head, since other
+    /// budgets would move more than that.
     pub fn samples(&self, since: u64, rebuild_costs: &RebuildCosts, times: &Times) -> Vec<Sample> {
         let all = || self.passes.iter().rev();
         let base = all().filter(|it| it.number >= since).map(|it| it.record.base).min();
-        let mut timed: Vec<_> =
-            all().filter_map(|it| Some((it, it.record.costs(times)?))).collect();
+        let mut timed: Vec<_> = all()
+            .filter(|it| it.head.is_none())
+            .filter_map(|it| Some((it, it.record.costs(times)?)))
+            .collect();
         if timed.first().is_some_and(|(known, _)| known.number >= since) {
             timed.retain(|(known, _)| known.number >= since);
         }
@@ -249,7 +256,7 @@ impl PlanCache {
         let widenings = shortfall.map_or(0, |bytes| 1 + bytes.0 / headroom.0.max(1));
         let near = |a: Bytes, b: Bytes| a.abs_diff(b) <= tolerance(headroom);
         let is_repeat = |known: &Known| {
-            known.record.accesses.last() == record.accesses.last()
+            (known.head, known.record.accesses.last()) == (self.head, record.accesses.last())
                 && near(known.record.base, record.base)
         };
         let is_same = |known: &Known| {
@@ -267,6 +274,7 @@ impl PlanCache {
                     let (scores, record) = (self.ranking.ask(&record), Arc::new(record));
                     Known {
                         record,
+                        head: self.head,
                         scores,
                         plan: Arc::default(),
                         widenings: 0,
