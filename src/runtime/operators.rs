@@ -227,9 +227,10 @@ impl Runtime {
         are_as_expected: impl FnOnce(Pressure) -> bool,
     ) -> bool {
         let state = self.state.lock();
-        let (used, capacity) = (state.fast.used(), state.fast.capacity());
+        let capacity = state.fast.capacity();
+        // `movable` counts what has left the fast tier too.
         size < capacity / SPARED_PER_BUDGET
-            && used.saturating_sub(movable) * 2 <= capacity
+            && state.counts.live.saturating_sub(movable) * 2 <= capacity
             && are_as_expected(state.pressure())
     }
 

@@ -49,7 +49,7 @@ impl Device {
         storages.period.end_pass(true);
         MutexGuard::unlocked(&mut storages, || self.runtime.step())?;
         let calm_peak = self.runtime.calm_peak();
-        let unmovable = self.runtime.fast_used().saturating_sub(storages.movable_bytes);
+        let unmovable = self.runtime.demand().now.saturating_sub(storages.movable_bytes);
         let hoards = storages.ease.hoards(unmovable, self.runtime.capacity());
         let is_plain = storages.reach == Reach::Nothing && self.runtime.needs_no_watching();
         let step = match (is_plain && !hoards, now.work() == before.work()) {

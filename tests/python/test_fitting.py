@@ -133,3 +133,24 @@ def test_what_lasts_can_move_though_it_was_made_at_ease(machine):
         return trained
 
     machine.like_stock(job, moves=False, budget=260 * machine.activation)
+
+
+def test_graphs_that_the_script_keeps_leave_at_most_half_of_the_budget_unwatched(machine):
+    def job():
+        first, kept = nn.Linear(WIDTH, WIDTH, device=machine.device), []
+
+        def forward():
+            hidden = first(machine.batch())
+            for _ in range(LAYERS):
+                hidden = (hidden * 1.25).sin()
+            return hidden.square().mean()
+
+        def loss_of(step):
+            for _ in range(3 if step == 3 else 0):
+                kept.append(forward())
+                kept[-1].backward(retain_graph=True)
+            return forward()
+
+        return machine.train(first, 6, loss_of)
+
+    assert machine.like_stock(job, budget=190 * machine.activation)["bytes_spilled"] == 0
