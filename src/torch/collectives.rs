@@ -2,7 +2,8 @@
 //! see. Their storages stay in use until the collective is known to have ended.
 //!
 //! Waiting for a collective could hang the job, since a peer may need this rank to go on first. So they are
-//! only polled.
+//! only polled. The host runs ahead of them, though, and could leave no room for the next operator. So under a
+//! shortage it pauses, for a bounded time, while they hold much of the budget.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
@@ -20,6 +21,13 @@ use crate::{ObjectId, Result};
 /// their storages are fixed and the work is let go.
 const PATIENCE: Duration = Duration::from_secs(10);
 const MOST_STEPS: u32 = 3;
+/// The host pauses while the collectives in flight hold more than this share of the budget.
+const MOST_HELD: f64 = 0.25;
+/// If no collective ends in this long a pause, they may be waiting for this rank. It then takes some steps
+/// without pausing: `DISTRUST` the first time, and that many times more each time after.
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+const DISTRUST: u32 = 8;
+const POLL_EVERY: Duration = Duration::from_micros(100);
 
 /// A reference to a collective's `Work`. No lock may be held while it is polled or dropped.
 pub(crate) struct Work(*mut c_void);
@@ -32,12 +40,33 @@ struct InFlight {
     uses: Vec<(&'static Device, ObjectId)>,
     /// For a synchronous collective, the thread that waits for it before its next operator.
     waiter: Option<ThreadId>,
+    /// The share of the budget that it holds, if memory is short.
+    held: f64,
     began: Instant,
     steps: u32,
 }
 
 static IN_FLIGHT: Mutex<VecDeque<InFlight>> = Mutex::new(VecDeque::new());
 static HAS_ANY: AtomicBool = AtomicBool::new(false);
+static PAUSES: Mutex<Pauses> = Mutex::new(Pauses { in_vain: 0, steps_without: 0 });
+
+struct Pauses {
+    /// How many have lasted `LONGEST_PAUSE`.
+    in_vain: u32,
+    /// How many more steps must end before the next.
+    steps_without: u32,
+}
+
+impl Pauses {
+    fn give_up(&mut self) {
+        self.in_vain += 1;
+        self.steps_without = DISTRUST.saturating_pow(self.in_vain);
+    }
+
+    fn end_step(&mut self) {
+        self.steps_without = self.steps_without.saturating_sub(1);
+    }
+}
 
 impl Work {
     /// # Safety
@@ -71,20 +100,37 @@ pub(super) fn add(work: Work, uses: Vec<(&'static Device, ObjectId)>, is_async: 
         device.storages.lock().set_served(id, true);
     }
     let waiter = (!is_async).then(|| thread::current().id());
-    put_back(InFlight { work, uses, waiter, began: Instant::now(), steps: 0 });
+    let share = |&(device, id): &(&Device, ObjectId)| {
+        device.runtime.size_of(id).0 as f64 / device.runtime.capacity().0 as f64
+    };
+    let held = uses.iter().filter(|it| it.0.is_binding()).map(share).sum();
+    put_back(InFlight { work, uses, waiter, held, began: Instant::now(), steps: 0 });
 }
 
 /// Polls the collectives in flight in turn, stopping at the first that is still running.
 #[inline]
 pub(super) fn look() -> Result<()> {
-    let mut goes_on = HAS_ANY.load(Ordering::Relaxed);
-    while goes_on {
-        goes_on = look_at_one(0)?;
+    if HAS_ANY.load(Ordering::Relaxed) { look_until_there_is_room() } else { Ok(()) }
+}
+
+fn look_until_there_is_room() -> Result<()> {
+    let held = || IN_FLIGHT.lock().iter().map(|it| it.held).sum::<f64>();
+    let mut pause = None;
+    loop {
+        if look_at_one(0)? {
+            pause = None;
+        } else if held() <= MOST_HELD || PAUSES.lock().steps_without > 0 {
+            return Ok(());
+        } else if pause.get_or_insert_with(Instant::now).elapsed() > LONGEST_PAUSE {
+            PAUSES.lock().give_up();
+        } else {
+            thread::sleep(POLL_EVERY);
+        }
     }
-    Ok(())
 }
 
 pub(super) fn end_step() -> Result<()> {
+    PAUSES.lock().end_step();
     let count = IN_FLIGHT.lock().len();
     (0..count).try_for_each(|_| look_at_one(1).map(drop))
 }

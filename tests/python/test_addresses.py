@@ -4,7 +4,9 @@ import copy
 import ctypes
 import importlib.util
 import io
+import multiprocessing
 import threading
+import time
 
 import halomem
 import huggingface_hub
@@ -436,6 +438,44 @@ def test_collectives_that_never_say_that_they_have_ended_keep_nothing_alive():
         return [it.expired() for it in used[:-3]]
 
     assert heavy.run(job)[0] == [True] * 9
+
+
+def test_a_host_that_runs_ahead_of_its_collectives_waits_for_them_and_spills_nothing(tmp_path):
+    heavy, distributed = Heavy(Machine("cpu")), torch.distributed
+
+    def join(rank):
+        store = distributed.FileStore(str(tmp_path / "store"), 2)
+        distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
+
+    def late_peer():
+        join(1)
+        for _ in range(3):
+            distributed.barrier()
+            time.sleep(0.2)
+            for _ in range(32):
+                distributed.all_reduce(torch.ones(heavy.width, heavy.width))
+
+    def job():
+        join(0)
+        model = heavy.model()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def reduce(*_):
+            gradients = [it.grad for it in weights_of(model)]
+            expected = digest([it + 1 for it in gradients])
+            distributed.barrier()
+            for work in [distributed.all_reduce(it, async_op=True) for it in gradients]:
+                work.wait()
+            assert digest(gradients) == expected
+
+        optimizer.register_step_pre_hook(reduce)
+        return heavy.train(model, optimizer)
+
+    peer = multiprocessing.get_context("fork").Process(target=late_peer, daemon=True)
+    peer.start()
+    stats = heavy.run(job)[1]
+    peer.join()
+    assert stats["bytes_spilled"] == 0 < stats["bytes_moved"]
 
 
 def test_quantized_operators_write_their_results_from_parallel_loops():
