@@ -131,4 +131,19 @@ mod tests {
         });
         assert_eq!(is_timed, [true, true, true, false, false]);
     }
+
+    #[test]
+    fn work_that_goes_unwatched_is_not_timed_as_the_short_work_between_the_same_saves() {
+        let size = Bytes::mib(4);
+        let sim = Sim::new(SimSpec { fast: size, slow: size, link: size });
+        let runtime = Runtime::simulated(&Config::default(), &Registry::default(), &sim).unwrap();
+        runtime.set_watched_results(Some(5));
+        let [.., short, same, long] = [0, 0, 0, 0, 0, 9].map(|unwatched| {
+            assert!((0..unwatched).all(|_| runtime.try_to_spare(Bytes(1), Bytes::ZERO, |_| true)));
+            let object = runtime.allocate(Bytes::kib(64), Stream::DEFAULT).unwrap().id;
+            runtime.save(object, runtime.site("site"), Stream::DEFAULT).unwrap();
+            runtime.state.lock().timer.latest
+        });
+        assert!(short == same && same != long);
+    }
 }

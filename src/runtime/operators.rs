@@ -218,20 +218,23 @@ impl Runtime {
         self.state.lock().fast.used()
     }
 
-    /// Whether a storage of `size` can go unwatched: it is small, all but the `movable` bytes are within half
-    /// of the budget, and the totals so far `are_as_expected`.
-    pub(crate) fn can_spare(
+    /// Lets a storage of `size` go unwatched if it is small, all but the `movable` bytes are within half of the
+    /// budget, and the totals so far `are_as_expected`. False if it has to be watched.
+    pub(crate) fn try_to_spare(
         &self,
         size: Bytes,
         movable: Bytes,
         are_as_expected: impl FnOnce(Pressure) -> bool,
     ) -> bool {
-        let state = self.state.lock();
+        let state = &mut *self.state.lock();
         let capacity = state.fast.capacity();
         // `movable` counts what has left the fast tier too.
-        size < capacity / SPARED_PER_BUDGET
+        let is_spared = size < capacity / SPARED_PER_BUDGET
             && state.counts.live.saturating_sub(movable) * 2 <= capacity
-            && are_as_expected(state.pressure())
+            && are_as_expected(state.pressure());
+        let is_unmarked = is_spared && state.sites.sees_only_part;
+        state.timer.unwatched = state.timer.unwatched.wrapping_add(is_unmarked.into());
+        is_spared
     }
 
     pub(crate) fn demand(&self) -> Demand {

@@ -40,6 +40,9 @@ pub(crate) struct Timer {
     unnamed: u32,
     /// A hash of the operators that have run since the latest mark, if the owner tells of them.
     pub operators: u64,
+    /// How many results since the latest mark will make no marks, since they go unwatched. It tells many
+    /// layers that make none from the short work between the same two sites.
+    pub unwatched: u32,
     /// Whether the latest access was a fetch, not a save. It tells a checkpoint's recomputation from the
     /// forward, which makes the same marks.
     pub is_backward: bool,
@@ -73,6 +76,7 @@ impl Timer {
             Default::default();
         Self {
             operators: 0,
+            unwatched: 0,
             is_backward,
             host,
             began,
@@ -110,7 +114,8 @@ impl Timer {
 
     /// Ends one piece of work and pauses before the next, which is on `stream`.
     pub fn mark(&mut self, name: Option<impl Hash>, stream: Stream) {
-        let before = (self.named, self.unnamed, std::mem::take(&mut self.operators));
+        let between = (std::mem::take(&mut self.operators), std::mem::take(&mut self.unwatched));
+        let before = (self.named, self.unnamed, between);
         match name {
             Some(name) => {
                 self.named = [self.named[1], self.named[2], FxBuildHasher.hash_one(name)];

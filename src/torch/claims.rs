@@ -117,7 +117,7 @@ impl Device {
             return false;
         };
         let before = storages.pressure;
-        self.runtime.can_spare(size, storages.movable_bytes, |now| match premise {
+        self.runtime.try_to_spare(size, storages.movable_bytes, |now| match premise {
             Premise::NothingLeaves => now.work() == before.work(),
             Premise::NothingSpills => now.spilled == before.spilled,
         })
