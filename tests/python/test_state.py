@@ -488,7 +488,9 @@ def test_frozen_weights_of_mixed_sizes_pin_little_more_than_the_excess(heavy, po
     budgets = {"budget": 300 * heavy.weight, "host_budget": host * heavy.weight}
     stats = heavy.like_stock(job, policy=policy, **budgets)
     excess = stats["bytes_needed"] - stats["fast"]["budget"]
-    assert excess > 64 * heavy.weight and stats["slow"]["reserved"]["high_water"] < 1.3 * excess
+    # A GPU's plan follows measured times, and so does the room that it keeps for prefetches.
+    most = (1.4 if heavy.device == "cuda" else 1.3) * excess
+    assert excess > 64 * heavy.weight and stats["slow"]["reserved"]["high_water"] < most
 
 
 def test_activations_take_the_place_of_copies_that_frozen_weights_no_longer_need(heavy):
