@@ -83,7 +83,7 @@ bench: install
 	$(VENV)/bin/python -m pip install --quiet -r bench/requirements.txt
 	cargo bench --locked --bench copies --bench allocate --bench replay --bench cuda_pool
 	$(VENV)/bin/python bench/run.py $(ARGS)
-	$(VENV)/bin/python bench/turns.py t5@90%,50% resnet@90%,50%
+	$(VENV)/bin/python bench/turns.py resnet@90%
 	$(VENV)/bin/python bench/loading.py
 	$(VENV)/bin/python bench/largest.py
 	$(VENV)/bin/python bench/planning.py
