@@ -4,7 +4,7 @@ use super::drops::{self, Aims, EXPOSED_COPY};
 use super::ending::{Ending, spent_gradients};
 use super::forecast::forecast;
 use super::moves::{Dropped, Plan};
-use super::ranking::with_few_weights;
+use super::streaming::with_few_weights;
 use super::{backlog, copies, rereads};
 use crate::policy::halo::record::{PassRecord, Rebuild};
 use crate::timing::Cost;
@@ -210,7 +210,11 @@ impl Problem<'_> {
     /// The copies for the pass as it is with its drops.
     fn copies(&self, mut record: PassRecord, drops: &[Dropped], mix: Mix) -> Plan {
         let order = self.other_order.filter(|_| mix.weights_sooner).unwrap_or(self.order);
-        let few = mix.few_weights.then(|| with_few_weights(self.record, order));
+        let trial =
+            |order: &_| copies::plan(record.clone(), order, self.base, self.limit, Ending::Eager);
+        let few = mix
+            .few_weights
+            .then(|| with_few_weights(self.record, order, self.costs.as_deref(), trial));
         let order = few.as_deref().unwrap_or(order);
         let (rereads, order) = rereads::split(&mut record, drops, &self.rebuilds, order);
         let mut plan = copies::plan(record, &order, self.base, self.limit, mix.ending);

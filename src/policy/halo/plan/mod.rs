@@ -17,6 +17,7 @@ mod outlook;
 mod profile;
 mod ranking;
 mod rereads;
+mod streaming;
 mod task;
 
 pub(crate) use backlog::Backlog;

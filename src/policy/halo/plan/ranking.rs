@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::policy::halo::record::{Gap, Habit, Name, PassRecord};
+use crate::policy::halo::record::{Gap, Habit, PassRecord};
 use crate::{Bytes, Kind, SiteId};
 
 /// An object under 1 MiB is tiny if it is also under the pass's peak divided by this.
@@ -97,30 +97,6 @@ pub(crate) fn with_weights_sooner(record: &PassRecord) -> Vec<usize> {
     by_score(record, |_, gap| usual(gap) * if is_weight(gap) { 2.0 } else { 1.0 })
 }
 
-/// The `usual` order, with each weight's long gaps put together and the weights spread evenly. The same
-/// few then leave in forward and in backward, and the others never get a copy in the slow tier.
-pub(crate) fn with_few_weights(record: &PassRecord, usual: &[usize]) -> Vec<usize> {
-    let tiny = tiny(record);
-    let is_long = |&index: &usize| {
-        let gap = &record.gaps[index];
-        record.slots[gap.slot].habit == Habit::Read
-            && record.slots[gap.slot].size >= tiny
-            && (gap.end > gap.start + 1 || gap.wraps_from.is_some())
-    };
-    let mut weights: Vec<usize> = usual.iter().copied().filter(is_long).collect();
-    // Hashing by the golden ratio spreads every prefix of the order evenly over the weights, in the same way
-    // in every plan.
-    weights.sort_by_key(|&index| match record.slots[record.gaps[index].slot].name {
-        Name::Bound(id) => (id.0 as u32).wrapping_mul(0x9e37_79b9),
-        Name::Saved(..) => 0,
-    });
-    let mut weights = weights.into_iter();
-    usual
-        .iter()
-        .map(|index| if is_long(index) { weights.next().unwrap_or(*index) } else { *index })
-        .collect()
-}
-
 /// Scores a gap by its idle time. The score is doubled if no fetch ends the gap, which then costs one copy
 /// and not two. It is also doubled for state whose update was postponed: its prefetch overlaps a forward,
 /// while the job waits for other state. A tiny object scores less, since its copy costs the host as
@@ -135,7 +111,8 @@ fn worth(record: &PassRecord) -> impl Fn(&Gap) -> f64 {
     }
 }
 
-fn tiny(record: &PassRecord) -> Bytes {
+/// The size under which an object is tiny.
+pub(super) fn tiny(record: &PassRecord) -> Bytes {
     Bytes::mib(1).min(record.peak() / TINY_PER_PEAK)
 }
 
