@@ -106,3 +106,40 @@ fn a_bound_object_makes_way_for_a_prefetch_and_any_stream_can_read_it() {
         assert_eq!(job.sim.faults(), [""; 0]);
     }
 }
+
+/// Gives up the oldest object, and says whether it had planned to.
+struct Oldest(bool);
+
+impl Policy for Oldest {
+    fn victim(&mut self, view: &View<'_>) -> Option<ObjectId> {
+        view.movable().map(|object| object.id).min()
+    }
+
+    fn plans_victims(&self) -> bool {
+        self.0
+    }
+}
+
+#[test]
+fn only_a_planned_victim_leaves_early_where_no_object_fits_a_hole() {
+    for is_planned in [false, true] {
+        let mut registry = Registry::default();
+        registry.add("oldest", move |_| Ok(Oldest(is_planned)));
+        let config = Config::default().with_policy("oldest").with_budget((PAGE * 30).into());
+        let (sim, runtime) = common::open(&config, &registry);
+        let job = Job { sim, runtime, stream: Stream::DEFAULT };
+        job.turn_to_clearing();
+        let pairs = [(); 10].map(|()| [2, 1].map(|pages| job.filled(PAGE * pages, 7).unwrap().id));
+        for [kept, hole] in pairs {
+            job.runtime.park(kept).and(job.runtime.free(hole)).unwrap();
+        }
+        let before = job.runtime.stats().remaps;
+        job.filled(PAGE * 3, 1).unwrap();
+        let stats = job.runtime.stats();
+        let expected = if is_planned { (0, PAGE * 2) } else { (1, Bytes::ZERO) };
+        assert_eq!((stats.remaps - before, stats.bytes_written_back), expected);
+        let first = job.runtime.fetch(pairs[0][0], job.stream).unwrap();
+        assert_eq!(job.sim.load(first.addr, PAGE, job.stream, Duration::ZERO).unwrap()[0], 7);
+        assert_eq!(job.sim.faults(), [""; 0]);
+    }
+}

@@ -33,6 +33,13 @@ pub trait Policy: Send {
         None
     }
 
+    /// Whether its victims for a [prefetch](Need::Prefetch) are objects that were about to leave anyway. If so,
+    /// one may also be asked for while the tier has room, to save a remap.
+    #[doc(hidden)]
+    fn plans_victims(&self) -> bool {
+        false
+    }
+
     /// At a switch point: how much of the fast tier should be free. Bound objects are evicted to free it,
     /// since they can't leave until the next switch point. The default is nothing until the tier has been
     /// full, then about half of it, and after a whole pass what that pass needed.

@@ -155,6 +155,10 @@ impl Policy for Halo {
         true
     }
 
+    fn plans_victims(&self) -> bool {
+        true
+    }
+
     fn forecast(&self) -> Option<Forecast> {
         self.plans.forecast(self.pass.as_ref()?.course.as_ref()?.known)
     }

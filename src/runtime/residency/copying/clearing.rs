@@ -7,6 +7,7 @@
 use std::cmp::Reverse;
 
 use crate::heap::{Block, FreeList};
+use crate::policy::Need;
 use crate::runtime::State;
 use crate::runtime::owner::At;
 use crate::units::Span;
@@ -16,6 +17,8 @@ use crate::{Bytes, ObjectId, Result};
 const COPY_OVERHEAD: Bytes = Bytes::mib(16);
 /// How many of the cheapest ranges are tried.
 const TRIES: usize = 16;
+/// The most objects that leave early for one request.
+const MOST_EVICTIONS: usize = 16;
 
 /// A hole, or one of an object's ranges.
 #[derive(Clone, Copy)]
@@ -38,7 +41,9 @@ struct Clearance {
 }
 
 impl State {
-    /// A fast block, if clearing is on and one can be had with no new remap and no eviction.
+    /// A fast block, if clearing is on, there is room, and no new remap is needed. No range can be cleared
+    /// while every object is larger than the holes. Then objects that were about to leave anyway leave now,
+    /// each opening a hole of its own size.
     pub(super) fn allocate_by_clearing(
         &mut self,
         size: Bytes,
@@ -47,10 +52,21 @@ impl State {
         if !self.rounds.remaps_go_on || self.graphs.is_capturing() {
             return Ok(None);
         }
-        let block = self.fast.allocate_without_remap(size, at.stream, &mut self.order)?;
-        if block.is_some() || !self.fast.has_room_for(size) {
-            return Ok(block);
+        for _ in 0..MOST_EVICTIONS {
+            let block = self.fast.allocate_without_remap(size, at.stream, &mut self.order)?;
+            if block.is_some() || !self.fast.has_room_for(size) {
+                return Ok(block);
+            }
+            let block = self.clear_a_range(size, at)?;
+            let may_evict = block.is_none() && self.policy.plans_victims();
+            if !(may_evict && self.evict_one(Need::Prefetch, at)?) {
+                return Ok(block);
+            }
         }
+        Ok(None)
+    }
+
+    fn clear_a_range(&mut self, size: Bytes, at: &mut At<'_>) -> Result<Option<Block>> {
         let Some(Clearance { range, moves }) = cheapest(self.pieces(at)?, size) else {
             return Ok(None);
         };
