@@ -27,6 +27,7 @@ pub enum Error {
     #[error(
         "Tried to allocate {requested}. The {fast_name} tier holds {fast_used} of its \
          {fast_capacity}, and the host tier holds {slow_used} of {slow_limit}. \
+         Neither has that much free in one piece. \
          Use a smaller batch, or raise the budget (--budget) or the host limit (--host-budget)."
     )]
     #[non_exhaustive]
