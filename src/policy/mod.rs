@@ -33,8 +33,8 @@ pub trait Policy: Send {
         None
     }
 
-    /// Whether its victims for a [prefetch](Need::Prefetch) are objects that were about to leave anyway. If so,
-    /// one may also be asked for while the tier has room, to save a remap.
+    /// Whether its victims for a [prefetch](Need::Prefetch) were about to leave anyway, or leave with no
+    /// transfer. If so, one may also be asked for while the tier has room, to save a remap.
     #[doc(hidden)]
     fn plans_victims(&self) -> bool {
         false
