@@ -172,8 +172,8 @@ def _train(row: Row, config: str | None, patience: float, ready: Callable[[], No
 
 def _totals() -> dict[str, float]:
     stats = halomem.stats()
-    keys = ("bytes_moved", "bytes_on_demand", "bytes_spilled", "bytes_recomputed", "remaps")
-    totals = {key: stats[key] for key in keys}
+    kinds = ("moved", "on_demand", "spilled", "recomputed", "compressed")
+    totals = {key: stats[key] for key in ["remaps", *(f"bytes_{kind}" for kind in kinds)]}
     postponed = _native.pieces_postponed()
     return {**totals, "stall_seconds": stats["stalls"]["seconds"], "pieces_postponed": postponed}
 

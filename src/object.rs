@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use smallvec::SmallVec;
 
 use crate::backend::Fingerprint;
+use crate::backend::codec::Runs;
 use crate::heap::{Block, Placement};
 use crate::hotness::Heat;
 use crate::ids::ObjectMap;
@@ -79,6 +80,18 @@ pub(crate) struct Binding {
     /// The fast block's checksum when it last matched the slow one. It is kept only if the object may be
     /// written without notice.
     pub fingerprint: Option<Box<dyn Fingerprint>>,
+    pub copy: SlowCopy,
+}
+
+/// The form of a bound object's content in the slow tier.
+#[derive(Default)]
+pub(crate) struct SlowCopy {
+    /// What is compressed in the slow block, and in the fast block while that is arriving.
+    pub runs: Runs,
+    pub arriving: Runs,
+    /// The pass in which it took this form, and how many passes later it may be compressed.
+    pub since: u64,
+    pub wait: u64,
 }
 
 impl Object {

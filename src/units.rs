@@ -99,6 +99,20 @@ impl fmt::Display for Bytes {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Addr(pub u64);
 
+/// No machine maps an address with this bit.
+const CONCEALED: u64 = 1 << 61;
+
+impl Addr {
+    /// An address at which nothing is mapped, and which is as unique and as aligned as this one.
+    pub(crate) fn concealed(self) -> Self {
+        Self(self.0 | CONCEALED)
+    }
+
+    pub(crate) fn is_concealed(self) -> bool {
+        self.0 & CONCEALED != 0
+    }
+}
+
 impl Add<Bytes> for Addr {
     type Output = Self;
     fn add(self, offset: Bytes) -> Self {

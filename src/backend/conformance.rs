@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::sim::{Sim, SimSpec};
-use super::{Backend, Stream};
+use super::{Backend, Stream, codec};
 use crate::policy::Registry;
 use crate::units::Span;
 use crate::{Addr, BackendKind, Bytes, Config, Runtime, Tier};
@@ -132,6 +132,34 @@ fn a_fingerprint_copies_only_what_has_changed(backend: Arc<dyn Backend>) {
     release(&*backend, span);
 }
 
+fn compressed_tiles_cross_and_expand_in_place(backend: Arc<dyn Backend>) {
+    let original = codec::tests::weights(7, &[0, 2, 9000, 1, 0].repeat(2));
+    let many = codec::tests::weights(8, &[0; 200]);
+    let (span, page) = committed(&*backend, Bytes::mib(8).0 / backend.spec().granularity.0);
+    let (pinned, stream) = (backend.pin(span.len).unwrap().unwrap(), Stream::DEFAULT);
+    for original in [original, many] {
+        // Both start off a tile's boundary, and the target spans pages.
+        let len = Bytes(original.len() as u64);
+        let (host, mut runs) = (Span::new(pinned + Bytes(1536), len), codec::Runs::default());
+        let fast = Span::new(span.start + (page.min(Bytes::mib(1)) - Bytes(512)), len);
+        backend.write(&original, fast.start, stream).unwrap();
+        let mut compress = |bytes: &mut [u8]| {
+            bytes.copy_from_slice(&original);
+            runs = codec::compress(bytes);
+        };
+        backend.edit_pinned(host, &mut compress).unwrap();
+        assert!(!runs.is_empty());
+        for (from, to) in runs.within(host).zip(runs.within(fast)) {
+            backend.write(&pattern(to.len, 9), to.start, stream).unwrap();
+            backend.copy_compressed(from, to.start, stream).unwrap();
+            backend.expand(to, stream).unwrap();
+        }
+        assert!(read(&*backend, fast, stream) == original);
+    }
+    backend.unpin(Span::new(pinned, span.len)).unwrap();
+    release(&*backend, span);
+}
+
 fn pinned_ranges_are_never_adjacent(backend: Arc<dyn Backend>) {
     let len = Bytes::mib(2);
     let starts: Vec<Addr> = (0..8).map(|_| backend.pin(len).unwrap().unwrap()).collect();
@@ -186,6 +214,7 @@ macro_rules! suite {
                 an_alias_joins_pages_of_both_tiers,
                 events_order_a_round_trip_between_slow_streams,
                 a_fingerprint_copies_only_what_has_changed,
+                compressed_tiles_cross_and_expand_in_place,
                 pinned_ranges_are_never_adjacent,
                 shared_words_are_as_many_as_asked_for,
                 every_policy_returns_every_byte_within_the_budget);

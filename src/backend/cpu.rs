@@ -13,7 +13,7 @@ use super::limits::{Room, host_room};
 use super::mapping::{self, HUGE_PAGE, pointer};
 use super::numa::{NodeChain, Nodes};
 use super::repeatable::{self, FixedLap, Repeatable};
-use super::{Backend, Event, Fingerprint, Signal, Spec, Stopwatch, Stream};
+use super::{Backend, Event, Fingerprint, Signal, Spec, Stopwatch, Stream, codec};
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, Result};
 
@@ -272,6 +272,11 @@ impl Backend for Cpu {
 
     fn copy(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
         self.workers.run(stream, move || copy(from, to))
+    }
+
+    fn expand(&self, run: Span, stream: Stream) -> Result<()> {
+        // SAFETY: by the backend's contract the range stays mapped until this is done.
+        self.workers.run(stream, move || codec::expand_run(unsafe { mapping::bytes(run) }))
     }
 
     fn fingerprint(&self) -> Result<Box<dyn Fingerprint>> {

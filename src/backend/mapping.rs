@@ -3,6 +3,9 @@
 use std::ffi::c_void;
 use std::io;
 
+use parking_lot::Mutex;
+
+use super::threads;
 use crate::units::Span;
 use crate::{Addr, Bytes, Error, Result};
 
@@ -14,6 +17,13 @@ pub(super) const GAP: Bytes = Bytes::kib(64);
 
 pub(super) fn pointer(addr: Addr) -> *mut c_void {
     addr.0 as *mut c_void
+}
+
+/// # Safety
+/// The range is mapped, and nothing else uses it for as long as the result lives.
+pub(super) unsafe fn bytes<'a>(span: Span) -> &'a mut [u8] {
+    // SAFETY: as the caller promises.
+    unsafe { std::slice::from_raw_parts_mut(pointer(span.start).cast(), span.len.usize()) }
 }
 
 /// Maps private memory, aligned to `align`, in huge pages where possible. `None` if there is none.
@@ -105,14 +115,10 @@ pub(super) fn touch(span: Span) {
 
 /// Faults a fresh range in on several threads, which is most of the cost of pinning it.
 pub(super) fn populate(span: Span) {
-    let threads = std::thread::available_parallelism().map_or(1, |n| n.get().min(16));
-    let share = (span.len / threads as u64).round_up(HUGE_PAGE).max(HUGE_PAGE);
-    std::thread::scope(|scope| {
-        for start in span.pages(share) {
-            let touch = move || touch(Span::new(start, span.end() - start).prefix(share));
-            if std::thread::Builder::new().spawn_scoped(scope, touch).is_err() {
-                touch();
-            }
+    let pages = Mutex::new(span.pages(HUGE_PAGE));
+    threads::in_parallel(span.len.0.div_ceil(HUGE_PAGE.0) as usize, |_| {
+        for start in std::iter::from_fn(|| pages.lock().next()) {
+            touch(Span::new(start, span.end() - start).prefix(HUGE_PAGE));
         }
     });
 }

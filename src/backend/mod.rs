@@ -1,6 +1,7 @@
 //! The only code that calls CUDA or the kernel.
 
 mod capture;
+pub(crate) mod codec;
 #[cfg(test)]
 mod conformance;
 mod cpu;
@@ -14,6 +15,7 @@ mod platform;
 mod repeatable;
 pub(crate) mod sim;
 pub(crate) mod sysfs;
+pub(crate) mod threads;
 pub(crate) mod topology;
 
 use std::ops::Deref;
@@ -140,7 +142,6 @@ pub(crate) trait Backend: Send + Sync {
     }
     fn slow_room(&self) -> Room;
     /// About how many bytes simple kernels read and write in a second, in fast memory.
-    #[cfg_attr(not(feature = "python"), allow(dead_code))]
     fn memory_speed(&self) -> f64 {
         10e9
     }
@@ -245,14 +246,22 @@ pub(crate) trait Backend: Send + Sync {
     fn copy_within(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
         self.copy(from, to, stream)
     }
+    /// Copies a run of compressed tiles, and leaves out the unused end of each if that saves time.
+    fn copy_compressed(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
+        self.copy(from, to, stream)
+    }
+    /// Expands a run of compressed tiles in fast memory.
+    fn expand(&self, _run: Span, _stream: Stream) -> Result<()> {
+        Err(Error::backend("expanding a copy", "there is no memory behind the addresses"))
+    }
     fn fingerprint(&self) -> Result<Box<dyn Fingerprint>>;
     /// Keeps `stream` busy for a while.
     fn pause(&self, stream: Stream, time: Duration) -> Result<()>;
 
-    /// Copies from the caller's memory to slow memory that no stream is using, with the calling thread.
-    fn write_pinned(&self, from: &[u8], to: Addr) -> Result<()> {
-        // SAFETY: by the trait's contract the range is the caller's, and slow memory is the host's.
-        unsafe { mapping::pointer(to).cast::<u8>().copy_from(from.as_ptr(), from.len()) };
+    /// Lets the calling thread read and write pinned memory that no stream is using.
+    fn edit_pinned(&self, span: Span, edit: &mut dyn FnMut(&mut [u8])) -> Result<()> {
+        // SAFETY: by the trait's contract the range is the caller's, and pinned memory is the host's.
+        edit(unsafe { mapping::bytes(span) });
         Ok(())
     }
 

@@ -228,6 +228,10 @@ impl SlowTiers {
         self.host.trim(stream, order)
     }
 
+    pub fn is_in_host(&self, block: &Block) -> bool {
+        !self.others.iter().any(|tier| tier.owns(block))
+    }
+
     pub fn has_managed(&self) -> bool {
         self.others.first().is_some_and(|tier| tier.is_managed)
     }

@@ -10,13 +10,12 @@ mod verify;
 use std::sync::Arc;
 use std::time::Duration;
 
-use smallvec::smallvec;
-
 use crate::backend::Backend;
+use crate::backend::codec::{self, Runs};
 use crate::heap::Block;
 use crate::order::{Mark, Order};
 use crate::stats::Latency;
-use crate::units::{Span, Spans};
+use crate::units::Span;
 use crate::{Addr, Bytes, Result, Stream, Tier};
 use monitor::Monitor;
 pub(crate) use verify::verify;
@@ -35,11 +34,20 @@ pub(crate) struct Lane {
     pub bytes: Bytes,
     /// A delay before each copy, which tests set.
     pub delay: Duration,
-    verifies: bool,
+    pub verifies: bool,
     monitor: Monitor,
 }
 
-type Transfer = fn(&(dyn Backend + 'static), Span, Addr, Stream) -> Result<()>;
+/// A way to copy a range, and how many of its bytes that moves.
+#[derive(Clone, Copy)]
+struct Transfer {
+    call: fn(&(dyn Backend + 'static), Span, Addr, Stream) -> Result<()>,
+    bytes: fn(Bytes) -> Bytes,
+}
+
+const PLAIN: Transfer = Transfer { call: Backend::copy, bytes: |len| len };
+const SNAPSHOT: Transfer = Transfer { call: Backend::snapshot, ..PLAIN };
+const COMPRESSED: Transfer = Transfer { call: Backend::copy_compressed, bytes: codec::kept };
 
 impl Lane {
     fn new(backend: &Arc<dyn Backend>, to: Tier, verifies: bool) -> Result<Self> {
@@ -63,7 +71,17 @@ impl Lane {
         after: &[Mark],
         order: &mut Order,
     ) -> Result<Mark> {
-        let end = self.queue(from.ranges(), to.ranges(), Backend::copy, after, order)?;
+        let end = self.queue(after, order, |lane| {
+            let (mut sources, mut targets, mut s, mut t) = (from.ranges(), to.ranges(), 0, 0);
+            while let (Some(source), Some(target)) = (sources.get_mut(s), targets.get_mut(t)) {
+                let piece = source.prefix(target.len);
+                lane.send(piece, target.start, PLAIN)?;
+                (*source, *target) = (source.skip(piece.len), target.skip(piece.len));
+                s += usize::from(source.len == Bytes::ZERO);
+                t += usize::from(target.len == Bytes::ZERO);
+            }
+            Ok(())
+        })?;
         if self.verifies {
             verify(&*self.backend, &from.ranges(), &to.ranges(), self.stream)?;
         }
@@ -75,53 +93,58 @@ impl Lane {
         if self.verifies { verify(&*self.backend, &[from], &[to], stream) } else { Ok(()) }
     }
 
-    /// A copy whose source may be written meanwhile, so that only its caller can verify it.
+    /// A copy whose source may be written meanwhile, so that only its caller can verify it. The source's
+    /// `runs` are compressed.
     pub fn snapshot(
         &mut self,
         from: Span,
+        runs: &Runs,
         to: Addr,
         after: &[Mark],
         order: &mut Order,
     ) -> Result<Mark> {
-        self.queue(
-            smallvec![from],
-            smallvec![Span::new(to, from.len)],
-            Backend::snapshot,
-            after,
-            order,
-        )
+        self.queue(after, order, |lane| {
+            let (mut rest, target) = (from, |part: Span| to + (part.start - from.start));
+            for run in runs.within(from) {
+                lane.send(rest.prefix(run.start - rest.start), target(rest), SNAPSHOT)?;
+                lane.send(run, target(run), COMPRESSED)?;
+                rest = rest.skip(run.end() - rest.start);
+            }
+            lane.send(rest, target(rest), SNAPSHOT)
+        })
     }
 
+    /// Puts what `send` queues behind `after`, and has it timed.
     fn queue(
         &mut self,
-        mut sources: Spans,
-        mut targets: Spans,
-        transfer: Transfer,
         after: &[Mark],
         order: &mut Order,
+        send: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<Mark> {
         order.wait(self.stream, after)?;
         let (started, before) = (self.backend.record(self.stream)?, self.bytes);
         if !self.delay.is_zero() {
             self.backend.pause(self.stream, self.delay)?;
         }
-        let (mut s, mut t) = (0, 0);
-        while let (Some(source), Some(target)) = (sources.get_mut(s), targets.get_mut(t)) {
-            let piece = source.prefix(target.len).prefix(TURN);
-            if (self.bytes + piece.len).round_down(TURN) > self.bytes {
-                self.backend.give_way(self.stream, self.to);
-            }
-            transfer(&*self.backend, piece, target.start, self.stream)?;
-            self.bytes += piece.len;
-            (*source, *target) = (source.skip(piece.len), target.skip(piece.len));
-            s += usize::from(source.len == Bytes::ZERO);
-            t += usize::from(target.len == Bytes::ZERO);
-        }
+        send(self)?;
         let end = order.seal(self.stream)?;
         if let Some(ended) = order.event(end)? {
             self.monitor.watch(started, ended, self.bytes - before);
         }
         Ok(end)
+    }
+
+    fn send(&mut self, from: Span, to: Addr, transfer: Transfer) -> Result<()> {
+        for start in from.pages(TURN) {
+            let piece = from.skip(start - from.start).prefix(TURN);
+            let bytes = (transfer.bytes)(piece.len);
+            if (self.bytes + bytes).round_down(TURN) > self.bytes {
+                self.backend.give_way(self.stream, self.to);
+            }
+            (transfer.call)(&*self.backend, piece, to + (start - from.start), self.stream)?;
+            self.bytes += bytes;
+        }
+        Ok(())
     }
 
     pub fn latency(&self) -> Latency {

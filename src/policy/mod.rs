@@ -68,6 +68,12 @@ pub trait Policy: Send {
         false
     }
 
+    /// Whether the copies of bound objects that come in again and again unchanged should be compressed.
+    #[doc(hidden)]
+    fn compresses(&self) -> bool {
+        false
+    }
+
     /// The forecast time of the running pass.
     #[doc(hidden)]
     fn forecast(&self) -> Option<Forecast> {

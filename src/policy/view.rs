@@ -104,6 +104,10 @@ pub struct View<'a> {
     pub(crate) pass: u64,
     pub(crate) cautious_room: Bytes,
     pub(crate) link: Option<f64>,
+    /// As in `Backend::memory_speed`.
+    pub(crate) memory_speed: f64,
+    /// Whether any copy is compressed.
+    pub(crate) has_compressed: bool,
     /// Whether an allocation can evict bound objects.
     pub(crate) is_attended: bool,
     /// Whether the job runs only to show what other budgets would do.

@@ -46,6 +46,8 @@ impl State {
             fast: &self.fast,
             cautious_room: if need == Need::Room { self.cautious_room() } else { Bytes::ZERO },
             link: self.pass.link,
+            memory_speed: self.memory_speed,
+            has_compressed: !self.switching.compressed.is_empty(),
             is_attended: self.switching.is_attended,
             is_survey: self.pass.is_survey,
             has_tiles: self.pass.has_tiles,

@@ -37,6 +37,7 @@ impl Runtime {
             bytes_needed: counts.needed,
             bytes_recomputed: counts.recomputed,
             bytes_tiled: counts.tiled,
+            bytes_compressed: counts.compressed,
             remaps: fast.remaps(),
             out_of_memory: counts.out_of_memory,
             stalls: engine.stalls(),

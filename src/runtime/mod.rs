@@ -96,6 +96,8 @@ pub struct Runtime {
 
 struct State {
     backend: Arc<dyn Backend>,
+    /// The backend's, kept here since each question to the policy needs it.
+    memory_speed: f64,
     order: Order,
     fast: PagedHeap,
     slow: SlowTiers,
@@ -166,6 +168,7 @@ struct Counts {
     spilled: Bytes,
     recomputed: Bytes,
     tiled: Bytes,
+    compressed: Bytes,
     across_link: Bytes,
     /// The estimated seconds spent on rebuilds.
     rebuilding: f64,
@@ -221,6 +224,7 @@ impl Runtime {
         let alarms = Arc::new(Alarms::new(observers.is_recording(), levels.is_none()));
         let state = State {
             backend: backend.clone(),
+            memory_speed: backend.memory_speed(),
             order,
             fast,
             slow: others.before(PinnedHeap::new(service.clone(), sizes.host_budget)),

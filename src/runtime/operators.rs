@@ -59,6 +59,25 @@ impl Runtime {
             .attempt(|it| it.residency.unbind(it, id, stream))
     }
 
+    /// Makes a bound object's address readable, wherever the object is.
+    #[doc(hidden)]
+    pub fn reveal(&self, id: ObjectId, owner: &mut dyn Owner) -> Result<()> {
+        let state = &mut *self.state.lock();
+        let at = &mut state.at(Stream::DEFAULT, Some(owner));
+        state.attempt(|state| state.reveal(id, at))
+    }
+
+    /// Leaves no copy compressed.
+    #[doc(hidden)]
+    pub fn end_all_compression(&self, owner: &mut dyn Owner) -> Result<()> {
+        let state = &mut *self.state.lock();
+        let at = &mut state.at(Stream::DEFAULT, Some(owner));
+        while let Some(&id) = state.switching.compressed.first() {
+            state.attempt(|state| state.end_compression(id, at))?;
+        }
+        Ok(())
+    }
+
     /// As [`switch`](Self::switch). `operators` is a hash of the operators since the last such call, by
     /// which the timer tells apart different work on the same kinds of objects.
     pub(crate) fn switch_after(

@@ -18,6 +18,13 @@ pub trait Owner {
         true
     }
 
+    /// Whether an object may be given an address at which nothing is mapped, since the owner calls
+    /// `Runtime::reveal` before any use that is not announced at a switch point.
+    #[doc(hidden)]
+    fn hears_all_reads(&mut self) -> bool {
+        false
+    }
+
     /// Whether the code that is running may hold any address, so that nothing can be switched now.
     #[doc(hidden)]
     fn is_interrupting(&mut self) -> bool {
@@ -59,6 +66,10 @@ impl At<'_> {
 
     pub fn hides_writes(&mut self, id: ObjectId) -> bool {
         self.owner.as_mut().is_none_or(|owner| owner.hides_writes(id))
+    }
+
+    pub fn hears_all_reads(&mut self) -> bool {
+        self.owner.as_mut().is_some_and(|owner| owner.hears_all_reads())
     }
 
     pub fn rebind(&mut self, id: ObjectId, addr: Addr) {

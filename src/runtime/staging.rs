@@ -59,8 +59,9 @@ fn copy_through(
             // The stream may still be using the buffer, for the last piece or for an earlier owner.
             backend.record(stream)?.synchronize()?;
             let Some((piece, place)) = next() else { return Ok(()) };
-            backend.write_pinned(piece, buffer)?;
-            backend.copy(Span::new(buffer, Bytes(piece.len() as u64)), place, stream)?;
+            let buffer = Span::new(buffer, Bytes(piece.len() as u64));
+            backend.edit_pinned(buffer, &mut |bytes| bytes.copy_from_slice(piece))?;
+            backend.copy(buffer, place, stream)?;
         }
     };
     std::thread::scope(|scope| {

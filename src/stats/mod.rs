@@ -53,6 +53,8 @@ pub struct Stats {
     pub bytes_recomputed: Bytes,
     /// Bytes of results that were computed in tiles, and never existed whole.
     pub bytes_tiled: Bytes,
+    /// Bytes of weights that came to the fast tier compressed, counted at their full size.
+    pub bytes_compressed: Bytes,
     /// New mappings made to join scattered pages.
     pub remaps: u64,
     /// Requests refused because no tier had room.

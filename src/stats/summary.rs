@@ -25,6 +25,13 @@ impl Display for Stats {
                 bytes_written_back: out, bytes_fetched: back, bytes_on_demand: late, ..
             } = self;
             writeln!(f, "  moved    {out} out and {back} back, {late} of it on demand")?;
+            if self.bytes_compressed > Bytes::ZERO {
+                writeln!(
+                    f,
+                    "           {} of weights came back compressed",
+                    self.bytes_compressed
+                )?;
+            }
             writeln!(f, "  stalls   {}, {:.3} s in all", self.stalls.count, self.stalls.seconds)?;
         }
         if self.bytes_tiled > Bytes::ZERO {

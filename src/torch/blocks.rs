@@ -115,6 +115,7 @@ impl Device {
             if must || has_room {
                 self.runtime.bring_in_bound(&[id], stream, &mut storages.owner_for(id))?;
             }
+            self.reveal(storages, id)?;
             self.runtime.unbind(id, stream)?;
             storages.period.forget(id);
         }

@@ -365,6 +365,7 @@ impl Running {
                 .for_each(|it| _ = storages.claims.entry(it.0).and_modify(|it| it.entering = 0));
             outcome?;
         }
+        wanted.iter().try_for_each(|it| device.reveal(&mut storages, it.1))?;
         let mut relied_on = SmallVec::<[ObjectId; 2]>::new();
         for &(_, id, _) in wanted.iter().filter(|it| it.2 != Access::Read) {
             let Some(claim) = storages.claims.get_mut(&id) else { continue };

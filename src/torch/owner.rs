@@ -2,7 +2,7 @@
 //! so the script's tensor objects stay the same.
 
 use super::storage_table::{Claim, Reach, StorageTable};
-use super::{extensions, shim};
+use super::{concealed, extensions, shim};
 use crate::{Addr, ObjectId, Owner};
 
 pub(super) struct StorageOwner<'a> {
@@ -61,6 +61,10 @@ impl Owner for StorageOwner<'_> {
 
     fn hides_writes(&mut self, id: ObjectId) -> bool {
         self.storages.claims.get(&id).is_none_or(|claim| claim.hides_writes)
+    }
+
+    fn hears_all_reads(&mut self) -> bool {
+        concealed::are_allowed()
     }
 
     fn is_interrupting(&mut self) -> bool {

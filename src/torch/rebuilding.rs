@@ -255,7 +255,7 @@ impl Device {
         claim.entering = 1;
         let outcome = self.runtime.bring_in_bound(&[id], stream, &mut storages.owner());
         storages.claims.entry(id).and_modify(|claim| claim.entering = 0);
-        outcome
+        outcome.and_then(|()| self.reveal(&mut storages, id))
     }
 
     /// Gives a dropped object the memory of `rebuilt`, which must not be used again.

@@ -14,6 +14,8 @@ pub struct Tensors {
     pub aliased: HashSet<ObjectId>,
     /// Whether `written` has every write, as PyTorch's own operators allow. No fingerprint is taken then.
     pub knows_writes: bool,
+    /// Whether it reveals an object before it reads it outside a switch point, so that copies may be compressed.
+    pub reveals: bool,
 }
 
 impl Owner for Tensors {
@@ -27,6 +29,10 @@ impl Owner for Tensors {
 
     fn hides_writes(&mut self, _: ObjectId) -> bool {
         !self.knows_writes
+    }
+
+    fn hears_all_reads(&mut self) -> bool {
+        self.reveals
     }
 
     fn rebind(&mut self, id: ObjectId, addr: Addr) {

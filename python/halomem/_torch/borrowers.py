@@ -24,8 +24,6 @@ def reader(function: _Function) -> _Function:
     @functools.wraps(function)
     @passed_through
     def reading(*args: Any, **kwargs: Any) -> Any:
-        # The function may read through a constant address unobserved, so finish updates first.
-        _native.run_postponed()
         return _native.call_reader(function, args, kwargs)
 
     return reading
@@ -37,7 +35,7 @@ def inspector(function: _Function) -> _Function:
     @functools.wraps(function)
     @passed_through
     def inspecting(*args: Any, **kwargs: Any) -> Any:
-        return _native.call_reader(functools.partial(function, *args, **kwargs), (), {})
+        return _native.call_inspector(functools.partial(function, *args, **kwargs), (), {})
 
     return inspecting
 
@@ -124,6 +122,6 @@ def library_loader(function: _Function) -> _Function:
             return function(*args, **kwargs)
         finally:
             # A library stays loaded even if its module fails to start.
-            _native.replay_outdated()
+            _native.note_library()
 
     return materializer(loading)

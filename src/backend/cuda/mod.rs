@@ -2,6 +2,7 @@
 
 mod capture;
 pub(super) mod driver;
+mod expanding;
 mod extra_tiers;
 mod fingerprint;
 mod gate;
@@ -27,6 +28,7 @@ use super::{
 use crate::units::Span;
 use crate::{Addr, Bytes, Result, Tier};
 use driver::{Context, Device, handle};
+use expanding::Expander;
 use fingerprint::Kernels;
 use gate::Gate;
 use library::{CudaVersion, cu};
@@ -45,8 +47,9 @@ pub(super) struct Cuda {
     context: Arc<Context>,
     pages: Arc<Pages>,
     pinned: Mutex<BTreeMap<Addr, Pinned>>,
-    /// The fingerprint and copy kernels, loaded at their first use.
+    /// The fingerprint and copy kernels, and the one that expands. Each is loaded at its first use.
     kernels: Mutex<Option<Arc<Kernels>>>,
+    expander: Mutex<Option<Expander>>,
     /// The most device memory that managed allocations may take.
     managed_cap: Mutex<Bytes>,
 }
@@ -67,9 +70,9 @@ impl Cuda {
             granularity: pages.granularity()?,
             shares_pages: true,
         };
-        let (pinned, kernels, managed_cap) = Default::default();
+        let (pinned, kernels, expander, managed_cap) = Default::default();
         let memory_speed = context.device.memory_speed()?;
-        Ok(Self { spec, memory_speed, context, pages, pinned, kernels, managed_cap })
+        Ok(Self { spec, memory_speed, context, pages, pinned, kernels, expander, managed_cap })
     }
 
     fn kernels(&self) -> Result<Arc<Kernels>> {
@@ -220,6 +223,18 @@ impl Backend for Cuda {
         let _entered = self.context.enter()?;
         // SAFETY: by the trait's contract both ranges stay mapped until the copy is done.
         unsafe { cu!(cuMemcpyAsync(to.0, from.start.0, from.len.usize(), handle(stream))) }
+    }
+
+    fn copy_compressed(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
+        expanding::copy_kept(&self.context, from, to, stream)
+    }
+
+    fn expand(&self, run: Span, stream: Stream) -> Result<()> {
+        match &mut *self.expander.lock() {
+            Some(expander) => expander,
+            none => none.insert(Expander::load(self.context.clone())?),
+        }
+        .launch(run, stream)
     }
 
     fn give_way(&self, stream: Stream, to: Tier) {

@@ -14,10 +14,13 @@ use parking_lot::Mutex;
 
 use super::extra_tier::ExtraTier;
 use super::limits::Room;
-use super::{Backend, Event, Fingerprint, Peering, Signal, Spec, Stopwatch, Stream};
+use super::{Backend, Event, Fingerprint, Peering, Signal, Spec, Stopwatch, Stream, codec};
 use crate::units::Span;
 use crate::{Addr, Bytes, Result};
 use machine::{Machine, Mode, VectorClock};
+
+/// As on an H200, whose memory moves 4,300 GB/s in reads and writes together.
+const LINKS_PER_MEMORY: u64 = 80;
 
 /// The machine that a [`Sim`] stands for.
 #[derive(Clone, Copy, Debug)]
@@ -270,6 +273,10 @@ impl Backend for Sim {
         self.enter("fast_free").map(|()| self.free())
     }
 
+    fn memory_speed(&self) -> f64 {
+        (self.link * LINKS_PER_MEMORY).0 as f64
+    }
+
     fn fast_margin(&self) -> Bytes {
         self.account.lock().margin
     }
@@ -434,8 +441,20 @@ impl Backend for Sim {
     }
 
     fn copy_within(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
-        // As on an H200, whose memory moves 4,300 GB/s in reads and writes together.
-        self.transfer(from, Mode::Read, to, self.link * 40, stream)
+        self.transfer(from, Mode::Read, to, self.link * LINKS_PER_MEMORY / 2, stream)
+    }
+
+    fn copy_compressed(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
+        let tile = |at| self.copy(Span::new(at, codec::KEPT), to + (at - from.start), stream);
+        from.pages(codec::TILE).try_for_each(tile)
+    }
+
+    fn expand(&self, run: Span, stream: Stream) -> Result<()> {
+        self.enter("expand")?;
+        let time = Duration::from_secs_f64(codec::expansion_time(run.len, self.memory_speed()));
+        let mut bytes = self.gather(run, Mode::Read, stream, time)?;
+        codec::expand_run(&mut bytes);
+        self.store(&bytes, run.start, stream)
     }
 
     fn snapshot(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
@@ -453,8 +472,12 @@ impl Backend for Sim {
     }
 
     /// A new stream is ordered after nothing but what the host has waited for.
-    fn write_pinned(&self, from: &[u8], to: Addr) -> Result<()> {
-        self.write(from, to, self.create_stream()?)
+    fn edit_pinned(&self, span: Span, edit: &mut dyn FnMut(&mut [u8])) -> Result<()> {
+        let stream = self.create_stream()?;
+        let mut bytes = self.gather(span, Mode::Read, stream, Duration::ZERO)?;
+        edit(&mut bytes);
+        self.store(&bytes, span.start, stream)?;
+        self.wait_for(stream)
     }
 
     fn write(&self, from: &[u8], to: Addr, stream: Stream) -> Result<()> {

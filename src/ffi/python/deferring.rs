@@ -1,6 +1,7 @@
-//! What the shim and the other bindings call for deferred storages and postponed updates.
+//! What the shim and the other bindings call for deferred storages, postponed updates and concealed storages.
 
 use std::ffi::c_void;
+use std::sync::atomic::Ordering;
 
 use pyo3::prelude::*;
 
@@ -9,7 +10,7 @@ use crate::torch::program::Call;
 use crate::torch::storage::{Retained, Storage};
 use crate::torch::table::{Operand, RowInput, RowWise, Status};
 use crate::torch::tiles::RowCall;
-use crate::torch::{deferred, outdated, postponed, process};
+use crate::torch::{concealed, deferred, outdated, postponed, process};
 use crate::{Bytes, Result};
 
 pub(super) extern "C" fn wants_row_wise(wise: &RowWise, goes_on: bool) -> bool {
@@ -56,9 +57,10 @@ pub(super) unsafe extern "C" fn postpone(
     })
 }
 
+/// For tests: lets CPU tensors be compressed.
 #[pyfunction]
-pub(super) fn run_postponed() -> Result<()> {
-    guarded(postponed::run_all)
+pub(super) fn conceal_on_the_cpu() {
+    concealed::ON_THE_CPU.store(true, Ordering::SeqCst);
 }
 
 /// For tests and benchmarks: whether updates are postponed, on any backend.
@@ -78,17 +80,18 @@ pub(super) fn materialize_all() -> Result<()> {
     if process::is_forked() {
         return Ok(());
     }
-    run_postponed()?;
     guarded(|| {
+        postponed::run_all()?;
         deferred::contexts().into_iter().try_for_each(|it| deferred::materialize(it).map(drop))
     })
 }
 
-/// Computes every tensor that could later be computed only under other global settings, beside an extension.
+/// If the library that has been loaded is an extension, computes every tensor that could later be computed
+/// only under other global settings, and expands every compressed one.
 #[pyfunction]
-pub(super) fn replay_outdated() -> Result<()> {
+pub(super) fn note_library() -> Result<()> {
     guarded(|| {
         outdated::after_load();
-        Ok(())
+        concealed::after_load()
     })
 }

@@ -15,7 +15,7 @@ use super::{Event, Move, Outlook, Params, Policy, Request, View};
 use crate::{Bytes, Forecast, Kind, ObjectId, Result, Size, Tier};
 use execute::{RunningPass, coldest};
 use numa::Placer;
-use plan::{MOST_SPILLS, PlanCache, Ranking, Task, Terms, point, tolerance};
+use plan::{Compressing, MOST_SPILLS, PlanCache, Ranking, Task, Terms, point, tolerance};
 use record::{RebuildCosts, Slot};
 
 /// A job that never ends a pass must not grow its record for ever.
@@ -33,6 +33,9 @@ pub(crate) struct Halo {
     link: Option<f64>,
     rebuild_costs: RebuildCosts,
     plans: PlanCache,
+    compressing: Compressing,
+    /// Whether any copy was compressed as the running pass began.
+    has_compressed: bool,
     has_tiles: bool,
     pass: Option<RunningPass>,
     task: Option<Task>,
@@ -62,6 +65,8 @@ impl Halo {
             link,
             rebuild_costs: RebuildCosts::default(),
             plans: PlanCache::new(ranking),
+            compressing: Compressing::new(params.flag("compress")?),
+            has_compressed: false,
             has_tiles: false,
             pass: None,
             task: None,
@@ -85,8 +90,17 @@ impl Halo {
         };
         if std::mem::replace(&mut self.plans.head, view.head) != view.head || must_look {
             let (rebuild_costs, times) = (&self.rebuild_costs, &view.timer.times);
-            let (host, spills) = (view.host_limit, self.spills);
-            let terms = Terms { capacity, headroom, host, rebuild_costs, link, times, spills };
+            let (host, memory_speed, spills) = (view.host_limit, view.memory_speed, self.spills);
+            let terms = Terms {
+                capacity,
+                headroom,
+                host,
+                rebuild_costs,
+                link,
+                memory_speed,
+                times,
+                spills,
+            };
             pass.awaited = self.plans.find(so_far, tolerance(headroom));
             self.task = pass.awaited.and_then(|known| self.plans.task(known, so_far.base, terms));
             pass.is_tight |= pass.awaited.is_none() && self.plans.last_overflowed(capacity);
@@ -160,7 +174,13 @@ impl Policy for Halo {
     }
 
     fn forecast(&self) -> Option<Forecast> {
-        self.plans.forecast(self.pass.as_ref()?.course.as_ref()?.known)
+        let known = self.pass.as_ref()?.course.as_ref()?.known;
+        let forecasts = self.plans.forecasts(known).filter(|_| known.exact)?;
+        Some(if self.has_compressed { forecasts.compressed } else { forecasts.plain })
+    }
+
+    fn compresses(&self) -> bool {
+        self.compressing.is_on()
     }
 
     fn counts_on_copy(&self, id: ObjectId) -> bool {
@@ -169,7 +189,8 @@ impl Policy for Halo {
 
     fn outlook(&self, since: u64, view: &View<'_>) -> Option<Outlook> {
         let (link, headroom) = (self.link(view), self.headroom);
-        let samples = self.plans.samples(since, &self.rebuild_costs, &view.timer.times);
+        let expanding = view.has_compressed.then_some(view.memory_speed);
+        let samples = self.plans.samples(since, &self.rebuild_costs, &view.timer.times, expanding);
         (!samples.is_empty()).then(|| {
             let at = move |budget| point(&samples, budget, headroom.of(budget), link);
             Outlook { link, at: Box::new(at) }
@@ -216,6 +237,7 @@ impl Policy for Halo {
         }
         if matches!(event, Event::PassBegan) {
             self.pass = Some(RunningPass::new(self.headroom.of(view.capacity()), view));
+            self.has_compressed = view.has_compressed;
         }
         let Some(pass) = &mut self.pass else { return };
         // Once there are switch points, prefetches start only there.
@@ -255,6 +277,10 @@ impl Policy for Halo {
                 if let Some(pass) = self.pass.take() {
                     let headroom = self.headroom.of(view.capacity());
                     let shortfall = pass.shortfall;
+                    let followed = pass.course.as_ref().map(|course| course.known);
+                    if let Some(forecasts) = followed.and_then(|it| self.plans.forecasts(it)) {
+                        self.compressing.learn(forecasts);
+                    }
                     self.spills =
                         MOST_SPILLS.min(self.spills + u32::from(pass.spilled_by_rebuilding(view)));
                     // Tiling lowers the peak, so the passes recorded before it began would

@@ -7,14 +7,15 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::compressing::Forecasts;
 use super::mixes::HOST_SLACK;
 use super::moves::Plan;
 use super::outlook::Sample;
 use super::ranking::{Ranking, Scores};
 use super::task::{Kept, Premise, Task};
+use crate::Bytes;
 use crate::policy::halo::record::{Name, PassRecord, RebuildCosts};
 use crate::timing::Times;
-use crate::{Bytes, Forecast};
 
 /// How many passes are kept: enough for a job that buckets its sequence lengths and also runs evaluations.
 const KEPT_PASSES: usize = 32;
@@ -47,8 +48,9 @@ pub(crate) struct Terms<'a> {
     /// How much the slow tier can hold.
     pub host: Bytes,
     pub rebuild_costs: &'a RebuildCosts,
-    /// In bytes a second.
+    /// The speeds of the link and of the device's memory, in bytes a second.
     pub link: f64,
+    pub memory_speed: f64,
     pub times: &'a Times,
     /// How many passes have spilled under a plan that rebuilds.
     pub spills: u32,
@@ -173,7 +175,8 @@ impl PlanCache {
     /// The task that plans a known pass for a starting demand of `base`. `None` if its plan is still good.
     pub fn task(&self, known: Match, base: Bytes, terms: Terms<'_>) -> Option<Task> {
         let Known { record, scores, plan, widenings, .. } = &self.passes[known.index];
-        let Terms { capacity, headroom, host, rebuild_costs, link, times, spills } = terms;
+        let Terms { capacity, headroom, host, rebuild_costs, link, memory_speed, times, spills } =
+            terms;
         // The host's limit follows the machine's other work, which should not replace a plan for nothing.
         let host = host.min(record.peak() * 2);
         let (limit, scored) = (terms.limit(record, base, 1 + *widenings), scores.get().is_some());
@@ -195,6 +198,7 @@ impl PlanCache {
             costs: record.costs(times),
             times: times.edition,
             link,
+            memory_speed,
             old: kept.take(),
             result: plan.clone(),
         })
@@ -208,14 +212,20 @@ impl PlanCache {
     }
 
     /// The forecast time of a known pass under its plan.
-    pub fn forecast(&self, known: Match) -> Option<Forecast> {
-        self.passes[known.index].plan.lock().as_ref().filter(|_| known.exact)?.forecast
+    pub fn forecasts(&self, known: Match) -> Option<Forecasts> {
+        self.passes[known.index].plan.lock().as_ref()?.forecasts
     }
 
     /// The largest and the latest of the timed passes from number `since` on. If none of those was timed, as
     /// happens where sizes vary, earlier passes are used. So they are for one that has a head, since other
     /// budgets would move more than that.
-    pub fn samples(&self, since: u64, rebuild_costs: &RebuildCosts, times: &Times) -> Vec<Sample> {
+    pub fn samples(
+        &self,
+        since: u64,
+        rebuild_costs: &RebuildCosts,
+        times: &Times,
+        expanding: Option<f64>,
+    ) -> Vec<Sample> {
         let all = || self.passes.iter().rev();
         let base = all().filter(|it| it.number >= since).map(|it| it.record.base).min();
         let mut timed: Vec<_> = all()
@@ -235,6 +245,7 @@ impl PlanCache {
             costs,
             setups: record.setups(times),
             host_pace: times.host_pace(),
+            expanding,
         };
         timed.into_iter().take(SAMPLES).map(sample).collect()
     }

@@ -7,6 +7,7 @@ use super::backlog::Backlog;
 use super::drops::HIDDEN_COPY;
 use super::link::{Direction, Link, Ticket};
 use super::moves::{Dropped, Plan};
+use crate::backend::codec;
 use crate::policy::halo::record::{Habit, PassRecord};
 use crate::timing::Cost;
 use crate::{Bytes, Forecast};
@@ -16,6 +17,8 @@ struct Player<'a> {
     link: Link,
     /// The link's speed in bytes a second.
     speed: f64,
+    /// If weights are compressed, the bytes that the device's memory moves in a second.
+    expanding: Option<f64>,
     /// How much of the demand the fast tier can hold.
     ceiling: i64,
     now: f64,
@@ -38,6 +41,9 @@ struct Whereabouts {
     is_absent: bool,
     /// Whether the slow tier has its content, once its latest copy out has ended.
     is_clean: bool,
+    /// Whether it crosses the link compressed, and the seconds that its next use will take to expand it.
+    is_compressed: bool,
+    expansion: f64,
     copied_out: Ticket,
     arrives: Ticket,
 }
@@ -58,7 +64,11 @@ impl Player<'_> {
 
     fn copy(&mut self, slot: usize, direction: Direction) -> Ticket {
         self.host += self.host_per_copy;
-        self.link.queue(direction, self.size(slot) as f64 / self.speed)
+        let (size, it) = (self.record.slots[slot].size, &mut self.slots[slot]);
+        let expanding = self.expanding.filter(|_| it.is_compressed && direction == Direction::In);
+        it.expansion = expanding.map_or(0.0, |speed| codec::expansion_time(size, speed));
+        let bytes = if expanding.is_some() { codec::kept(size) } else { size };
+        self.link.queue(direction, bytes.0 as f64 / self.speed)
     }
 
     /// Copies a slot out. Returns false, with no copy, if the slow tier has its content already.
@@ -162,6 +172,8 @@ impl Player<'_> {
                 if gap.fetched {
                     self.fetch(gap.slot, demand);
                     self.wait_for(Direction::In, self.slots[gap.slot].arrives);
+                    let expansion = std::mem::take(&mut self.slots[gap.slot].expansion);
+                    self.spend(expansion);
                 } else {
                     self.recall(gap.slot);
                 }
@@ -178,6 +190,18 @@ impl Player<'_> {
 /// Forecasts a pass's time under a plan. `costs` has the job's work in each interval, and `link` is in
 /// bytes a second. The host's measured times are multiplied by `host_factor`.
 pub(crate) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64) -> Forecast {
+    forecast_with(plan, costs, link, host_factor, None)
+}
+
+/// The same. With `expanding`, the speed of the device's memory, the weights that the pass doesn't write
+/// are compressed.
+pub(super) fn forecast_with(
+    plan: &Plan,
+    costs: &[Cost],
+    link: f64,
+    host_factor: f64,
+    expanding: Option<f64>,
+) -> Forecast {
     let (record, ceiling) = (&plan.record, plan.ceiling);
     let mut busy = costs.to_vec();
     for &Dropped { needed, cost, .. } in &plan.drops {
@@ -189,6 +213,7 @@ pub(crate) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64)
         record,
         link: Link::default(),
         speed: link,
+        expanding,
         ceiling,
         now: 0.0,
         host: 0.0,
@@ -199,6 +224,10 @@ pub(crate) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64)
         absent_bytes: 0,
         slots: vec![Whereabouts::default(); record.slots.len()],
     };
+    for (whereabouts, slot) in player.slots.iter_mut().zip(&record.slots) {
+        whereabouts.is_compressed = slot.habit == Habit::Read;
+    }
+    record.writes.iter().for_each(|write| player.slots[write.1].is_compressed = false);
     // Play the pass twice, so that lasting objects start the second where the plan leaves them.
     player.play(plan, &busy);
     let began = (player.now, player.link.total(), player.queueing);

@@ -4,7 +4,7 @@
 /// 0.55 to 0.8 inbound, and from 0.6 to nearly 1 outbound.
 const SHARED: f64 = 0.67;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Direction {
     Out,
     In,

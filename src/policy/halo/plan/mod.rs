@@ -5,6 +5,7 @@
 
 mod backlog;
 mod cache;
+mod compressing;
 mod copies;
 mod drops;
 mod ending;
@@ -22,6 +23,7 @@ mod task;
 
 pub(crate) use backlog::Backlog;
 pub(crate) use cache::{Course, Match, PlanCache, Terms, tolerance};
+pub(crate) use compressing::Compressing;
 pub(crate) use drops::{EXPOSED_COPY, LONGEST_CHAIN};
 pub(crate) use mixes::MOST_SPILLS;
 pub(crate) use moves::{Prefetch, Rung};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::forecast::forecast;
+use super::forecast::forecast_with;
 use super::moves::Plan;
 use super::ranking::Scores;
 use super::task::{Premise, Task};
@@ -24,6 +24,8 @@ pub(crate) struct Sample {
     /// As in `PassRecord::setups` and `Times::host_pace`.
     pub(super) setups: Vec<f64>,
     pub(super) host_pace: f64,
+    /// If the job's weights have proved to compress, the speed of the device's memory.
+    pub(super) expanding: Option<f64>,
 }
 
 impl Sample {
@@ -40,7 +42,8 @@ impl Sample {
             ..*cost
         };
         let costs: Vec<_> = self.costs.iter().zip(&self.setups).map(paced).collect();
-        forecast(plan, &costs, link, 1.0).seconds
+        let with = |expanding| forecast_with(plan, &costs, link, 1.0, expanding).seconds;
+        self.expanding.map(Some).into_iter().map(with).fold(with(None), f64::min)
     }
 
     fn plan(&self, capacity: Bytes, limit: Option<Bytes>, link: f64) -> Plan {
@@ -56,6 +59,7 @@ impl Sample {
             costs: Some(self.costs.clone()),
             times: 0,
             link,
+            memory_speed: f64::INFINITY,
             old: None,
             result: Arc::default(),
         };
@@ -108,6 +112,7 @@ mod tests {
             rebuilds: vec![rebuild; 40],
             costs: vec![cost(0.01); 80],
             setups: vec![0.0; 80],
+            expanding: None,
             host_pace: 1.0,
         };
         point(&[sample], Bytes(budget), Bytes::ZERO, 10.0)
@@ -116,6 +121,7 @@ mod tests {
     /// The speed in percent of passes that fit, each with these seconds of setting up before its backward.
     fn speed(host_pace: f64, budget: u64, setups: &[f64]) -> f64 {
         let sample = |&setup: &f64| Sample {
+            expanding: None,
             record: Arc::new(PassRecord::stack(&[10; 40])),
             scores: Scores::default(),
             base: Bytes::ZERO,

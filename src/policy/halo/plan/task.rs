@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::compressing::Forecasts;
 use super::ending::Ending;
-use super::forecast::forecast;
+use super::forecast::forecast_with;
 use super::mixes::{CLEARLY_FASTER, Problem};
 use super::moves::Plan;
 use super::ranking::{Scores, order, with_weights_sooner};
@@ -30,9 +31,15 @@ pub(super) struct Premise {
 pub(super) struct Kept {
     pub premise: Premise,
     pub plan: Arc<Plan>,
-    pub forecast: Option<Forecast>,
+    pub forecasts: Option<Forecasts>,
     /// The `Times::edition` of the times that the forecast was made from.
     pub times: u64,
+}
+
+impl Kept {
+    fn forecast(&self) -> Option<Forecast> {
+        self.forecasts.map(|it| it.plain)
+    }
 }
 
 pub(crate) struct Task {
@@ -45,8 +52,9 @@ pub(crate) struct Task {
     /// The job's work in each interval, and the edition of those times.
     pub(super) costs: Option<Vec<Cost>>,
     pub(super) times: u64,
-    /// The link's speed in bytes a second.
+    /// The speeds of the link and of the device's memory, in bytes a second.
     pub(super) link: f64,
+    pub(super) memory_speed: f64,
     /// A plan that still holds, but was made from other times.
     pub(super) old: Option<Kept>,
     pub(super) result: Arc<Mutex<Option<Kept>>>,
@@ -62,11 +70,11 @@ impl Task {
     /// Chooses between the old plan and a new one, which has to be clearly faster: a change of plan shifts
     /// the heap's layout.
     fn best(&mut self, old: Option<Kept>) -> Kept {
-        let before = old.as_ref().and_then(|old| old.forecast);
+        let before = old.as_ref().and_then(Kept::forecast);
         let mut old = old.map(|old| self.judged(old.premise, old.plan));
         // The device waits while the host plans, so skip planning if the new times barely
         // change the forecast.
-        let is_no_news = |old: &mut Kept| match (before, old.forecast) {
+        let is_no_news = |old: &mut Kept| match (before, old.forecast()) {
             (Some(before), Some(now)) => !beats(before, now) && !beats(now, before),
             (_, now) => now.is_none(),
         };
@@ -75,14 +83,20 @@ impl Task {
         }
         let plan = Arc::new(self.plan());
         let new = self.judged(self.premise, plan);
-        let stands =
-            |old: &Kept| old.forecast.zip(new.forecast).is_none_or(|(old, new)| !beats(new, old));
+        let stands = |old: &Kept| {
+            old.forecast().zip(new.forecast()).is_none_or(|(old, new)| !beats(new, old))
+        };
         old.filter(stands).unwrap_or(new)
     }
 
     fn judged(&self, premise: Premise, plan: Arc<Plan>) -> Kept {
-        let forecast = self.costs.as_ref().map(|costs| forecast(&plan, costs, self.link, 1.0));
-        Kept { premise, plan, forecast, times: self.times }
+        let forecasts = self.costs.as_ref().map(|costs| {
+            let with = |expanding| forecast_with(&plan, costs, self.link, 1.0, expanding);
+            let (plain, may_differ) = (with(None), !plan.record.switch_points.is_empty());
+            let compressed = if may_differ { with(Some(self.memory_speed)) } else { plain };
+            Forecasts { plain, compressed }
+        });
+        Kept { premise, plan, forecasts, times: self.times }
     }
 
     pub(super) fn plan(&mut self) -> Plan {

@@ -5,6 +5,8 @@
 //! miss a write, a checksum (*fingerprint*) detects it at eviction. So an unchanged object can safely leave
 //! with no transfer.
 
+use std::collections::BTreeSet;
+
 use smallvec::SmallVec;
 
 use super::packing::Packing;
@@ -24,6 +26,8 @@ pub struct Switching {
     pub busy: Vec<ObjectId>,
     /// The objects that were prefetched and are not switched yet.
     pub(super) arriving: Vec<ObjectId>,
+    /// The objects whose slow copy is compressed.
+    pub compressed: BTreeSet<ObjectId>,
     /// The policy's moves that have to wait for a switch point.
     pub pending: Vec<Move>,
     /// The most fast memory that nothing could have moved, in this pass and the one before.
@@ -43,6 +47,7 @@ impl Switching {
     pub fn forget(&mut self, id: ObjectId) {
         self.busy.retain(|&other| other != id);
         self.arriving.retain(|&other| other != id);
+        self.compressed.remove(&id);
     }
 
     pub fn end_pass(&mut self) {
@@ -254,7 +259,7 @@ impl State {
         if object.fast.is_none() && pin != Some(Tier::Slow) && at.can_rebind(id) && at.can_switch()
         {
             if pin.is_none() && !self.wants_fast(size, Some(id)) {
-                return Ok(());
+                return self.reveal(id, at);
             }
             match self.make_room(size, Need::Use, at)? {
                 Some(block) => {
@@ -264,16 +269,21 @@ impl State {
                 None => self.spill(size),
             }
         }
-        if self.switching.arriving.contains(&id) { self.arrive(id, at) } else { Ok(()) }
+        if self.switching.arriving.contains(&id) {
+            self.arrive(id, at)?;
+        }
+        self.reveal(id, at)
     }
 
     /// Starts to copy the slow block into `block`. The owner still uses the slow one.
     pub fn start_arrival(&mut self, id: ObjectId, block: Block, at: &mut At<'_>) -> Result<()> {
-        at.was_written(id);
         self.objects.get_mut(id)?.fast = Some(block);
         self.note_arrival(id)?;
         self.objects.reindex(id);
         self.switching.arriving.push(id);
+        if !at.was_written(id) {
+            self.compress_if_due(id, at)?;
+        }
         self.copy_across(id, Tier::Fast, at.stream)
     }
 
@@ -288,12 +298,14 @@ impl State {
         self.wait_for(id, at.stream)?;
         self.switching.arriving.retain(|&other| other != id);
         let (fast, slow) = self.spans(id)?;
+        self.expand_arrival(id, fast, at.stream)?;
         self.engine.inbound.verify(slow, fast, self.order.foreign.usable(at.stream)?)?;
         // An object that is about to be written gets its fingerprint when it is written back.
         if !self.objects.binding(id)?.changed {
             self.take_fingerprint(id, at)?;
         }
-        self.finish_switch(id, Tier::Fast, fast.start, at)
+        self.finish_switch(id, Tier::Fast, fast.start, at)?;
+        self.review_compression(id, at)
     }
 
     /// Copies an object to its slow block, if it is known to have changed. False if the slow tier is full.
@@ -314,6 +326,7 @@ impl State {
         if self.has_changed(id, at)? {
             self.timer.pause();
             self.take_fingerprint(id, at)?;
+            self.note_plain_copy(id)?;
             self.copy_across(id, Tier::Slow, at.stream)?;
             self.objects.binding(id)?.changed = false;
         }
@@ -370,7 +383,8 @@ impl State {
                 fingerprint.copy_if_changed(fast, slow.start, stream)?;
             }
             self.engine.outbound.verify(fast, slow, stream)?;
-            self.finish_switch(id, Tier::Slow, slow.start, at)?;
+            let addr = self.slow_address(id)?;
+            self.finish_switch(id, Tier::Slow, addr, at)?;
             self.switching.packing.note_departure(id);
         }
         self.drop_fast(id, at.stream).map(|()| true)
@@ -400,17 +414,16 @@ impl State {
     /// Copies the other block into that of tier `to`, after all the job's work so far.
     fn copy_across(&mut self, id: ObjectId, to: Tier, stream: Stream) -> Result<()> {
         let (fast, slow) = self.spans(id)?;
-        let object = self.objects.get_mut(id)?;
+        let copy = &mut self.objects.binding(id)?.copy;
+        copy.arriving = copy.runs.clone();
+        let (runs, object) = (&copy.runs.clone(), self.objects.get_mut(id)?);
         let mut after = Fence::from_iter(object.copy);
         after.extend(self.streams.iter().chain([&stream]).map(|&stream| self.order.mark(stream)));
-        object.copy = Some(match to {
-            Tier::Fast => {
-                self.engine.inbound.snapshot(slow, fast.start, &after, &mut self.order)?
-            }
-            Tier::Slow => {
-                self.engine.outbound.snapshot(fast, slow.start, &after, &mut self.order)?
-            }
-        });
+        let (lane, from, target) = match to {
+            Tier::Fast => (&mut self.engine.inbound, slow, fast),
+            Tier::Slow => (&mut self.engine.outbound, fast, slow),
+        };
+        object.copy = Some(lane.snapshot(from, runs, target.start, &after, &mut self.order)?);
         self.sites.moved(object.site, object.size);
         self.observers.note(Action::Copy(to), Some(id), None);
         Ok(())

@@ -3,6 +3,7 @@
 mod advice;
 mod bound;
 mod clearing;
+mod compression;
 mod full_host;
 mod packing;
 mod parked;

@@ -26,7 +26,7 @@ impl State {
         let mut fence = Fence::from_iter(object.copy);
         fence.extend(self.streams.iter().map(|&stream| self.order.mark(stream)));
         self.slow.free(block, Release::After(fence));
-        Ok(true)
+        self.note_plain_copy(id).map(|()| true)
     }
 
     /// Frees copies that no plan counts on, if a contiguous slow block of `size` would otherwise grow the slow

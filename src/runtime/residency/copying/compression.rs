@@ -1,0 +1,140 @@
+//! Compressing the slow copies of bound objects that come in again and again unchanged, as frozen weights do.
+//!
+//! The host compresses a copy in its own block, so expanding it again needs no memory and can't run out. It
+//! crosses the link compressed, and is expanded in fast memory just before its use. Meanwhile the owner holds
+//! a [concealed](Addr::concealed) address, so that a read that nobody has announced fails.
+
+use crate::backend::codec::{self, Runs};
+use crate::runtime::State;
+use crate::runtime::owner::At;
+use crate::units::Span;
+use crate::{Addr, Bytes, ObjectId, Result, Stream, Tier};
+
+const SMALLEST: Bytes = Bytes::kib(128);
+/// A copy is compressed once it has lasted this many passes. That takes the host as long as several
+/// transfers. So if a copy then has to be expanded before it has paid off, the next one waits
+/// `BACKOFF` times as long.
+const FIRST_WAIT: u64 = 2;
+const LONGEST_WAIT: u64 = 512;
+const BACKOFF: u64 = 4;
+const PAID_OFF: u64 = 32;
+
+impl State {
+    /// Compresses the copy that is about to come in, if it should be. It waits for the job's streams.
+    pub(super) fn compress_if_due(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+        let copy = &self.objects.binding(id)?.copy;
+        let wait = copy.wait.max(FIRST_WAIT);
+        if !copy.runs.is_empty() || self.pass.number - copy.since < wait {
+            return Ok(());
+        }
+        let object = self.objects.get(id)?;
+        let is_in_host = || object.slow.as_ref().is_some_and(|it| self.slow.is_in_host(it));
+        if object.size < SMALLEST
+            || !self.policy.compresses()
+            || !is_in_host()
+            || !self.may_be_compressed(id, at)
+            || !at.can_switch()
+        {
+            return Ok(());
+        }
+        self.wait_for(id, at.stream)?;
+        self.follow_the_job(at.stream)?;
+        // An earlier copy in may have been given up, and still be reading the block.
+        self.order.follow(at.stream, self.engine.inbound.stream)?;
+        self.order.drain(at.stream)?;
+        let (slow, mut runs) = (self.slow_span(id)?, Runs::default());
+        self.backend.edit_pinned(slow, &mut |bytes| runs = codec::compress(bytes))?;
+        let copy = &mut self.objects.binding(id)?.copy;
+        (copy.runs, copy.since) = (runs, self.pass.number);
+        if copy.runs.is_empty() {
+            copy.wait = u64::MAX;
+        } else {
+            self.switching.compressed.insert(id);
+            at.rebind(id, slow.start.concealed());
+        }
+        Ok(())
+    }
+
+    /// A checksum can't be compared with a compressed copy, and the host must not wait while a kernel may be
+    /// waiting for it.
+    fn may_be_compressed(&self, id: ObjectId, at: &mut At<'_>) -> bool {
+        !self.engine.inbound.verifies
+            && self.slow.may_wait
+            && !at.hides_writes(id)
+            && at.hears_all_reads()
+    }
+
+    /// Expands an object that has just arrived in fast memory, if it came compressed.
+    pub(super) fn expand_arrival(
+        &mut self,
+        id: ObjectId,
+        fast: Span,
+        stream: Stream,
+    ) -> Result<()> {
+        let runs = std::mem::take(&mut self.objects.binding(id)?.copy.arriving);
+        for run in runs.within(fast) {
+            self.backend.expand(run, self.order.foreign.usable(stream)?)?;
+            self.counts.compressed += run.len;
+        }
+        Ok(())
+    }
+
+    /// Gives up the compressed copy of an object in fast memory, if it is no longer wanted.
+    pub(super) fn review_compression(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+        let is_compressed = !self.objects.binding(id)?.copy.runs.is_empty();
+        if is_compressed && !(self.policy.compresses() && self.may_be_compressed(id, at)) {
+            self.end_compression(id, at)?;
+        }
+        Ok(())
+    }
+
+    /// Makes the address that the owner has readable, by any stream and in a capture too.
+    pub fn reveal(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+        let is_in_slow = self.objects.binding(id)?.live == Tier::Slow;
+        if is_in_slow { self.end_compression(id, at) } else { Ok(()) }
+    }
+
+    /// Leaves an object with no compressed copy. If it is in fast memory, it will be written back when it leaves.
+    pub fn end_compression(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
+        let binding = self.objects.binding(id)?;
+        let runs = binding.copy.runs.clone();
+        if runs.is_empty() {
+            return Ok(());
+        }
+        if binding.live == Tier::Fast {
+            binding.changed = true;
+        } else {
+            self.timer.pause();
+            let (_relaxed, slow) = (self.relax_capture()?, self.slow_span(id)?);
+            // Only copies in have used the block since it was compressed.
+            self.backend.record(self.engine.inbound.stream)?.synchronize()?;
+            self.backend.edit_pinned(slow, &mut |bytes| codec::expand(bytes, &runs))?;
+            at.rebind(id, slow.start);
+        }
+        self.note_plain_copy(id)
+    }
+
+    /// Notes that an object's slow copy is gone, or has new content that is not compressed.
+    pub(super) fn note_plain_copy(&mut self, id: ObjectId) -> Result<()> {
+        let copy = &mut self.objects.binding(id)?.copy;
+        let age = self.pass.number - std::mem::replace(&mut copy.since, self.pass.number);
+        if !std::mem::take(&mut copy.runs).is_empty() {
+            let longer = (copy.wait.max(FIRST_WAIT) * BACKOFF).min(LONGEST_WAIT);
+            copy.wait = if age < PAID_OFF { longer } else { FIRST_WAIT };
+            self.switching.compressed.remove(&id);
+        }
+        Ok(())
+    }
+
+    /// The address to give the owner of an object that is in the slow tier.
+    pub(super) fn slow_address(&mut self, id: ObjectId) -> Result<Addr> {
+        let start = self.slow_span(id)?.start;
+        Ok(if self.objects.binding(id)?.copy.runs.is_empty() { start } else { start.concealed() })
+    }
+
+    fn slow_span(&self, id: ObjectId) -> Result<Span> {
+        let object = self.objects.get(id)?;
+        let start = object.slow.as_ref().and_then(|block| block.addr());
+        Ok(Span::new(start.expect("a bound object's slow block is contiguous"), object.size))
+    }
+}
