@@ -1,13 +1,16 @@
 //! Sharing work that one core is too slow for, such as filling memory, among several threads.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 use std::thread;
 
 /// More threads than this gain nothing, since memory can't keep up with them.
 const MOST: usize = 16;
 
-static CORES: LazyLock<usize> =
-    LazyLock::new(|| thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST)));
+/// The most threads that share one piece of work.
+pub(crate) fn most() -> usize {
+    static CORES: OnceLock<usize> = OnceLock::new();
+    *CORES.get_or_init(|| thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST)))
+}
 
 /// Runs `work` on this thread and on others, up to `threads` in all, each with its own index. Fewer may
 /// run it, so each has to take its work from a common supply.
@@ -15,7 +18,7 @@ pub(crate) fn in_parallel<T: Send>(threads: usize, work: impl Fn(usize) -> T + S
     thread::scope(|scope| {
         let work = &work;
         let start = |index| thread::Builder::new().spawn_scoped(scope, move || work(index));
-        let others: Vec<_> = (1..threads.min(*CORES)).flat_map(start).collect();
+        let others: Vec<_> = (1..threads.min(most())).flat_map(start).collect();
         let end = |it: thread::Result<T>| it.unwrap_or_else(|it| std::panic::resume_unwind(it));
         [work(0)].into_iter().chain(others.into_iter().map(|other| end(other.join()))).collect()
     })

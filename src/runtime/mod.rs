@@ -91,6 +91,8 @@ pub struct Runtime {
     pub(crate) origins: Origins,
     pub(crate) foreign_streams: Arc<ForeignStreams>,
     numa_threads: Option<NumaThreads>,
+    /// Held by the one load that is using the buffers.
+    loading: Mutex<()>,
     state: Arc<Mutex<State>>,
 }
 
@@ -262,6 +264,7 @@ impl Runtime {
             origins,
             foreign_streams,
             numa_threads,
+            loading: Mutex::default(),
             state,
         })
     }

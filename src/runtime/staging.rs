@@ -1,49 +1,55 @@
 //! Loading from the job's own host memory, as of a model's weights.
 //!
 //! The driver copies such memory through one small pinned buffer on one thread, at about a tenth of the
-//! link's speed. Here several threads do so, each through a pinned buffer of its own.
+//! link's speed. Here several threads do so, each through two pinned buffers of its own. Meanwhile host
+//! memory is pinned for the weights that will have to make room.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
-use std::sync::LazyLock;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::{Runtime, State};
-use crate::backend::Backend;
-use crate::heap::{Block, Release};
+use crate::backend::{Backend, Event, threads};
 use crate::units::Span;
 use crate::{Addr, Bytes, Result, Stream};
 
 const BUFFER: Bytes = Bytes::mib(2);
-/// Buffers are taken only while the host budget has this much left, so that they never displace an object.
-const HOST_TO_SPARE: Bytes = Bytes::mib(512);
-
-static THREADS: LazyLock<u64> =
-    LazyLock::new(|| std::thread::available_parallelism().map_or(1, |it| it.get().min(8) as u64));
+/// A job that has not run short gets buffers only once it holds this much before its first pass, which
+/// looks like the start of a large model.
+const LARGE: Bytes = Bytes::mib(256);
+/// How long a load waits for another thread's to end, before it is left to the driver.
+const PATIENCE: Duration = Duration::from_millis(20);
 
 impl Runtime {
     /// Copies to an object that is in use on `stream`, and waits for that stream. It returns false, and does
     /// nothing, if it has no buffers.
     pub(crate) fn load(&self, from: &[u8], to: Addr, stream: Stream) -> Result<bool> {
-        let taken = self.state.lock().attempt(|state| state.take_buffers(stream))?;
-        let Some(buffers) = taken else { return Ok(false) };
-        let outcome = copy_through(&*self.backend, from, buffers.spans()[0], to, stream);
-        self.state.lock().slow.free(buffers, Release::To(stream));
-        outcome.map(|()| true)
+        let size = Bytes(from.len() as u64);
+        let buffers = self.state.lock().attempt(|state| state.prepare_to_load(size))?;
+        let turn = buffers.and_then(|_| self.loading.try_lock_for(PATIENCE));
+        let Some((buffers, _turn)) = buffers.zip(turn) else { return Ok(false) };
+        let copied = copy_through(&*self.backend, from, buffers, to, stream);
+        copied.and(self.backend.record(stream).and_then(|end| end.synchronize())).map(|()| true)
     }
 }
 
 impl State {
-    /// A job that fits gets none, since nothing is pinned for such a job.
-    fn take_buffers(&mut self, stream: Stream) -> Result<Option<Block>> {
-        if !self.pass.has_overflowed || self.slow.used() + HOST_TO_SPARE > self.slow.budget() {
+    fn prepare_to_load(&mut self, size: Bytes) -> Result<Option<Span>> {
+        let is_starting = self.counts.passes == 0 && self.counts.steps == 0;
+        if !(self.pass.has_overflowed || (is_starting && self.counts.live >= LARGE)) {
             return Ok(None);
         }
         self.timer.pause();
-        self.slow.allocate(BUFFER * *THREADS, stream, &mut self.order)
+        let buffers = self.slow.buffers(BUFFER * 2 * threads::most() as u64)?;
+        if is_starting && self.slow.used() > Bytes::ZERO {
+            self.slow.grow_ahead(size);
+        }
+        Ok(buffers)
     }
 }
 
+/// Queues the copy. No stream may be using the buffers.
 fn copy_through(
     backend: &dyn Backend,
     from: &[u8],
@@ -53,40 +59,32 @@ fn copy_through(
 ) -> Result<()> {
     let whole = Span::new(to, Bytes(from.len() as u64));
     let pieces = Mutex::new(from.chunks(BUFFER.usize()).zip(whole.pages(BUFFER)));
-    let next = || pieces.lock().next();
-    let carry = |buffer: Addr| {
-        loop {
-            // The stream may still be using the buffer, for the last piece or for an earlier owner.
-            backend.record(stream)?.synchronize()?;
-            let Some((piece, place)) = next() else { return Ok(()) };
-            let buffer = Span::new(buffer, Bytes(piece.len() as u64));
+    let carry = |thread: usize| {
+        let mut ends: [Option<Event>; 2] = [None, None];
+        for (turn, (piece, place)) in std::iter::from_fn(|| pieces.lock().next()).enumerate() {
+            let start = buffers.start + BUFFER * (thread * 2 + turn % 2) as u64;
+            let buffer = Span::new(start, Bytes(piece.len() as u64));
+            ends[turn % 2].iter().try_for_each(|end| end.synchronize())?;
             backend.edit_pinned(buffer, &mut |bytes| bytes.copy_from_slice(piece))?;
             backend.copy(buffer, place, stream)?;
+            ends[turn % 2] = Some(backend.record(stream)?);
         }
+        Ok(())
     };
-    std::thread::scope(|scope| {
-        // If a thread can't be started, the others take its share.
-        let start = |buffer| std::thread::Builder::new().spawn_scoped(scope, move || carry(buffer));
-        let others: Vec<_> = buffers.pages(BUFFER).skip(1).flat_map(start).collect();
-        let own = carry(buffers.start);
-        let end =
-            |it: std::thread::Result<_>| it.unwrap_or_else(|it| std::panic::resume_unwind(it));
-        others.into_iter().map(|other| end(other.join())).fold(own, Result::and)
-    })
+    threads::in_parallel(from.len().div_ceil(BUFFER.usize()), carry).into_iter().collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
     use crate::policy::Registry;
-    use crate::{Config, Sim, SimSpec};
+    use crate::{Config, Kind, ObjectId, Owner, Sim, SimSpec, Tier};
 
     const STREAM: Stream = Stream::DEFAULT;
+    const HOST: Bytes = Bytes::gib(8);
 
-    fn open(slow: Bytes) -> (Sim, Runtime) {
-        let sim = Sim::new(SimSpec { fast: Bytes::mib(32), slow, link: Bytes::gib(1) });
+    fn open(fast: Bytes, slow: Bytes) -> (Sim, Runtime) {
+        let sim = Sim::new(SimSpec { fast, slow, link: Bytes::gib(1) });
         let runtime = Runtime::simulated(&Config::default(), &Registry::default(), &sim).unwrap();
         (sim, runtime)
     }
@@ -96,31 +94,70 @@ mod tests {
     }
 
     #[test]
-    fn every_byte_arrives_after_the_streams_earlier_work_and_the_buffers_are_returned() {
-        let (sim, runtime) = open(Bytes::gib(1));
+    fn every_byte_arrives_after_the_streams_earlier_work_and_nothing_stays_pinned() {
+        let (sim, runtime) = open(Bytes::mib(32), HOST);
         overflow(&runtime);
-        for len in [1, BUFFER.0, BUFFER.0 * 9 + 17] {
+        for len in [1, BUFFER.0, BUFFER.0 * 13 + 17] {
             let content: Vec<u8> = (0..len).map(|index| (index / 4093 + len) as u8).collect();
             let object = runtime.allocate(Bytes(len), STREAM).unwrap();
-            // This leaves a copy under way in the memory that the buffers get.
-            let spilled = runtime.allocate(Bytes::mib(40), STREAM).unwrap();
-            sim.pause(STREAM, Duration::from_secs(1)).unwrap();
-            sim.copy(Span::new(spilled.addr, Bytes(len)), object.addr, STREAM).unwrap();
-            runtime.free(spilled.id).unwrap();
+            sim.fill(object.addr, Bytes(len), 7, STREAM, Duration::from_secs(1)).unwrap();
             assert!(runtime.load(&content, object.addr, STREAM).unwrap());
             assert!(runtime.read(object.id, STREAM).unwrap()[..content.len()] == content);
             runtime.free(object.id).unwrap();
         }
-        assert_eq!((runtime.stats().slow.used.current, sim.faults()), (0, vec![]));
+        drop(runtime);
+        assert_eq!((sim.held().1, sim.faults()), (Bytes::ZERO, vec![]));
     }
 
     #[test]
-    fn a_job_that_fits_and_a_host_that_is_nearly_full_get_no_buffers() {
-        for (slow, overflows) in [(Bytes::gib(1), false), (Bytes::mib(64), true)] {
-            let (_sim, runtime) = open(slow);
-            overflows.then(|| overflow(&runtime));
-            let object = runtime.allocate(BUFFER, STREAM).unwrap();
-            assert!(!runtime.load(&[1], object.addr, STREAM).unwrap());
+    fn a_job_that_fits_gets_buffers_only_for_a_large_model_and_a_small_host_gets_none() {
+        let loads = |runtime: &Runtime, size| {
+            let object = runtime.allocate(size, STREAM).unwrap();
+            let is_loaded = runtime.load(&[1], object.addr, STREAM).unwrap();
+            runtime.free(object.id).map(|()| is_loaded).unwrap()
+        };
+        let (_sim, runtime) = open(LARGE * 2, HOST);
+        assert_eq!([BUFFER, LARGE].map(|size| loads(&runtime, size)), [false, true]);
+        assert_eq!(runtime.stats().slow.used.high_water, 0);
+        runtime.step().unwrap();
+        assert!(!loads(&runtime, LARGE));
+
+        let (_sim, runtime) = open(Bytes::mib(32), Bytes::mib(64));
+        overflow(&runtime);
+        assert!(!loads(&runtime, BUFFER));
+    }
+
+    struct Anywhere;
+
+    impl Owner for Anywhere {
+        fn can_rebind(&mut self, _: ObjectId) -> bool {
+            true
         }
+
+        fn was_written(&mut self, _: ObjectId) -> bool {
+            false
+        }
+
+        fn rebind(&mut self, _: ObjectId, _: Addr) {}
+    }
+
+    #[test]
+    fn a_large_model_is_pinned_for_ahead_and_little_is_left_over() {
+        let (sim, runtime) = open(Bytes::mib(32), HOST);
+        let load = |index: usize| {
+            let size = Bytes::mib([2, 2, 5][index % 3]);
+            let object = runtime.allocate(size, STREAM).unwrap();
+            runtime.load(&[1], object.addr, STREAM).unwrap();
+            runtime.bind(object.id, Kind::Parameter, runtime.site("weight")).unwrap();
+            runtime.switch(&[], STREAM, &mut Anywhere).unwrap();
+            object.id
+        };
+        let weights: Vec<_> = (0..90).map(load).collect();
+        let slow = runtime.stats().slow;
+        assert!(slow.reserved.current < slow.used.current * 13 / 10);
+        assert!(runtime.service.orders_done() < weights.len() as u64 / 2);
+        weights.into_iter().for_each(|id| runtime.free(id).unwrap());
+        runtime.trim(Tier::Slow).unwrap();
+        assert_eq!(sim.held().1, BUFFER * 2 * threads::most() as u64);
     }
 }

@@ -1,4 +1,4 @@
-"""Large copies from pageable memory, which go through pinned buffers once memory is short."""
+"""Large copies from pageable memory, which go through pinned buffers for a large model or once memory is short."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -69,7 +69,7 @@ def test_it_follows_the_work_of_its_stream_and_lands_in_weights_that_have_left(g
     like_stock(gpu, job)
 
 
-def test_only_a_job_that_is_short_of_memory_is_staged(gpu):
+def test_a_small_job_is_staged_only_once_it_is_short_of_memory(gpu):
     def job():
         source = torch.ones(SHAPE)
         assert not is_staged(source.cuda) and halomem.stats()["slow"]["reserved"]["current"] == 0
