@@ -171,6 +171,12 @@ class Heavy:
             ]
         return nn.Sequential(*[nn.Sequential(*block, nn.Tanh()) for block in blocks])
 
+    def compiled(self, model):
+        """Inductor's kernels for the CPU count as an extension, so there the graphs run eagerly."""
+        steady_inductor()
+        backend = "inductor" if self.device == "cuda" else "aot_eager"
+        return nn.Sequential(*[torch.compile(block, backend=backend) for block in model])
+
     def batch(self, rows=64):
         return torch.randn(rows, self.width, device=self.device)
 
@@ -190,6 +196,20 @@ class Heavy:
 
     def run(self, job, **settings):
         return self.machine.run(job, **{**self.settings, **settings})
+
+
+def steady_inductor():
+    """Otherwise two runs could time their way to different kernels."""
+    from torch._inductor import config
+
+    config.compile_threads, config.shape_padding, config.triton.autotune_pointwise = 1, False, False
+    config.dynamic_scale_rblock = False
+
+
+def twice(tensor):
+    """By a kernel that PyTorch launches without an operator."""
+    code = "template <typename T> T twice(T x) { return x + x; }"
+    return torch.cuda.jiterator._create_jit_fn(code)(tensor)
 
 
 def figure(key):

@@ -3,7 +3,7 @@
 import pytest
 import torch.nn.functional as F
 from halomem._torch import compat
-from jobs import COPIES_ONLY, MIB, REBUILDING, WIDTH, digest, growth, in_child
+from jobs import COPIES_ONLY, MIB, REBUILDING, WIDTH, digest, growth, in_child, steady_inductor
 from torch._dynamo.utils import counters
 
 import torch
@@ -25,10 +25,7 @@ class Block(nn.Module):
 
 
 def model_on(machine, **options):
-    config = torch._inductor.config
-    # Two runs could time their way to different kernels.
-    config.compile_threads, config.shape_padding, config.triton.autotune_pointwise = 1, False, False
-    config.dynamic_scale_rblock = False
+    steady_inductor()
     return nn.Sequential(*(Block(**options) for _ in range(LAYERS))).to(machine.device)
 
 

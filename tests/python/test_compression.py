@@ -11,7 +11,7 @@ import halomem
 import pytest
 import safetensors.torch
 from halomem import _native
-from jobs import Heavy, digest, figure, growth, in_thread
+from jobs import Heavy, digest, growth, in_thread, twice
 
 import torch
 
@@ -134,23 +134,22 @@ def test_nothing_is_compressed_beside_an_extension(heavy):
     assert like_stock(heavy, job)["bytes_compressed"] == 0
 
 
-def test_nothing_is_compressed_while_another_thread_saves(heavy):
+def test_another_thread_saves_while_the_job_goes_on(heavy):
     class SlowFile(io.BytesIO):
         def write(self, data):
-            has_begun.set()
-            assert may_go_on.wait(200)
+            if self.tell() > heavy.weight:
+                has_begun.set()
+                assert may_go_on.wait(200)
             return super().write(data)
 
     def job():
         frozen, file = Frozen(heavy).settled(), SlowFile()
         options = {"_use_new_zipfile_serialization": False}
-        saver = threading.Thread(target=torch.save, args=(frozen.weights, file), kwargs=options)
+        arguments = frozen.weights[10:16], file
+        saver = threading.Thread(target=torch.save, args=arguments, kwargs=options)
         saver.start()
         assert has_begun.wait(200)
-        frozen.train(1)
-        before = figure("bytes_compressed")
         frozen.train(12)
-        assert figure("bytes_compressed") == before
         may_go_on.set()
         saver.join()
         file.seek(0)
@@ -160,13 +159,30 @@ def test_nothing_is_compressed_while_another_thread_saves(heavy):
     like_stock(heavy, job)
 
 
+def test_saving_other_tensors_leaves_the_weights_compressed(heavy):
+    def job():
+        frozen = Frozen(heavy).settled()
+        torch.save(copy.deepcopy(frozen.optimizer.state_dict()), io.BytesIO())
+        assert frozen.compresses()
+        return frozen.train(1)
+
+    like_stock(heavy, job)
+
+
 def test_a_compiled_model_gets_its_weights(heavy):
     def job():
         frozen = Frozen(heavy).settled()
-        for block in frozen.model:
-            block.compile()
-        return frozen.train(6)
+        frozen.model = heavy.compiled(frozen.model)
+        return frozen.settled().train(1)
 
+    like_stock(heavy, job)
+
+
+def test_a_kernel_that_pytorch_launches_without_an_operator_gets_its_weights(gpu):
+    def job():
+        return [digest(twice(weight)) for weight in Frozen(heavy).settled().weights]
+
+    heavy = Heavy(gpu)
     like_stock(heavy, job)
 
 

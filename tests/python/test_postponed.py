@@ -10,7 +10,7 @@ import halomem
 import pytest
 import safetensors.torch
 from halomem import _native
-from jobs import Heavy, digest, in_thread, in_use
+from jobs import Heavy, digest, in_thread, in_use, twice
 
 import torch
 
@@ -202,12 +202,21 @@ def test_nothing_is_postponed_that_an_extension_could_read_unseen(heavy):
 
 def test_a_compiled_model_sees_its_weights_updated(heavy, like_stock):
     def job():
-        model = heavy.model()
-        for block in model:
-            block.compile()
+        model = heavy.compiled(heavy.model())
         return heavy.train(model, adamw(model), 4)
 
     like_stock(job)
+
+
+def test_a_kernel_that_pytorch_launches_without_an_operator_sees_a_weight_updated(gpu):
+    def job():
+        model, seen = heavy.model(), []
+        heavy.train(model, adamw(model), 4, lambda _: seen.append(digest(twice(late(model)))))
+        assert not _native.open_devices() or _native.pieces_postponed() > 0
+        return seen
+
+    heavy = Heavy(gpu)
+    heavy.like_stock(job)
 
 
 @pytest.mark.parametrize("then", ["empty_cache", "operators", "disable"])

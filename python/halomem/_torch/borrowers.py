@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from halomem import _native
+from halomem._torch import compat
 from halomem._torch.eager import passed_through
 
 _Function = Callable[..., Any]
@@ -24,6 +25,8 @@ def reader(function: _Function) -> _Function:
     @functools.wraps(function)
     @passed_through
     def reading(*args: Any, **kwargs: Any) -> Any:
+        # The function may read through a constant address unobserved, so finish updates first.
+        _native.run_postponed()
         return _native.call_reader(function, args, kwargs)
 
     return reading
@@ -35,7 +38,7 @@ def inspector(function: _Function) -> _Function:
     @functools.wraps(function)
     @passed_through
     def inspecting(*args: Any, **kwargs: Any) -> Any:
-        return _native.call_inspector(functools.partial(function, *args, **kwargs), (), {})
+        return _native.call_reader(functools.partial(function, *args, **kwargs), (), {})
 
     return inspecting
 
@@ -81,6 +84,18 @@ def writer(function: _Function) -> _Function:
         return _native.call_kernel(function, b"", function, args, kwargs)
 
     return writing
+
+
+def launcher(function: _Function) -> _Function:
+    """Wrap one of PyTorch's built-ins that reads its arguments on the GPU without an operator."""
+
+    @functools.wraps(function)
+    @passed_through
+    def launching(*args: Any, **kwargs: Any) -> Any:
+        uses = bytes([compat.Use.READS] * (len(args) + len(kwargs)))
+        return _native.call_kernel(function, uses, function, args, kwargs)
+
+    return launching
 
 
 def sharer(share: _Function) -> _Function:

@@ -22,7 +22,7 @@ def graph(call: _Function) -> _Function:
         is_watched = compat.runs_in_python(getattr(graph, "source_code", ""))
         if not is_watched:
             # A C++ wrapper reads its inputs unobserved, so give each of them memory first.
-            _native.call_inspector(lambda *_: None, args, {})
+            _native.call_reader(lambda *_: None, args, {})
         # With rules, saved tensors must not leave while the graph runs: the rules are consulted
         # only when autograd saves them, after it returns.
         code = graph.cache_key if is_watched and not rules.exist() else None

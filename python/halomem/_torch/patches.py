@@ -42,6 +42,10 @@ _TABLE: dict[_Wrap, str] = {
     borrowers.writer: """
         torch.storage UntypedStorage.resize_ UntypedStorage._share_f*_cpu_
     """,
+    borrowers.launcher: """
+        torch _C._cuda_jiterator_compile_and_launch_kernel _C._gds_save_storage
+        torch _C._cusparselt.mm_search _C._distributed_c10d._hash_tensors
+    """,
     borrowers.reader: """
         torch.storage _StorageBase.clone _StorageBase.to _StorageBase.cuda
         torch.storage UntypedStorage._write_file

@@ -9,7 +9,7 @@ use crate::torch::operators::{self, Manner};
 use crate::torch::process::{self, Device};
 use crate::torch::storage::Storage;
 use crate::torch::table::{Access, Operand};
-use crate::torch::{claims, concealed, deferred, postponed};
+use crate::torch::{claims, deferred};
 
 // As in `compat.Use`.
 pub(super) const READS: u8 = 0;
@@ -88,24 +88,12 @@ pub(super) fn fix_in_fast(storage: &Bound<'_, PyAny>) -> PyResult<()> {
     Ok(guarded(|| claims::decode(deferred::materialize(context)?).map_or(Ok(()), fix))?)
 }
 
-/// Calls a function that only compares the addresses that it takes.
-#[pyfunction]
-pub(super) fn call_inspector<'py>(
-    function: &Bound<'py, PyAny>,
-    arguments: &Bound<'py, PyTuple>,
-    keywords: &Bound<'py, PyDict>,
-) -> PyResult<Bound<'py, PyAny>> {
-    Call { function, arguments, keywords }.run(0, Manner::Reader, |_| Access::Read)
-}
-
-/// Calls a function that only reads the storages whose addresses it takes. It may take a constant address
-/// unheard, so every storage first gets its content, at an address that can be read.
+/// Calls a function that only reads the storages whose addresses it takes.
 #[pyfunction]
 pub(super) fn call_reader<'py>(
     function: &Bound<'py, PyAny>,
     arguments: &Bound<'py, PyTuple>,
     keywords: &Bound<'py, PyDict>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let _ban = guarded(|| postponed::run_all().and_then(|()| concealed::Ban::begin()))?;
-    call_inspector(function, arguments, keywords)
+    Call { function, arguments, keywords }.run(0, Manner::Reader, |_| Access::Read)
 }

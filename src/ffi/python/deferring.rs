@@ -57,6 +57,11 @@ pub(super) unsafe extern "C" fn postpone(
     })
 }
 
+#[pyfunction]
+pub(super) fn run_postponed() -> Result<()> {
+    guarded(postponed::run_all)
+}
+
 /// For tests: lets CPU tensors be compressed.
 #[pyfunction]
 pub(super) fn conceal_on_the_cpu() {
@@ -80,8 +85,8 @@ pub(super) fn materialize_all() -> Result<()> {
     if process::is_forked() {
         return Ok(());
     }
+    run_postponed()?;
     guarded(|| {
-        postponed::run_all()?;
         deferred::contexts().into_iter().try_for_each(|it| deferred::materialize(it).map(drop))
     })
 }

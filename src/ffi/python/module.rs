@@ -64,11 +64,12 @@ mod _native {
     #[pymodule_export]
     use super::{
         HalomemError,
-        borrowing::{call_inspector, call_kernel, call_reader, fix_in_fast},
+        borrowing::{call_kernel, call_reader, fix_in_fast},
         builtins::{unwrap_builtins, wrap_builtin, wrap_setter},
         compiled::{call_allocator, call_graph},
         deferring::{
-            conceal_on_the_cpu, materialize_all, note_library, pieces_postponed, set_postponing,
+            conceal_on_the_cpu, materialize_all, note_library, pieces_postponed, run_postponed,
+            set_postponing,
         },
         labels::{can_move, describe, is_binding, is_tracing, label, on_first_period},
         launches::{
