@@ -1,4 +1,4 @@
-"""Large copies from pageable memory, which go through pinned buffers for a large model or once memory is short."""
+"""Large copies from pageable memory, which go through pinned buffers."""
 
 from concurrent.futures import ThreadPoolExecutor
 
