@@ -202,6 +202,7 @@ pub(super) mod tests {
             let weight =
                 |_| ((f32::from(random() as i16) / 32768.0 * scale).to_bits() >> 16) as u16;
             let mut tile: Vec<u16> = (0..ELEMENTS).map(weight).collect();
+            tile.iter_mut().step_by(401).for_each(|tiny| *tiny &= 0x83ff);
             tile[..GROUP].fill(0);
             tile[..special.len()].copy_from_slice(&special);
             (0..strays).for_each(|_| tile[random() as usize % ELEMENTS] = random() as u16);
