@@ -24,6 +24,8 @@ import torch
 GIB = 1 << 30
 # The default policy with recomputation off.
 COPIES_ONLY = "copies-only"
+# The default policy with compression off.
+UNCOMPRESSED = "uncompressed"
 # The default policy, with no piece of an update left for the next forward.
 NO_OVERLAP = "no-overlap"
 # As `halomem plan` runs the job: with no budget, for the forecasts at others.
@@ -101,8 +103,9 @@ def prepare(row: Row, config: str | None) -> peers.Trainer:
     """Build the row's job in this process, with its method."""
     workload = WORKLOADS[row.workload]
     budget = None if row.budget is None else int(row.budget * GIB)
-    if row.method == COPIES_ONLY:
-        halomem.enable(budget, config=Path(__file__).with_name("copies-only.toml"), backend="cuda")
+    if row.method in (COPIES_ONLY, UNCOMPRESSED):
+        settings = Path(__file__).with_name(f"{row.method}.toml")
+        halomem.enable(budget, config=settings, backend="cuda")
     elif row.method == NO_OVERLAP:
         halomem.enable(budget, config=config, backend="cuda")
         _native.set_postponing(False)

@@ -18,7 +18,17 @@ sys.modules["torchao"] = None  # type: ignore[assignment]
 
 import numpy
 from halomem import _native
-from measure import COPIES_ONLY, GIB, NO_OVERLAP, PLAN, Row, card_name, link_speed, measure
+from measure import (
+    COPIES_ONLY,
+    GIB,
+    NO_OVERLAP,
+    PLAN,
+    UNCOMPRESSED,
+    Row,
+    card_name,
+    link_speed,
+    measure,
+)
 from workloads import WORKLOADS, Budget
 
 import torch
@@ -34,7 +44,8 @@ HEADER = (
 
 def rows(stock: Row, budgets: list[Budget], methods: list[str] | None) -> Iterator[Row]:
     name = stock.workload
-    policies, peers = [*_native.policies(), COPIES_ONLY, NO_OVERLAP], WORKLOADS[name].peers
+    policies = [*_native.policies(), COPIES_ONLY, NO_OVERLAP, UNCOMPRESSED]
+    peers = WORKLOADS[name].peers
     if methods is None or PLAN in methods:
         yield Row(name, PLAN)
     for given in budgets:
@@ -113,7 +124,9 @@ def main() -> None:
         "workloads", nargs="*", type=parse_workload, help="NAME or NAME@26,70%%,fits (default: all)"
     )
     parser.add_argument(
-        "--methods", type=lambda text: text.split(","), help="policies, peers, plan and no-overlap"
+        "--methods",
+        type=lambda text: text.split(","),
+        help="policies, peers, plan, copies-only, no-overlap and uncompressed",
     )
     parser.add_argument("--config", help="a TOML file for halomem's rows")
     parser.add_argument(

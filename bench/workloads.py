@@ -322,4 +322,4 @@ WORKLOADS = {
 # layout never repeats, the runtime turns to clearing after eight steps.
 for _name, _workload in WORKLOADS.items():
     if _name.startswith(("state", "big", "frozen", "qlora", "flux")):
-        _workload.settling = 6 if _name.startswith(("state", "big", "qlora")) else 3
+        _workload.settling = 3 if _name == "frozen" else 6
