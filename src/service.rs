@@ -38,9 +38,6 @@ pub(crate) struct Service {
     orders_done: AtomicU64,
 }
 
-/// The outcome of an order that is under way.
-pub(crate) struct Reply<T>(Receiver<thread::Result<T>>);
-
 struct Worker {
     orders: Sender<Order>,
     inbox: Receiver<Order>,
@@ -76,32 +73,13 @@ impl Service {
         &self,
         call: impl FnOnce(&dyn Backend) -> T + Send + 'static,
     ) -> T {
-        if self.worker.as_ref().is_none_or(Worker::is_current) {
+        let Some(worker) = self.worker.as_ref().filter(|worker| !worker.is_current()) else {
             return call(&*self.backend);
-        }
-        self.wait_for(self.order_ahead(call))
-    }
-
-    /// As [`order`](Self::order), without waiting.
-    pub fn order_ahead<T: Send + 'static>(
-        &self,
-        call: impl FnOnce(&dyn Backend) -> T + Send + 'static,
-    ) -> Reply<T> {
+        };
         let (backend, (reply, replied)) = (self.backend.clone(), crossbeam_channel::bounded(1));
-        let order =
-            move || _ = reply.send(panic::catch_unwind(AssertUnwindSafe(move || call(&*backend))));
-        match &self.worker {
-            Some(worker) => _ = worker.orders.send(Box::new(order)),
-            None => order(),
-        }
-        Reply(replied)
-    }
-
-    pub fn wait_for<T>(&self, Reply(replied): Reply<T>) -> T {
-        // The service can't wait for an order that is still in its own inbox.
-        if let Some(worker) = self.worker.as_ref().filter(|worker| worker.is_current()) {
-            worker.inbox.try_iter().for_each(|order| order());
-        }
+        _ = worker.orders.send(Box::new(move || {
+            _ = reply.send(panic::catch_unwind(AssertUnwindSafe(move || call(&*backend))));
+        }));
         let outcome = replied.recv().expect("the thread lives as long as the service");
         self.orders_done.fetch_add(1, Ordering::Relaxed);
         outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))

@@ -6,8 +6,7 @@ use std::thread;
 /// More threads than this gain nothing, since memory can't keep up with them.
 const MOST: usize = 16;
 
-/// The most threads that share one piece of work.
-pub(crate) fn most() -> usize {
+fn most() -> usize {
     static CORES: OnceLock<usize> = OnceLock::new();
     *CORES.get_or_init(|| thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST)))
 }

@@ -11,16 +11,14 @@ use super::pools::Pools;
 use super::{Block, Release, Source, Usage};
 use crate::backend::Backend;
 use crate::order::Order;
-use crate::service::{Reply, Service};
+use crate::service::Service;
 use crate::units::Span;
-use crate::{Addr, Bytes, Result, Stream};
+use crate::{Bytes, Result, Stream};
 
 /// The most that a segment is rounded up to.
 const LARGEST_STEP: Bytes = Bytes::mib(256);
-/// The most that is pinned ahead at a time, unless one block needs more.
-const LARGEST_AHEAD: Bytes = Bytes::mib(512);
-/// Buffers take at most 1/`BUFFERS_PER_BUDGET` of the budget.
-const BUFFERS_PER_BUDGET: u64 = 64;
+/// Buffers are pinned only while the limit leaves room for this many times as much.
+const ROOM_FOR_BUFFERS: u64 = 64;
 /// To keep sizes apart, the heap grows while less than 1/`SLACK` of it is free. A hole counts as a multiple
 /// of a size if the remainder is under 1/`SLACK` of the hole.
 const SLACK: u64 = 16;
@@ -35,9 +33,6 @@ pub(crate) struct PinnedHeap {
     pools: Pools,
     /// Pinned for loading. It counts against the budget, but is no part of the heap.
     buffers: Option<Span>,
-    /// The length of a segment that is being pinned in the background, and its start to come. It counts as
-    /// pinned already.
-    ahead: Option<(Bytes, Reply<Result<Option<Addr>>>)>,
     /// Whether a request may trim to make room, which waits for the device.
     pub may_wait: bool,
     pub usage: Usage,
@@ -59,7 +54,6 @@ impl PinnedHeap {
             segments,
             pools,
             buffers: None,
-            ahead: None,
             may_wait,
             usage,
             recent_use,
@@ -179,10 +173,8 @@ impl PinnedHeap {
 
     /// As [`allocate`](Self::allocate), for a stream that has all free memory. It never waits.
     pub fn allocate_idle(&mut self, len: Bytes, idle: Stream) -> Result<Option<Block>> {
-        while self.pools.of(idle).holes_from(len).next().is_none() {
-            if !self.grow(len, idle)? {
-                return Ok(None);
-            }
+        if self.pools.of(idle).holes_from(len).next().is_none() && !self.grow(len, idle)? {
+            return Ok(None);
         }
         let block = self.pools.of(idle).take_best(len).map(|span| Block::new(span, Source::Main));
         Ok(block.inspect(|block| self.usage.hand_out(block)))
@@ -201,7 +193,6 @@ impl PinnedHeap {
 
     /// As `trim`, but stops once no more than `keep` is pinned.
     pub fn trim_to(&mut self, keep: Bytes, stream: Stream, order: &mut Order) -> Result<bool> {
-        self.collect(stream)?;
         self.pools.claim_all(stream, order)?;
         let pool = self.pools.of(stream);
         if !self.segments.iter().any(|&segment| pool.contains(segment)) {
@@ -226,45 +217,14 @@ impl PinnedHeap {
     /// Memory for copies to pass through, which is pinned at the first call and stays. `None` if the
     /// budget is too small or too full for it.
     pub fn buffers(&mut self, len: Bytes) -> Result<Option<Span>> {
-        if self.buffers.is_none() && self.pinned() + len * BUFFERS_PER_BUDGET <= self.limit().0 {
+        if self.buffers.is_none() && self.pinned() + len * ROOM_FOR_BUFFERS <= self.limit().0 {
             let start = self.service.order(move |backend| backend.pin(len))?;
             self.buffers = start.map(|start| Span::new(start, len));
         }
         Ok(self.buffers)
     }
 
-    /// Starts to pin a segment for several more blocks of about `size`, unless the heap has that much free or
-    /// is anywhere near its limit.
-    pub fn grow_ahead(&mut self, size: Bytes) {
-        let len = (size * 4).max(self.pinned() / 8).min(LARGEST_AHEAD).max(size);
-        let len = len.round_up(self.backend.spec().granularity);
-        if self.ahead.is_none()
-            && self.pinned() < self.used() + len
-            && self.pinned() + len * 8 <= self.limit().0
-        {
-            self.ahead = Some((len, self.service.order_ahead(move |backend| backend.pin(len))));
-            self.usage.reserved.add(len.0);
-        }
-    }
-
-    /// Adds the segment that was pinned ahead, once it is there. False if there is none.
-    fn collect(&mut self, stream: Stream) -> Result<bool> {
-        let Some((len, reply)) = self.ahead.take() else { return Ok(false) };
-        self.usage.reserved.remove(len.0);
-        let start = self.service.wait_for(reply)?;
-        Ok(start.map(|start| self.add(Span::new(start, len), stream)).is_some())
-    }
-
-    fn add(&mut self, segment: Span, stream: Stream) {
-        self.segments.push(segment);
-        self.pools.of(stream).give(segment);
-        self.usage.reserved.add(segment.len.0);
-    }
-
     fn grow(&mut self, len: Bytes, stream: Stream) -> Result<bool> {
-        if self.collect(stream)? {
-            return Ok(true);
-        }
         // A full heap is asked often, and `limit` reads files.
         if self.pinned() + len > self.budget {
             return Ok(false);
@@ -278,15 +238,19 @@ impl PinnedHeap {
         if len > room {
             return Ok(false);
         }
-        let start = self.service.order(move |backend| backend.pin(len))?;
-        Ok(start.map(|start| self.add(Span::new(start, len), stream)).is_some())
+        let Some(start) = self.service.order(move |backend| backend.pin(len))? else {
+            return Ok(false);
+        };
+        self.segments.push(Span::new(start, len));
+        self.pools.of(stream).give(Span::new(start, len));
+        self.usage.reserved.add(len.0);
+        Ok(true)
     }
 }
 
 impl Drop for PinnedHeap {
     /// Unpins all segments. The runtime has drained the streams before this.
     fn drop(&mut self) {
-        _ = self.collect(Stream::DEFAULT);
         self.segments.iter().chain(&self.buffers).for_each(|&it| _ = self.backend.unpin(it));
     }
 }

@@ -1,8 +1,8 @@
 //! Loading from the job's own host memory, as of a model's weights.
 //!
 //! The driver copies such memory through one small pinned buffer on one thread, at about a tenth of the
-//! link's speed. Here several threads do so, each through two pinned buffers of its own. Meanwhile host
-//! memory is pinned for the weights that will have to make room.
+//! link's speed. Here several threads do so, each through two pinned buffers of its own. Pinning
+//! ahead for the weights that will have to leave gains nothing, since it holds up the threads' calls and faults.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 use std::time::Duration;
@@ -15,6 +15,8 @@ use crate::units::Span;
 use crate::{Addr, Bytes, Result, Stream};
 
 const BUFFER: Bytes = Bytes::mib(2);
+/// More threads only wait for each other, in page faults and in the driver.
+const THREADS: u64 = 8;
 /// A job that has not run short gets buffers only once it holds this much before its first pass, which
 /// looks like the start of a large model.
 const LARGE: Bytes = Bytes::mib(256);
@@ -25,8 +27,7 @@ impl Runtime {
     /// Copies to an object that is in use on `stream`, and waits for that stream. It returns false, and does
     /// nothing, if it has no buffers.
     pub(crate) fn load(&self, from: &[u8], to: Addr, stream: Stream) -> Result<bool> {
-        let size = Bytes(from.len() as u64);
-        let buffers = self.state.lock().attempt(|state| state.prepare_to_load(size))?;
+        let buffers = self.state.lock().attempt(State::buffers_for_loading)?;
         let turn = buffers.and_then(|_| self.loading.try_lock_for(PATIENCE));
         let Some((buffers, _turn)) = buffers.zip(turn) else { return Ok(false) };
         let copied = copy_through(&*self.backend, from, buffers, to, stream);
@@ -35,17 +36,13 @@ impl Runtime {
 }
 
 impl State {
-    fn prepare_to_load(&mut self, size: Bytes) -> Result<Option<Span>> {
+    fn buffers_for_loading(&mut self) -> Result<Option<Span>> {
         let is_starting = self.counts.passes == 0 && self.counts.steps == 0;
         if !(self.pass.has_overflowed || (is_starting && self.counts.live >= LARGE)) {
             return Ok(None);
         }
         self.timer.pause();
-        let buffers = self.slow.buffers(BUFFER * 2 * threads::most() as u64)?;
-        if is_starting && self.slow.used() > Bytes::ZERO {
-            self.slow.grow_ahead(size);
-        }
-        Ok(buffers)
+        self.slow.buffers(BUFFER * 2 * THREADS)
     }
 }
 
@@ -71,14 +68,15 @@ fn copy_through(
         }
         Ok(())
     };
-    threads::in_parallel(from.len().div_ceil(BUFFER.usize()), carry).into_iter().collect()
+    let count = whole.len.0.div_ceil(BUFFER.0).min(THREADS);
+    threads::in_parallel(count as usize, carry).into_iter().collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::policy::Registry;
-    use crate::{Config, Kind, ObjectId, Owner, Sim, SimSpec, Tier};
+    use crate::{Config, Sim, SimSpec};
 
     const STREAM: Stream = Stream::DEFAULT;
     const HOST: Bytes = Bytes::gib(8);
@@ -125,39 +123,5 @@ mod tests {
         let (_sim, runtime) = open(Bytes::mib(32), Bytes::mib(64));
         overflow(&runtime);
         assert!(!loads(&runtime, BUFFER));
-    }
-
-    struct Anywhere;
-
-    impl Owner for Anywhere {
-        fn can_rebind(&mut self, _: ObjectId) -> bool {
-            true
-        }
-
-        fn was_written(&mut self, _: ObjectId) -> bool {
-            false
-        }
-
-        fn rebind(&mut self, _: ObjectId, _: Addr) {}
-    }
-
-    #[test]
-    fn a_large_model_is_pinned_for_ahead_and_little_is_left_over() {
-        let (sim, runtime) = open(Bytes::mib(32), HOST);
-        let load = |index: usize| {
-            let size = Bytes::mib([2, 2, 5][index % 3]);
-            let object = runtime.allocate(size, STREAM).unwrap();
-            runtime.load(&[1], object.addr, STREAM).unwrap();
-            runtime.bind(object.id, Kind::Parameter, runtime.site("weight")).unwrap();
-            runtime.switch(&[], STREAM, &mut Anywhere).unwrap();
-            object.id
-        };
-        let weights: Vec<_> = (0..90).map(load).collect();
-        let slow = runtime.stats().slow;
-        assert!(slow.reserved.current < slow.used.current * 13 / 10);
-        assert!(runtime.service.orders_done() < weights.len() as u64 / 2);
-        weights.into_iter().for_each(|id| runtime.free(id).unwrap());
-        runtime.trim(Tier::Slow).unwrap();
-        assert_eq!(sim.held().1, BUFFER * 2 * threads::most() as u64);
     }
 }

@@ -3,27 +3,47 @@
 //! Expanding a weight takes the device's time, so that pays only where the job waits for the link. Changing
 //! over takes about a second, so the choice follows several passes and not each one.
 
+use super::forecast::forecast_with;
+use super::moves::Plan;
 use crate::Forecast;
+use crate::timing::Cost;
 
 /// The weight of the passes so far beside the latest.
 const MEMORY: f64 = 7.0 / 8.0;
 /// Compression begins once it would have saved this share of the time, and ends once it would have cost any.
-const LEAST_SAVED: f64 = 0.02;
+const LEAST_SAVED: f64 = 0.03;
 
-/// A plan's forecast as it is, and with the weights that no pass writes compressed.
-#[derive(Clone, Copy)]
+/// A plan's forecast as it is, and with the weights that its pass doesn't write compressed.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Forecasts {
     pub plain: Forecast,
     pub compressed: Forecast,
+    /// The seconds that compression saves if the host keeps up. The host's times are from the first passes,
+    /// its slowest, and would hide waits for the link that a settled job has.
+    saved: f64,
+}
+
+impl Forecasts {
+    /// The speeds are in bytes a second.
+    pub(super) fn of(plan: &Plan, costs: &[Cost], link: f64, memory_speed: f64) -> Self {
+        let with =
+            |host_factor, expanding| forecast_with(plan, costs, link, host_factor, expanding);
+        let (plain, expanding) = (with(1.0, None), Some(memory_speed));
+        if plan.record.switch_points.is_empty() {
+            return Self { plain, compressed: plain, saved: 0.0 };
+        }
+        let saved = with(0.0, None).seconds - with(0.0, expanding).seconds;
+        Self { plain, compressed: with(1.0, expanding), saved }
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Compressing {
     /// The user's choice, which takes precedence.
     setting: Option<bool>,
-    /// The seconds of the recent passes with each choice.
-    plain: f64,
-    compressed: f64,
+    /// The seconds of the recent passes, and how many of them compression would save.
+    seconds: f64,
+    saved: f64,
     is_faster: bool,
 }
 
@@ -38,10 +58,10 @@ impl Compressing {
 
     /// Takes the forecasts of a pass that has ended.
     pub fn learn(&mut self, pass: Forecasts) {
-        self.plain = self.plain * MEMORY + pass.plain.seconds;
-        self.compressed = self.compressed * MEMORY + pass.compressed.seconds;
+        self.seconds = self.seconds * MEMORY + pass.plain.seconds;
+        self.saved = self.saved * MEMORY + pass.saved;
         let least = if self.is_faster { 0.0 } else { LEAST_SAVED };
-        self.is_faster = self.compressed < self.plain * (1.0 - least);
+        self.is_faster = self.saved > self.seconds * least;
     }
 }
 
@@ -49,31 +69,31 @@ impl Compressing {
 mod tests {
     use super::*;
 
-    /// The choice after each pass, where a pass takes a second and compression adds that much.
-    fn choices(setting: Option<bool>, added: &[f64]) -> Vec<bool> {
-        let mut compressing = Compressing::new(setting);
-        let after = |&added: &f64| {
-            let [plain, compressed] = [0.0, added].map(|it| Forecast::new(1.0, 0.0, it, 0.0));
-            compressing.learn(Forecasts { plain, compressed });
+    /// The choice after each pass, where a pass takes a second and compression saves that much.
+    fn choices(setting: Option<bool>, saved: &[f64]) -> Vec<bool> {
+        let (mut compressing, plain) =
+            (Compressing::new(setting), Forecast::new(1.0, 0.0, 0.0, 0.0));
+        let after = |&saved: &f64| {
+            compressing.learn(Forecasts { plain, saved, ..Forecasts::default() });
             compressing.is_on()
         };
-        added.iter().map(after).collect()
+        saved.iter().map(after).collect()
     }
 
     #[test]
     fn a_clear_gain_turns_it_on_and_only_a_lasting_loss_turns_it_off() {
-        assert_eq!(choices(None, &[-0.01; 20]), [false; 20]);
-        let added = [[-0.05; 10], [-0.01; 10], [0.03; 10]].concat();
-        assert_eq!(choices(None, &added), [[true; 23].as_slice(), &[false; 7]].concat());
+        assert_eq!(choices(None, &[0.02; 20]), [false; 20]);
+        let saved = [[0.05; 10], [0.01; 10], [-0.03; 10]].concat();
+        assert_eq!(choices(None, &saved), [[true; 23].as_slice(), &[false; 7]].concat());
     }
 
     #[test]
     fn one_pass_that_would_gain_among_many_that_would_lose_changes_nothing() {
-        assert_eq!(choices(None, &[0.03, 0.03, 0.03, -0.1].repeat(5)), [false; 20]);
+        assert_eq!(choices(None, &[-0.03, -0.03, -0.03, 0.1].repeat(5)), [false; 20]);
     }
 
     #[test]
     fn the_setting_takes_precedence() {
-        assert_eq!([choices(Some(true), &[0.5]), choices(Some(false), &[-0.5])], [[true], [false]]);
+        assert_eq!([choices(Some(true), &[-0.5]), choices(Some(false), &[0.5])], [[true], [false]]);
     }
 }

@@ -6,7 +6,6 @@ use parking_lot::Mutex;
 
 use super::compressing::Forecasts;
 use super::ending::Ending;
-use super::forecast::forecast_with;
 use super::mixes::{CLEARLY_FASTER, Problem};
 use super::moves::Plan;
 use super::ranking::{Scores, order, with_weights_sooner};
@@ -90,12 +89,8 @@ impl Task {
     }
 
     fn judged(&self, premise: Premise, plan: Arc<Plan>) -> Kept {
-        let forecasts = self.costs.as_ref().map(|costs| {
-            let with = |expanding| forecast_with(&plan, costs, self.link, 1.0, expanding);
-            let (plain, may_differ) = (with(None), !plan.record.switch_points.is_empty());
-            let compressed = if may_differ { with(Some(self.memory_speed)) } else { plain };
-            Forecasts { plain, compressed }
-        });
+        let forecast = |costs: &Vec<_>| Forecasts::of(&plan, costs, self.link, self.memory_speed);
+        let forecasts = self.costs.as_ref().map(forecast);
         Kept { premise, plan, forecasts, times: self.times }
     }
 
