@@ -19,9 +19,6 @@ use crate::units::Span;
 use crate::{Addr, Bytes, Result};
 use machine::{Machine, Mode, VectorClock};
 
-/// As on an H200, whose memory moves 4,300 GB/s in reads and writes together.
-const LINKS_PER_MEMORY: u64 = 80;
-
 /// The machine that a [`Sim`] stands for.
 #[derive(Clone, Copy, Debug)]
 pub struct SimSpec {
@@ -273,10 +270,6 @@ impl Backend for Sim {
         self.enter("fast_free").map(|()| self.free())
     }
 
-    fn memory_speed(&self) -> f64 {
-        (self.link * LINKS_PER_MEMORY).0 as f64
-    }
-
     fn fast_margin(&self) -> Bytes {
         self.account.lock().margin
     }
@@ -441,7 +434,8 @@ impl Backend for Sim {
     }
 
     fn copy_within(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
-        self.transfer(from, Mode::Read, to, self.link * LINKS_PER_MEMORY / 2, stream)
+        // As on an H200, whose memory moves 4,300 GB/s in reads and writes together.
+        self.transfer(from, Mode::Read, to, self.link * 40, stream)
     }
 
     fn copy_compressed(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
