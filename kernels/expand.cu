@@ -1,4 +1,4 @@
-// Expands compressed tiles in place, one for each thread block. src/backend/codec.rs describes the
+// Expands compressed chunks in place, one for each thread block. src/backend/codec.rs describes the
 // layout. `make kernels` compiles this to expand.ptx, which the runtime embeds.
 
 constexpr unsigned THREADS = 512;
@@ -19,18 +19,18 @@ __device__ unsigned two_elements(unsigned lows, unsigned codes, unsigned highest
            (second == 15 ? 0 : highest - second) << 23;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) expand(unsigned char* tiles) {
-    unsigned char* const tile = tiles + blockIdx.x * (ELEMENTS * 2ull);
+extern "C" __global__ void __launch_bounds__(THREADS) expand(unsigned char* chunks) {
+    unsigned char* const chunk = chunks + blockIdx.x * (ELEMENTS * 2ull);
     uint2 lows[ROUNDS];
     unsigned codes[ROUNDS], highest[ROUNDS];
 #pragma unroll
     for (unsigned round = 0; round < ROUNDS; round++) {
         const unsigned eight = round * THREADS + threadIdx.x;
-        lows[round] = reinterpret_cast<uint2*>(tile)[eight];
-        codes[round] = reinterpret_cast<unsigned*>(tile + CODES_AT)[eight];
-        highest[round] = tile[HIGHEST_AT + eight * 8 / GROUP];
+        lows[round] = reinterpret_cast<uint2*>(chunk)[eight];
+        codes[round] = reinterpret_cast<unsigned*>(chunk + CODES_AT)[eight];
+        highest[round] = chunk[HIGHEST_AT + eight * 8 / GROUP];
     }
-    const unsigned* const exceptions = reinterpret_cast<unsigned*>(tile + EXCEPTIONS_AT);
+    const unsigned* const exceptions = reinterpret_cast<unsigned*>(chunk + EXCEPTIONS_AT);
     const unsigned exception = threadIdx.x < MOST_EXCEPTIONS ? exceptions[threadIdx.x] : 0;
     __syncthreads();
 
@@ -38,13 +38,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) expand(unsigned char* tile
     for (unsigned round = 0; round < ROUNDS; round++) {
         const uint2 low = lows[round];
         const unsigned code = codes[round], top = highest[round];
-        reinterpret_cast<uint4*>(tile)[round * THREADS + threadIdx.x] = {
+        reinterpret_cast<uint4*>(chunk)[round * THREADS + threadIdx.x] = {
             two_elements(low.x, code, top), two_elements(low.x >> 16, code >> 8, top),
             two_elements(low.y, code >> 16, top), two_elements(low.y >> 16, code >> 24, top)};
     }
     __syncthreads();
 
     if (exception != 0) {
-        reinterpret_cast<unsigned short*>(tile)[exception % ELEMENTS] |= exception >> 16;
+        reinterpret_cast<unsigned short*>(chunk)[exception % ELEMENTS] |= exception >> 16;
     }
 }

@@ -80,12 +80,12 @@ pub(crate) struct Binding {
     /// The fast block's checksum when it last matched the slow one. It is kept only if the object may be
     /// written without notice.
     pub fingerprint: Option<Box<dyn Fingerprint>>,
-    pub copy: SlowCopy,
+    pub form: CopyForm,
 }
 
 /// The form of a bound object's content in the slow tier.
 #[derive(Default)]
-pub(crate) struct SlowCopy {
+pub(crate) struct CopyForm {
     /// What is compressed in the slow block, and in the fast block while that is arriving.
     pub runs: Runs,
     pub arriving: Runs,

@@ -1,6 +1,6 @@
 //! A lossless code for bfloat16, whose exponents vary little between neighbours.
 //!
-//! Each *tile* is compressed in place into its first [`KEPT`] bytes, so neither direction needs other memory.
+//! Each *chunk* is compressed in place into its first [`KEPT`] bytes, so neither direction needs other memory.
 //! Those bytes are, in this order:
 //!
 //! - for each element, a byte with its sign and its mantissa
@@ -9,7 +9,7 @@
 //! - the *exceptions*: for each element that is `FAR`, unless its exponent is zero, a 16-bit index and the
 //!   exponent's bits in their place. The unused ones are zero.
 //!
-//! A tile with too many exceptions stays as it is, as tiles of any other dtype do. `kernels/expand.cu` reads
+//! A chunk with too many exceptions stays as it is, as chunks of any other dtype do. `kernels/expand.cu` reads
 //! the same layout.
 
 use std::ops::Range;
@@ -31,17 +31,17 @@ const HIGHEST_AT: usize = CODES_AT + ELEMENTS / 2;
 const EXCEPTIONS_AT: usize = HIGHEST_AT + GROUPS;
 const KEPT_BYTES: usize = EXCEPTIONS_AT + MOST_EXCEPTIONS * 4;
 
-pub(super) const TILE: Bytes = Bytes(ELEMENTS as u64 * 2);
+pub(super) const CHUNK: Bytes = Bytes(ELEMENTS as u64 * 2);
 pub(super) const KEPT: Bytes = Bytes(KEPT_BYTES as u64);
 
 /// Each run costs a copy and a kernel of its own.
 const MOST_RUNS: usize = 4;
-/// A thread takes this many tiles at a time.
+/// A thread takes this many chunks at a time.
 const BATCH: usize = 32;
 
-type Tile = [u8; ELEMENTS * 2];
+type Chunk = [u8; ELEMENTS * 2];
 
-/// The runs of an object's tiles that are compressed.
+/// The runs of an object's chunks that are compressed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Runs(SmallVec<[Range<u32>; 1]>);
 
@@ -53,19 +53,19 @@ impl Runs {
     /// The compressed parts of an object that lies at `whole`.
     pub fn within(&self, whole: Span) -> impl Iterator<Item = Span> {
         let part = move |run: &Range<u32>| {
-            whole.skip(TILE * u64::from(run.start)).prefix(TILE * run.len() as u64)
+            whole.skip(CHUNK * u64::from(run.start)).prefix(CHUNK * run.len() as u64)
         };
         self.0.iter().map(part)
     }
 
-    fn contains(&self, tile: usize) -> bool {
-        self.0.iter().any(|run| run.contains(&(tile as u32)))
+    fn contains(&self, chunk: usize) -> bool {
+        self.0.iter().any(|run| run.contains(&(chunk as u32)))
     }
 }
 
-/// What is left of `len` bytes of whole tiles once they are compressed.
+/// What is left of `len` bytes of whole chunks once they are compressed.
 pub(crate) fn kept(len: Bytes) -> Bytes {
-    len * KEPT.0 / TILE.0
+    len * KEPT.0 / CHUNK.0
 }
 
 /// The seconds that a device takes to expand `len` bytes, if its memory moves that many bytes a second.
@@ -73,9 +73,9 @@ pub(crate) fn expansion_time(len: Bytes, memory_speed: f64) -> f64 {
     (kept(len) + len).0 as f64 / memory_speed
 }
 
-/// Compresses the longest runs of tiles that can be. It changes nothing unless they are half of the tiles.
+/// Compresses the longest runs of chunks that can be. It changes nothing unless they are half of the chunks.
 pub(crate) fn compress(bytes: &mut [u8]) -> Runs {
-    let fitted = on_threads(bytes, |_, tile| compress_tile(tile));
+    let fitted = on_threads(bytes, |_, chunk| compress_chunk(chunk));
     let (mut runs, mut start) = (SmallVec::<[Range<u32>; 1]>::new(), 0);
     for alike in fitted.chunk_by(bool::eq) {
         let end = start + alike.len() as u32;
@@ -90,43 +90,43 @@ pub(crate) fn compress(bytes: &mut [u8]) -> Runs {
     let runs = Runs(if is_worth_it { runs } else { SmallVec::new() });
     if !is_worth_it || kept < fitted.iter().filter(|&&it| it).count() {
         let is_left_over = |index: usize| fitted[index] && !runs.contains(index);
-        on_threads(bytes, |index, tile| is_left_over(index).then(|| expand_tile(tile)));
+        on_threads(bytes, |index, chunk| is_left_over(index).then(|| expand_chunk(chunk)));
     }
     runs
 }
 
 /// Undoes [`compress`].
 pub(crate) fn expand(bytes: &mut [u8], runs: &Runs) {
-    on_threads(bytes, |index, tile| runs.contains(index).then(|| expand_tile(tile)));
+    on_threads(bytes, |index, chunk| runs.contains(index).then(|| expand_chunk(chunk)));
 }
 
 /// Expands one run.
 pub(super) fn expand_run(bytes: &mut [u8]) {
-    bytes.as_chunks_mut().0.iter_mut().for_each(expand_tile);
+    bytes.as_chunks_mut().0.iter_mut().for_each(expand_chunk);
 }
 
-/// The results of `work` for each whole tile and its index.
+/// The results of `work` for each whole chunk and its index.
 fn on_threads<T: Copy + Default + Send>(
     bytes: &mut [u8],
-    work: impl Fn(usize, &mut Tile) -> T + Sync,
+    work: impl Fn(usize, &mut Chunk) -> T + Sync,
 ) -> Vec<T> {
-    let tiles: &mut [Tile] = bytes.as_chunks_mut().0;
-    let (mut results, threads) = (vec![T::default(); tiles.len()], tiles.len() / BATCH / 2);
-    let batches = Mutex::new(tiles.chunks_mut(BATCH).zip(results.chunks_mut(BATCH)).enumerate());
+    let chunks: &mut [Chunk] = bytes.as_chunks_mut().0;
+    let (mut results, threads) = (vec![T::default(); chunks.len()], chunks.len() / BATCH / 2);
+    let batches = Mutex::new(chunks.chunks_mut(BATCH).zip(results.chunks_mut(BATCH)).enumerate());
     threads::in_parallel(threads, |_| {
-        for (batch, (tiles, results)) in std::iter::from_fn(|| batches.lock().next()) {
-            for (index, (tile, result)) in (batch * BATCH..).zip(tiles.iter_mut().zip(results)) {
-                *result = work(index, tile);
+        for (batch, (chunks, results)) in std::iter::from_fn(|| batches.lock().next()) {
+            for (index, (chunk, result)) in (batch * BATCH..).zip(chunks.iter_mut().zip(results)) {
+                *result = work(index, chunk);
             }
         }
     });
     results
 }
 
-/// False, with the tile unchanged, if it has too many exceptions.
-fn compress_tile(tile: &mut Tile) -> bool {
+/// False, with the chunk unchanged, if it has too many exceptions.
+fn compress_chunk(chunk: &mut Chunk) -> bool {
     let (mut kept, mut exceptions) = ([0; KEPT_BYTES], 0);
-    for (group, elements) in tile.as_chunks::<{ GROUP * 2 }>().0.iter().enumerate() {
+    for (group, elements) in chunk.as_chunks::<{ GROUP * 2 }>().0.iter().enumerate() {
         let (first, elements) = (group * GROUP, elements.as_chunks::<2>().0);
         let (mut exponents, mut codes) = ([0; GROUP], [0; GROUP]);
         for ((&element, exponent), low) in
@@ -156,13 +156,14 @@ fn compress_tile(tile: &mut Tile) -> bool {
             exceptions += 1;
         }
     }
-    tile[..KEPT_BYTES].copy_from_slice(&kept);
+    chunk[..KEPT_BYTES].copy_from_slice(&kept);
     true
 }
 
-fn expand_tile(tile: &mut Tile) {
-    let kept: [u8; KEPT_BYTES] = *tile.first_chunk().expect("a tile is larger than its kept part");
-    let elements: &mut [[u8; 2]] = tile.as_chunks_mut().0;
+fn expand_chunk(chunk: &mut Chunk) {
+    let kept: [u8; KEPT_BYTES] =
+        *chunk.first_chunk().expect("a chunk is larger than its kept part");
+    let elements: &mut [[u8; 2]] = chunk.as_chunks_mut().0;
     for (group, elements) in elements.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
         let (first, highest, mut codes) = (group * GROUP, kept[HIGHEST_AT + group], [0; GROUP]);
         for (pair, &both) in codes.as_chunks_mut().0.iter_mut().zip(&kept[CODES_AT + first / 2..]) {
@@ -188,7 +189,7 @@ pub(super) mod tests {
     use super::*;
     use crate::Addr;
 
-    /// Tiles of weights, each with that many elements replaced by any bits, and then a partial tile.
+    /// Chunks of weights, each with that many elements replaced by any bits, and then a partial chunk.
     pub fn weights(seed: u64, strays: &[usize]) -> Vec<u8> {
         let mut count = 0u64;
         let mut random = || {
@@ -201,12 +202,12 @@ pub(super) mod tests {
             let scale = 2f32.powi(random() as i32 % 120);
             let weight =
                 |_| ((f32::from(random() as i16) / 32768.0 * scale).to_bits() >> 16) as u16;
-            let mut tile: Vec<u16> = (0..ELEMENTS).map(weight).collect();
-            tile.iter_mut().step_by(401).for_each(|tiny| *tiny &= 0x83ff);
-            tile[..GROUP].fill(0);
-            tile[..special.len()].copy_from_slice(&special);
-            (0..strays).for_each(|_| tile[random() as usize % ELEMENTS] = random() as u16);
-            bytes.extend(tile.into_iter().flat_map(u16::to_le_bytes));
+            let mut chunk: Vec<u16> = (0..ELEMENTS).map(weight).collect();
+            chunk.iter_mut().step_by(401).for_each(|tiny| *tiny &= 0x83ff);
+            chunk[..GROUP].fill(0);
+            chunk[..special.len()].copy_from_slice(&special);
+            (0..strays).for_each(|_| chunk[random() as usize % ELEMENTS] = random() as u16);
+            bytes.extend(chunk.into_iter().flat_map(u16::to_le_bytes));
         }
         bytes.truncate(bytes.len() - 512);
         bytes
@@ -217,8 +218,9 @@ pub(super) mod tests {
         let mut bytes = original.to_vec();
         let runs = compress(&mut bytes);
         for run in runs.within(Span::new(Addr(0), Bytes(bytes.len() as u64))) {
-            let tiles = bytes[run.start.0 as usize..run.end().0 as usize].chunks_mut(TILE.usize());
-            tiles.for_each(|tile| tile[KEPT_BYTES..].fill(0xa5));
+            let chunks =
+                bytes[run.start.0 as usize..run.end().0 as usize].chunks_mut(CHUNK.usize());
+            chunks.for_each(|chunk| chunk[KEPT_BYTES..].fill(0xa5));
         }
         expand(&mut bytes, &runs);
         assert!(bytes == original);
@@ -236,12 +238,12 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn a_tile_takes_as_many_exceptions_as_it_has_places_for() {
+    fn a_chunk_takes_as_many_exceptions_as_it_has_places_for() {
         let with_exceptions = |count: usize| {
             let element = |at| if at % 2 == 1 && at < count * 2 { 0x0080u16 } else { 0x3f80 };
-            let tile: Vec<u8> =
+            let chunk: Vec<u8> =
                 (0..ELEMENTS).rev().map(element).flat_map(u16::to_le_bytes).collect();
-            !round_trip(&tile).is_empty()
+            !round_trip(&chunk).is_empty()
         };
         assert_eq!([MOST_EXCEPTIONS, MOST_EXCEPTIONS + 1].map(with_exceptions), [true, false]);
     }

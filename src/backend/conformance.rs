@@ -132,13 +132,13 @@ fn a_fingerprint_copies_only_what_has_changed(backend: Arc<dyn Backend>) {
     release(&*backend, span);
 }
 
-fn compressed_tiles_cross_and_expand_in_place(backend: Arc<dyn Backend>) {
+fn compressed_chunks_cross_and_expand_in_place(backend: Arc<dyn Backend>) {
     let original = codec::tests::weights(7, &[0, 2, 9000, 1, 0].repeat(2));
     let many = codec::tests::weights(8, &[0; 200]);
     let (span, page) = committed(&*backend, Bytes::mib(8).0 / backend.spec().granularity.0);
     let (pinned, stream) = (backend.pin(span.len).unwrap().unwrap(), Stream::DEFAULT);
     for original in [original, many] {
-        // Both start off a tile's boundary, and the target spans pages.
+        // Both start off a chunk's boundary, and the target spans pages.
         let len = Bytes(original.len() as u64);
         let (host, mut runs) = (Span::new(pinned + Bytes(1536), len), codec::Runs::default());
         let fast = Span::new(span.start + (page.min(Bytes::mib(1)) - Bytes(512)), len);
@@ -214,7 +214,7 @@ macro_rules! suite {
                 an_alias_joins_pages_of_both_tiers,
                 events_order_a_round_trip_between_slow_streams,
                 a_fingerprint_copies_only_what_has_changed,
-                compressed_tiles_cross_and_expand_in_place,
+                compressed_chunks_cross_and_expand_in_place,
                 pinned_ranges_are_never_adjacent,
                 shared_words_are_as_many_as_asked_for,
                 every_policy_returns_every_byte_within_the_budget);

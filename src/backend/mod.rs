@@ -246,11 +246,11 @@ pub(crate) trait Backend: Send + Sync {
     fn copy_within(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
         self.copy(from, to, stream)
     }
-    /// Copies a run of compressed tiles, and leaves out the unused end of each if that saves time.
+    /// Copies a run of compressed chunks, and leaves out the unused end of each if that saves time.
     fn copy_compressed(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
         self.copy(from, to, stream)
     }
-    /// Expands a run of compressed tiles in fast memory.
+    /// Expands a run of compressed chunks in fast memory.
     fn expand(&self, _run: Span, _stream: Stream) -> Result<()> {
         Err(Error::backend("expanding a copy", "there is no memory behind the addresses"))
     }

@@ -2,7 +2,7 @@
 
 use super::State;
 use super::owner::At;
-use crate::object::{Binding, Role, SlowCopy};
+use crate::object::{Binding, CopyForm, Role};
 use crate::trace::Action;
 use crate::{Bytes, Kind, ObjectId, Result, SiteId, Tier};
 
@@ -55,7 +55,7 @@ impl State {
             is_written: false,
             is_leaving: false,
             fingerprint: None,
-            copy: SlowCopy { since: self.pass.number, ..SlowCopy::default() },
+            form: CopyForm { since: self.pass.number, ..CopyForm::default() },
         });
         self.objects.reindex(id);
         self.switching.busy.push(id);

@@ -4,8 +4,9 @@
 //! known of one device's storages, and `process` has the devices. `claims`, `binding`, `recording`,
 //! `rebuilding`, `saving`, `loans`, `compiled` and `blocks` update a storage table as the job runs, and
 //! `operators` drives them. `steps` and `ease` decide how much is watched.
-//! `concealed` has the storages that are compressed. `deferred` puts off row-wise operators, and `tiles` runs them later. `threads`, `changes`, `outdated` and
-//! `generators` keep the job from seeing the global settings and the random state under which a call is replayed.
+//! `concealed` has the storages that are compressed. `deferred` puts off row-wise operators, and `tiles` runs
+//! them later. `threads`, `changes`, `outdated` and `generators` keep the job from seeing the global settings
+//! and the random state under which a call is replayed.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 pub(crate) mod binding;

@@ -1,4 +1,4 @@
-//! Copies compressed tiles to the GPU, and expands them with the kernel of `kernels/expand.cu`.
+//! Copies compressed chunks to the GPU, and expands them with the kernel of `kernels/expand.cu`.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -8,14 +8,14 @@ use cudarc::driver::sys::{CUDA_MEMCPY2D, CUfunction, CUmemorytype, CUmodule};
 
 use super::driver::{Context, handle};
 use super::library::{answer, cu};
-use crate::backend::codec::{KEPT, TILE};
+use crate::backend::codec::{CHUNK, KEPT};
 use crate::units::Span;
 use crate::{Addr, Result, Stream};
 
 const PTX: &str = concat!(include_str!("../../../kernels/expand.ptx"), "\0");
 const THREADS: u32 = 512;
 
-/// Copies the kept part of each tile, as the rows of a matrix.
+/// Copies the kept part of each chunk, as the rows of a matrix.
 pub(super) fn copy_kept(context: &Context, from: Span, to: Addr, stream: Stream) -> Result<()> {
     let (_entered, unified) = (context.enter()?, CUmemorytype::CU_MEMORYTYPE_UNIFIED);
     let copy = CUDA_MEMCPY2D {
@@ -25,16 +25,16 @@ pub(super) fn copy_kept(context: &Context, from: Span, to: Addr, stream: Stream)
         srcHost: null_mut(),
         srcDevice: from.start.0,
         srcArray: null_mut(),
-        srcPitch: TILE.usize(),
+        srcPitch: CHUNK.usize(),
         dstXInBytes: 0,
         dstY: 0,
         dstMemoryType: unified,
         dstHost: null_mut(),
         dstDevice: to.0,
         dstArray: null_mut(),
-        dstPitch: TILE.usize(),
+        dstPitch: CHUNK.usize(),
         WidthInBytes: KEPT.usize(),
-        Height: from.len.usize() / TILE.usize(),
+        Height: from.len.usize() / CHUNK.usize(),
     };
     // SAFETY: by the backend's contract both ranges stay mapped until the copy is done.
     unsafe { cu!(cuMemcpy2DAsync_v2(&copy, handle(stream))) }
@@ -62,11 +62,11 @@ impl Expander {
 
     pub fn launch(&self, Span { start: Addr(mut start), len }: Span, stream: Stream) -> Result<()> {
         let (_entered, mut parameter) = (self.context.enter()?, (&raw mut start).cast::<c_void>());
-        let (kernel, tiles, stream) = (self.kernel, (len.0 / TILE.0) as u32, handle(stream));
+        let (kernel, chunks, stream) = (self.kernel, (len.0 / CHUNK.0) as u32, handle(stream));
         let (parameters, extra) = (&raw mut parameter, null_mut());
-        // SAFETY: the kernel takes one address, and each thread block stays within its tile.
+        // SAFETY: the kernel takes one address, and each thread block stays within its chunk.
         unsafe {
-            cu!(cuLaunchKernel(kernel, tiles, 1, 1, THREADS, 1, 1, 0, stream, parameters, extra))
+            cu!(cuLaunchKernel(kernel, chunks, 1, 1, THREADS, 1, 1, 0, stream, parameters, extra))
         }
     }
 }

@@ -439,8 +439,8 @@ impl Backend for Sim {
     }
 
     fn copy_compressed(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
-        let tile = |at| self.copy(Span::new(at, codec::KEPT), to + (at - from.start), stream);
-        from.pages(codec::TILE).try_for_each(tile)
+        let chunk = |at| self.copy(Span::new(at, codec::KEPT), to + (at - from.start), stream);
+        from.pages(codec::CHUNK).try_for_each(chunk)
     }
 
     fn expand(&self, run: Span, stream: Stream) -> Result<()> {

@@ -414,9 +414,9 @@ impl State {
     /// Copies the other block into that of tier `to`, after all the job's work so far.
     fn copy_across(&mut self, id: ObjectId, to: Tier, stream: Stream) -> Result<()> {
         let (fast, slow) = self.spans(id)?;
-        let copy = &mut self.objects.binding(id)?.copy;
-        copy.arriving = copy.runs.clone();
-        let (runs, object) = (&copy.runs.clone(), self.objects.get_mut(id)?);
+        let form = &mut self.objects.binding(id)?.form;
+        form.arriving = form.runs.clone();
+        let (runs, object) = (&form.runs.clone(), self.objects.get_mut(id)?);
         let mut after = Fence::from_iter(object.copy);
         after.extend(self.streams.iter().chain([&stream]).map(|&stream| self.order.mark(stream)));
         let (lane, from, target) = match to {

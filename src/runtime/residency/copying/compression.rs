@@ -22,9 +22,9 @@ const PAID_OFF: u64 = 32;
 impl State {
     /// Compresses the copy that is about to come in, if it should be. It waits for the job's streams.
     pub(super) fn compress_if_due(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
-        let copy = &self.objects.binding(id)?.copy;
-        let wait = copy.wait.max(FIRST_WAIT);
-        if !copy.runs.is_empty() || self.pass.number - copy.since < wait {
+        let form = &self.objects.binding(id)?.form;
+        let wait = form.wait.max(FIRST_WAIT);
+        if !form.runs.is_empty() || self.pass.number - form.since < wait {
             return Ok(());
         }
         let object = self.objects.get(id)?;
@@ -44,10 +44,10 @@ impl State {
         self.order.drain(at.stream)?;
         let (slow, mut runs) = (self.slow_span(id)?, Runs::default());
         self.backend.edit_pinned(slow, &mut |bytes| runs = codec::compress(bytes))?;
-        let copy = &mut self.objects.binding(id)?.copy;
-        (copy.runs, copy.since) = (runs, self.pass.number);
-        if copy.runs.is_empty() {
-            copy.wait = u64::MAX;
+        let form = &mut self.objects.binding(id)?.form;
+        (form.runs, form.since) = (runs, self.pass.number);
+        if form.runs.is_empty() {
+            form.wait = u64::MAX;
         } else {
             self.switching.compressed.insert(id);
             at.rebind(id, slow.start.concealed());
@@ -71,7 +71,7 @@ impl State {
         fast: Span,
         stream: Stream,
     ) -> Result<()> {
-        let runs = std::mem::take(&mut self.objects.binding(id)?.copy.arriving);
+        let runs = std::mem::take(&mut self.objects.binding(id)?.form.arriving);
         for run in runs.within(fast) {
             self.backend.expand(run, self.order.foreign.usable(stream)?)?;
             self.counts.compressed += run.len;
@@ -81,7 +81,7 @@ impl State {
 
     /// Gives up the compressed copy of an object in fast memory, if it is no longer wanted.
     pub(super) fn review_compression(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
-        let is_compressed = !self.objects.binding(id)?.copy.runs.is_empty();
+        let is_compressed = !self.objects.binding(id)?.form.runs.is_empty();
         if is_compressed && !(self.policy.compresses() && self.may_be_compressed(id, at)) {
             self.end_compression(id, at)?;
         }
@@ -97,7 +97,7 @@ impl State {
     /// Leaves an object with no compressed copy. If it is in fast memory, it will be written back when it leaves.
     pub fn end_compression(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
         let binding = self.objects.binding(id)?;
-        let runs = binding.copy.runs.clone();
+        let runs = binding.form.runs.clone();
         if runs.is_empty() {
             return Ok(());
         }
@@ -116,11 +116,11 @@ impl State {
 
     /// Notes that an object's slow copy is gone, or has new content that is not compressed.
     pub(super) fn note_plain_copy(&mut self, id: ObjectId) -> Result<()> {
-        let copy = &mut self.objects.binding(id)?.copy;
-        let age = self.pass.number - std::mem::replace(&mut copy.since, self.pass.number);
-        if !std::mem::take(&mut copy.runs).is_empty() {
-            let longer = (copy.wait.max(FIRST_WAIT) * BACKOFF).min(LONGEST_WAIT);
-            copy.wait = if age < PAID_OFF { longer } else { FIRST_WAIT };
+        let form = &mut self.objects.binding(id)?.form;
+        let age = self.pass.number - std::mem::replace(&mut form.since, self.pass.number);
+        if !std::mem::take(&mut form.runs).is_empty() {
+            let longer = (form.wait.max(FIRST_WAIT) * BACKOFF).min(LONGEST_WAIT);
+            form.wait = if age < PAID_OFF { longer } else { FIRST_WAIT };
             self.switching.compressed.remove(&id);
         }
         Ok(())
@@ -129,7 +129,7 @@ impl State {
     /// The address to give the owner of an object that is in the slow tier.
     pub(super) fn slow_address(&mut self, id: ObjectId) -> Result<Addr> {
         let start = self.slow_span(id)?.start;
-        Ok(if self.objects.binding(id)?.copy.runs.is_empty() { start } else { start.concealed() })
+        Ok(if self.objects.binding(id)?.form.runs.is_empty() { start } else { start.concealed() })
     }
 
     fn slow_span(&self, id: ObjectId) -> Result<Span> {
