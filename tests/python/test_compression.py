@@ -57,7 +57,7 @@ def like_stock(heavy, job):
 def through_a_file(frozen, **options):
     torch.save(frozen.model.state_dict(), file := io.BytesIO(), **options)
     file.seek(0)
-    return torch.load(file)
+    return torch.load(file, weights_only=False)
 
 
 def emptied_and_refilled(weight):
@@ -153,7 +153,7 @@ def test_another_thread_saves_while_the_job_goes_on(heavy):
         may_go_on.set()
         saver.join()
         file.seek(0)
-        return torch.load(file), frozen.settled().train(1)
+        return torch.load(file, weights_only=False), frozen.settled().train(1)
 
     has_begun, may_go_on = threading.Event(), threading.Event()
     like_stock(heavy, job)
