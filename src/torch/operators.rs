@@ -15,6 +15,7 @@ use super::lines::{self, Line};
 use super::process::{self, Device};
 use super::recording::{self, Inputs, Recorded, Use};
 use super::storage::{Retained, Storage};
+use super::storage_table::Reach;
 use super::table::{Access, Operand, Phase, Taker};
 use super::{binding, blocks, claims, shim};
 use crate::error::tell;
@@ -365,7 +366,10 @@ impl Running {
                 .for_each(|it| _ = storages.claims.entry(it.0).and_modify(|it| it.entering = 0));
             outcome?;
         }
-        wanted.iter().try_for_each(|it| device.reveal(&mut storages, it.1))?;
+        // Only a bound storage can be concealed.
+        if storages.reach > Reach::Nothing {
+            wanted.iter().try_for_each(|it| device.reveal(&mut storages, it.1))?;
+        }
         let mut relied_on = SmallVec::<[ObjectId; 2]>::new();
         for &(_, id, _) in wanted.iter().filter(|it| it.2 != Access::Read) {
             let Some(claim) = storages.claims.get_mut(&id) else { continue };

@@ -440,11 +440,14 @@ impl State {
 
     /// The fast and the slow range of an object that has both.
     fn spans(&self, id: ObjectId) -> Result<(Span, Span)> {
+        Ok((self.span_in(id, Tier::Fast)?, self.span_in(id, Tier::Slow)?))
+    }
+
+    /// The range of an object that has a block in `tier`.
+    pub(super) fn span_in(&self, id: ObjectId, tier: Tier) -> Result<Span> {
         let object = self.objects.get(id)?;
-        let span = |block: &Option<Block>| {
-            let addr = block.as_ref().and_then(Block::addr);
-            Span::new(addr.expect("a bound object's blocks are contiguous"), object.size)
-        };
-        Ok((span(&object.fast), span(&object.slow)))
+        let block = if tier == Tier::Fast { &object.fast } else { &object.slow };
+        let addr = block.as_ref().and_then(Block::addr);
+        Ok(Span::new(addr.expect("a bound object's blocks are contiguous"), object.size))
     }
 }

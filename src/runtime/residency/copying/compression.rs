@@ -42,7 +42,7 @@ impl State {
         // An earlier copy in may have been given up, and still be reading the block.
         self.order.follow(at.stream, self.engine.inbound.stream)?;
         self.order.drain(at.stream)?;
-        let (slow, mut runs) = (self.slow_span(id)?, Runs::default());
+        let (slow, mut runs) = (self.span_in(id, Tier::Slow)?, Runs::default());
         self.backend.edit_pinned(slow, &mut |bytes| runs = codec::compress(bytes))?;
         let form = &mut self.objects.binding(id)?.form;
         (form.runs, form.since) = (runs, self.pass.number);
@@ -105,7 +105,7 @@ impl State {
             binding.changed = true;
         } else {
             self.timer.pause();
-            let (_relaxed, slow) = (self.relax_capture()?, self.slow_span(id)?);
+            let (_relaxed, slow) = (self.relax_capture()?, self.span_in(id, Tier::Slow)?);
             // Only copies in have used the block since it was compressed.
             self.backend.record(self.engine.inbound.stream)?.synchronize()?;
             self.backend.edit_pinned(slow, &mut |bytes| codec::expand(bytes, &runs))?;
@@ -128,13 +128,7 @@ impl State {
 
     /// The address to give the owner of an object that is in the slow tier.
     pub(super) fn slow_address(&mut self, id: ObjectId) -> Result<Addr> {
-        let start = self.slow_span(id)?.start;
+        let start = self.span_in(id, Tier::Slow)?.start;
         Ok(if self.objects.binding(id)?.form.runs.is_empty() { start } else { start.concealed() })
-    }
-
-    fn slow_span(&self, id: ObjectId) -> Result<Span> {
-        let object = self.objects.get(id)?;
-        let start = object.slow.as_ref().and_then(|block| block.addr());
-        Ok(Span::new(start.expect("a bound object's slow block is contiguous"), object.size))
     }
 }
