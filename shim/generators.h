@@ -1,4 +1,4 @@
-// Taking turns at the default generators. `src/torch/generators.rs` says why.
+// Gives one thread at a time the default random generators. `src/torch/generators.rs` says why.
 #pragma once
 
 #include <c10/util/ScopeExit.h>
@@ -12,8 +12,8 @@ namespace halomem {
 // Whether a CUDA graph has been captured. Its replays advance a generator with no operator.
 inline std::atomic<bool> has_captured = false;
 
-// Runs `work`. If it `draws`, no other thread does so meanwhile, and if it also `needs_state`, no
-// other thread reads or sets a state.
+// Runs `work`. If `draws`, no other thread draws random numbers meanwhile. If `needs_state` is set
+// too, no other thread reads or sets a generator's state either.
 template <class Work>
 void with_generators(bool draws, bool needs_state, Work work) {
     if (!draws) return work();

@@ -1,4 +1,4 @@
-// Sparing backward the GIL for the references to our saved-tensor hooks.
+// Lets backward copy references to our saved-tensor hooks without taking the GIL.
 //
 // Autograd copies a thread's stack of hooks before and after each node, and PyTorch takes the GIL
 // for every reference that this makes or drops. That costs a twentieth of the host's time, and far
@@ -21,7 +21,7 @@ class HookReferences;
 template <class Interpreter, class... More>
 class HookReferences<void (Interpreter::*)(PyObject*, More...) const> {
 public:
-    // Call it once. The two objects then live for ever.
+    // Starts to reuse references to the two hooks, which are then never freed. Call it only once.
     static void reuse(const c10::SafePyObject& pack, const c10::SafePyObject& unpack) {
         c10::impl::PyInterpreter& interpreter = pack.pyinterpreter();
         hooks_ = {pack.ptr(&interpreter), unpack.ptr(&interpreter)};

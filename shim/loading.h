@@ -1,4 +1,4 @@
-// Offering the runtime a `copy_` that only moves bytes from pageable memory to a GPU.
+// Lets the runtime speed up a `copy_` that only moves bytes from pageable memory to a GPU.
 #pragma once
 
 #include <ATen/core/stack.h>
@@ -34,7 +34,7 @@ inline bool load(c10::DispatchKeySet keys, torch::jit::Stack& stack) {
     check(runtime->load(static_cast<const uint8_t*>(from.const_data_ptr()), from.nbytes(),
                         number(to.mutable_data_ptr()), to.get_device(), &is_done));
     if (!is_done) return false;
-    // The stream is idle by now, but `set_sync_debug_mode` has to hear that the job has waited.
+    // The stream is already idle. This call only lets `set_sync_debug_mode` report the wait.
     c10::impl::VirtualGuardImpl(OUR_DEVICE).getStream(to.device()).synchronize();
     torch::jit::drop(stack, 2);
     return true;

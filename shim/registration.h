@@ -89,7 +89,7 @@ inline void watch(const c10::OperatorHandle& op) {
     if (!selects_backend && !takes_tensors(schema)) return;
     watched.insert(op.operator_name());
     add_kernel(op, Key::BackendSelect, watcher_of(op, selects_backend));
-    // An operator that draws takes its turn even while nothing is watched.
+    // A random operator is never skipped: it needs the generators' lock even while the job rests.
     const bool is_seeded = op.hasTag(at::Tag::nondeterministic_seeded);
     if (is_built_in && !selects_backend && !is_seeded) Skippable::add(op);
 }

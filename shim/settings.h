@@ -54,7 +54,7 @@ public:
         each([&](auto value, auto) { values_.push_back(int64_t(value)); });
     }
 
-    // Whether one of the settings that all threads share has changed since.
+    // Whether a setting that all threads share has changed since this snapshot was taken.
     bool is_outdated() const {
         Values now;
         each_shared([&](auto value, auto) { now.push_back(int64_t(value)); });
@@ -114,23 +114,23 @@ private:
         if (shape_ >= Shape::Product) for_each_product_setting(visit);
     }
 
-    // Each is set by itself, since `at::set_num_threads` would change them all, and that of new
-    // threads.
+    // Visits OpenMP's and MKL's thread counts separately. `at::set_num_threads` would change them
+    // all at once, and also the count that new threads start with.
     template <class Visit>
     static void each_number_of_threads(Visit visit) {
         if (&omp_set_num_threads != nullptr) visit(at::get_num_threads(), omp_set_num_threads);
         if (&mkl_serv_get_dynamic != nullptr && &MKL_Set_Dynamic != nullptr)
             visit(mkl_serv_get_dynamic(), MKL_Set_Dynamic);
         if (&MKL_Set_Num_Threads_Local == nullptr || &MKL_Get_Max_Threads == nullptr) return;
-        // With a zero of its own, a thread follows MKL's global number. It can be read only by
-        // setting it.
+        // A thread whose local count is zero follows MKL's global count. The local count can be
+        // read only by setting it, which returns the old value.
         const int own = MKL_Set_Num_Threads_Local(0);
         MKL_Set_Num_Threads_Local(own);
         visit(own, MKL_Set_Num_Threads_Local);
         visit(MKL_Get_Max_Threads(), MKL_Set_Num_Threads_Local);
     }
 
-    // A worker has the mode that the thread which started it had at the time.
+    // An OpenMP worker keeps the float mode that its parent thread had when it started the worker.
     template <class Visit>
     static void each_worker(Visit visit) {
         c10::SmallVector<unsigned, 16> modes(at::get_num_threads());

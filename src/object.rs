@@ -86,10 +86,10 @@ pub(crate) struct Binding {
 /// The form of a bound object's content in the slow tier.
 #[derive(Default)]
 pub(crate) struct CopyForm {
-    /// What is compressed in the slow block, and in the fast block while that is arriving.
+    /// The compressed chunks of the slow block, and those of the fast block that are still to be expanded.
     pub runs: Runs,
     pub arriving: Runs,
-    /// The pass in which it took this form, and how many passes later it may be compressed.
+    /// The pass in which the copy took this form, and how many passes must follow before it is compressed.
     pub since: u64,
     pub wait: u64,
 }

@@ -103,7 +103,7 @@ pub struct Addr(pub u64);
 const CONCEALED: u64 = 1 << 61;
 
 impl Addr {
-    /// An address at which nothing is mapped, and which is as unique and as aligned as this one.
+    /// This address with the `CONCEALED` bit set. Nothing is mapped there, but it stays unique and aligned.
     pub(crate) fn concealed(self) -> Self {
         Self(self.0 | CONCEALED)
     }

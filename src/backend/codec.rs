@@ -6,8 +6,8 @@
 //! - for each element, a byte with its sign and its mantissa
 //! - for each element, four bits that say how far its exponent is below its group's, or [`FAR`]
 //! - for each group, its highest exponent
-//! - the *exceptions*: for each element that is `FAR`, unless its exponent is zero, a 16-bit index and the
-//!   exponent's bits in their place. The unused ones are zero.
+//! - the *exceptions*: for each `FAR` element whose exponent is not zero, its 16-bit index, and then 16 bits that
+//!   hold only its exponent, placed as in a bfloat16. Unused entries are zero.
 //!
 //! A chunk with too many exceptions stays as it is, as chunks of any other dtype do. `kernels/expand.cu` reads
 //! the same layout.
@@ -34,7 +34,7 @@ const KEPT_BYTES: usize = EXCEPTIONS_AT + MOST_EXCEPTIONS * 4;
 pub(super) const CHUNK: Bytes = Bytes(ELEMENTS as u64 * 2);
 pub(super) const KEPT: Bytes = Bytes(KEPT_BYTES as u64);
 
-/// Each run costs a copy and a kernel of its own.
+/// The most *runs*, or stretches of compressed chunks, in one object. Each costs a copy and a kernel launch.
 const MOST_RUNS: usize = 4;
 /// A thread takes this many chunks at a time.
 const BATCH: usize = 32;
@@ -63,17 +63,18 @@ impl Runs {
     }
 }
 
-/// What is left of `len` bytes of whole chunks once they are compressed.
+/// The compressed size of `len` bytes of whole chunks.
 pub(crate) fn kept(len: Bytes) -> Bytes {
     len * KEPT.0 / CHUNK.0
 }
 
-/// The seconds that a device takes to expand `len` bytes, if its memory moves that many bytes a second.
+/// The seconds that a device takes to expand `len` bytes. `memory_speed` is in bytes a second.
 pub(crate) fn expansion_time(len: Bytes, memory_speed: f64) -> f64 {
     (kept(len) + len).0 as f64 / memory_speed
 }
 
-/// Compresses the longest runs of chunks that can be. It changes nothing unless they are half of the chunks.
+/// Compresses the longest runs of compressible chunks, or nothing if those runs cover under half of the
+/// chunks.
 pub(crate) fn compress(bytes: &mut [u8]) -> Runs {
     let fitted = on_threads(bytes, |_, chunk| compress_chunk(chunk));
     let (mut runs, mut start) = (SmallVec::<[Range<u32>; 1]>::new(), 0);
@@ -123,7 +124,7 @@ fn on_threads<T: Copy + Default + Send>(
     results
 }
 
-/// False, with the chunk unchanged, if it has too many exceptions.
+/// Compresses a chunk in place. False, with the chunk unchanged, if it has too many exceptions.
 fn compress_chunk(chunk: &mut Chunk) -> bool {
     let (mut kept, mut exceptions) = ([0; KEPT_BYTES], 0);
     for (group, elements) in chunk.as_chunks::<{ GROUP * 2 }>().0.iter().enumerate() {
@@ -189,7 +190,8 @@ pub(super) mod tests {
     use super::*;
     use crate::Addr;
 
-    /// Chunks of weights, each with that many elements replaced by any bits, and then a partial chunk.
+    /// A chunk of weights for each entry of `strays`, with that many random outliers, and then a partial
+    /// chunk.
     pub fn weights(seed: u64, strays: &[usize]) -> Vec<u8> {
         let mut count = 0u64;
         let mut random = || {
@@ -213,7 +215,8 @@ pub(super) mod tests {
         bytes
     }
 
-    /// Compresses, loses what a copy would leave behind, and expands.
+    /// Compresses, overwrites the unused end of each compressed chunk, and checks that expanding restores
+    /// all.
     fn round_trip(original: &[u8]) -> Runs {
         let mut bytes = original.to_vec();
         let runs = compress(&mut bytes);

@@ -227,7 +227,7 @@ pub(crate) trait Backend: Send + Sync {
     fn stopwatch(&self, _stream: Stream) -> Option<Box<dyn Stopwatch>> {
         None
     }
-    /// The link's speed in bytes a second, if it is not to be measured.
+    /// A constant to use as the link's speed, in bytes a second. `None` if the speed should be measured.
     fn fixed_link(&self) -> Option<f64> {
         None
     }

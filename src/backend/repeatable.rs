@@ -26,7 +26,7 @@ pub(super) const LINK: f64 = 5e9;
 /// An event counts as reached after this many later ones, on any stream.
 const LAG: u64 = 8;
 
-/// It starts far below where the kernel maps memory by itself.
+/// Where the next mapping goes. The first is far below the addresses that the kernel picks by itself.
 static NEXT_ADDRESS: AtomicU64 = AtomicU64::new(1 << 44);
 
 #[derive(Default)]
@@ -52,7 +52,8 @@ impl Repeatable {
     /// Wraps the latest event of `stream`.
     pub fn event(&self, event: Event, stream: Stream) -> Event {
         let number = self.latest.fetch_add(1, Ordering::Relaxed) + 1;
-        // This is the job's own thread, so it has reached the event.
+        // The default stream is the job's own thread, so its events are complete as soon as they are
+        // recorded.
         if stream == Stream::DEFAULT {
             return event;
         }

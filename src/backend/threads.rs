@@ -11,8 +11,8 @@ fn most() -> usize {
     *CORES.get_or_init(|| thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST)))
 }
 
-/// Runs `work` on this thread and on others, up to `threads` in all, each with its own index. Fewer may
-/// run it, so each has to take its work from a common supply.
+/// Runs `work` on up to `threads` threads, this one included, and passes each its index. Fewer threads may
+/// start, so `work` has to take its items from a shared queue and not choose them by index.
 pub(crate) fn in_parallel<T: Send>(threads: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
     thread::scope(|scope| {
         let work = &work;

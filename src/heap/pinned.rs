@@ -17,7 +17,7 @@ use crate::{Bytes, Result, Stream};
 
 /// The most that a segment is rounded up to.
 const LARGEST_STEP: Bytes = Bytes::mib(256);
-/// Buffers are pinned only while the limit leaves room for this many times as much.
+/// The staging buffers are pinned only if the room left under the limit is this many times their size.
 const ROOM_FOR_BUFFERS: u64 = 64;
 /// To keep sizes apart, the heap grows while less than 1/`SLACK` of it is free. A hole counts as a multiple
 /// of a size if the remainder is under 1/`SLACK` of the hole.
@@ -31,7 +31,8 @@ pub(crate) struct PinnedHeap {
     budget_is_set: bool,
     segments: Vec<Span>,
     pools: Pools,
-    /// Pinned for loading. It counts against the budget, but is no part of the heap.
+    /// The staging buffers for copies from pageable memory. They count against the budget, but not in
+    /// `usage`.
     buffers: Option<Span>,
     /// Whether a request may trim to make room, which waits for the device.
     pub may_wait: bool,
@@ -128,8 +129,8 @@ impl PinnedHeap {
         self.place_in(|_| true, len, stream, order)
     }
 
-    /// The start of the smallest suitable hole that has `len`. `stream` is given as much of the free memory as
-    /// it takes to find one.
+    /// The first `len` bytes of the smallest hole that is large enough and `suits`. Other streams' free
+    /// memory is handed to `stream` until such a hole turns up.
     fn place_in(
         &mut self,
         suits: impl Fn(&Span) -> bool,
@@ -214,8 +215,8 @@ impl PinnedHeap {
         Bytes(self.usage.reserved.current)
     }
 
-    /// Memory for copies to pass through, which is pinned at the first call and stays. `None` if the
-    /// budget is too small or too full for it.
+    /// The staging buffers, which are pinned on first use and then stay. `None` if the budget is too small or
+    /// too full for them.
     pub fn buffers(&mut self, len: Bytes) -> Result<Option<Span>> {
         if self.buffers.is_none() && self.pinned() + len * ROOM_FOR_BUFFERS <= self.limit().0 {
             let start = self.service.order(move |backend| backend.pin(len))?;

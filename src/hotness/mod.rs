@@ -86,7 +86,8 @@ pub(crate) struct Sites {
     sites: Vec<Site>,
     by_name: FxHashMap<String, SiteId>,
     pass_length: Mean,
-    /// Whether some of a pass's objects go unreported. Sizes and means then stay those of the whole passes.
+    /// Whether some of a pass's objects go unreported. Sizes and means then keep their values from the passes
+    /// that were reported in full.
     pub sees_only_part: bool,
 }
 

@@ -38,7 +38,7 @@ pub(crate) struct Lane {
     monitor: Monitor,
 }
 
-/// A way to copy a range, and how many of its bytes that moves.
+/// A way to copy a range, and how many bytes cross the link for a range of a given length.
 #[derive(Clone, Copy)]
 struct Transfer {
     call: fn(&(dyn Backend + 'static), Span, Addr, Stream) -> Result<()>,
@@ -114,7 +114,7 @@ impl Lane {
         })
     }
 
-    /// Puts what `send` queues behind `after`, and has it timed.
+    /// Makes the lane wait for `after`, calls `send` to queue the copies, and times them.
     fn queue(
         &mut self,
         after: &[Mark],

@@ -33,8 +33,9 @@ pub trait Policy: Send {
         None
     }
 
-    /// Whether its victims for a [prefetch](Need::Prefetch) were about to leave anyway, or leave with no
-    /// transfer. If so, one may also be asked for while the tier has room, to save a remap.
+    /// Whether the policy's victims for a [prefetch](Need::Prefetch) were about to leave anyway, or leave
+    /// with no transfer. If so, the runtime may also ask for such a victim while the fast tier has room, to
+    /// avoid a remap.
     #[doc(hidden)]
     fn plans_victims(&self) -> bool {
         false

@@ -29,7 +29,7 @@ pub trait Recomputer {
     fn wants_quote(&mut self, id: ObjectId, view: &View<'_>) -> bool;
     /// Gives the policy the quote that it asked for, or `None` if the object can't be rebuilt.
     fn quoted(&mut self, id: ObjectId, quote: Option<&Quote>, view: &View<'_>) -> Answer;
-    /// An object to drop for room that is needed now, if that is cheaper than evicting the policy's victim, or
-    /// the slow tier has just had no room for that.
+    /// An object to drop for room that is needed now, if dropping is cheaper than evicting the policy's
+    /// victim. `is_host_full` says that an eviction has just failed for lack of room in the slow tier.
     fn victim_to_drop(&mut self, is_host_full: bool, view: &View<'_>) -> Option<ObjectId>;
 }

@@ -114,7 +114,7 @@ pub struct View<'a> {
     pub(crate) is_survey: bool,
     /// Whether any operator has run in tiles.
     pub(crate) has_tiles: bool,
-    /// If saves are reported only for a forward's first results, their number.
+    /// The number of results in a forward's *head*, if saves are reported only for those first results.
     pub(crate) head: Option<NonZeroUsize>,
     /// How much the slow tier can hold, and how much it holds.
     pub(crate) host_limit: Bytes,

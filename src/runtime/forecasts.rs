@@ -16,7 +16,7 @@ const PROBE: Bytes = Bytes::mib(64);
 
 #[derive(Default)]
 pub(super) struct Forecasts {
-    /// Whether the next pass is of a new kind, and so is timed. It is if this one has found new recipes.
+    /// Whether the next pass is of a new kind, and so is timed. New recipes or a new head make it so.
     pub is_new_kind: bool,
     has_probed: bool,
     /// The sum of the forecasts of this step's passes so far, or `None` if one of them had none.

@@ -91,14 +91,14 @@ pub struct Runtime {
     pub(crate) origins: Origins,
     pub(crate) foreign_streams: Arc<ForeignStreams>,
     numa_threads: Option<NumaThreads>,
-    /// Held by the one load that is using the buffers.
+    /// Held while a `load` uses the staging buffers.
     loading: Mutex<()>,
     state: Arc<Mutex<State>>,
 }
 
 struct State {
     backend: Arc<dyn Backend>,
-    /// The backend's, kept here since each question to the policy needs it.
+    /// `Backend::memory_speed`, cached because every call to the policy needs it.
     memory_speed: f64,
     order: Order,
     fast: PagedHeap,
@@ -152,8 +152,8 @@ struct PassState {
     has_tiles: bool,
     /// Under a shortage, how many of a forward's first results the owner watches, unless it watches all.
     head: Option<NonZeroUsize>,
-    /// How far the slow tier could grow as the pass began. That is slow to read, so it is `None` until memory
-    /// has been short.
+    /// How far the slow tier could grow as the pass began. The limit is slow to read, so this is `None` until
+    /// memory has been short.
     host_limit: Option<Bytes>,
     is_survey: bool,
     /// The latest pass that wrote an object back only when its room was needed.

@@ -10,7 +10,7 @@ use crate::{Bytes, ObjectId, Result, Stream};
 
 /// A storage of at least the budget divided by this is always watched, since a loss may be tiled from it.
 const SPARED_PER_BUDGET: u64 = 128;
-/// A plan leaves about the budget divided by this free.
+/// A plan leaves about 1/`SPARE_PER_BUDGET` of the budget free.
 const SPARE_PER_BUDGET: u64 = 50;
 
 /// Running totals that show how short of memory the job has been.
@@ -22,7 +22,8 @@ pub(crate) struct Pressure {
     pub passes: u64,
 }
 
-/// What the job would hold with no budget, now and at the peak of the latest step, and what a plan lets it hold.
+/// The bytes that the job would hold with no budget, now and at the latest step's peak, and the `room` that a
+/// plan has for them.
 #[derive(Clone, Copy)]
 pub(crate) struct Demand {
     pub now: Bytes,
@@ -67,7 +68,7 @@ impl Runtime {
         state.attempt(|state| state.reveal(id, at))
     }
 
-    /// Leaves no copy compressed.
+    /// Expands every compressed copy, or marks it as stale if its object is in fast memory.
     #[doc(hidden)]
     pub fn end_all_compression(&self, owner: &mut dyn Owner) -> Result<()> {
         let state = &mut *self.state.lock();
@@ -237,8 +238,8 @@ impl Runtime {
         self.state.lock().fast.used()
     }
 
-    /// Lets a storage of `size` go unwatched if it is small, all but the `movable` bytes are within half of the
-    /// budget, and the totals so far `are_as_expected`. False if it has to be watched.
+    /// Lets a storage of `size` go unwatched if it is small, the bytes that are not `movable` fit in half of
+    /// the budget, and `are_as_expected` accepts the running totals. False if the storage has to be watched.
     pub(crate) fn try_to_spare(
         &self,
         size: Bytes,
@@ -264,7 +265,7 @@ impl Runtime {
         Demand { now: counts.live, latest_peak, room }
     }
 
-    /// Says for how many of a forward's first results the owner will report saves, if not for all.
+    /// Tells the runtime that saves will be reported only for a forward's first `results`. `None` means all.
     pub(crate) fn set_watched_results(&self, results: Option<usize>) {
         let State { pass, sites, forecasts, .. } = &mut *self.state.lock();
         let head = results.and_then(NonZeroUsize::new);

@@ -18,8 +18,8 @@ pub trait Owner {
         true
     }
 
-    /// Whether an object may be given an address at which nothing is mapped, since the owner calls
-    /// `Runtime::reveal` before any use that is not announced at a switch point.
+    /// Whether the owner calls `Runtime::reveal` before any use that no switch point announces. Only then may
+    /// an object be concealed, that is, given an address at which nothing is mapped.
     #[doc(hidden)]
     fn hears_all_reads(&mut self) -> bool {
         false

@@ -1,8 +1,8 @@
-//! Loading from the job's own host memory, as of a model's weights.
+//! Fast copies from the job's pageable memory to the device, as when a model's weights are loaded.
 //!
-//! The driver copies such memory through one small pinned buffer on one thread, at about a tenth of the
-//! link's speed. Here several threads do so, each through two pinned buffers of its own. Pinning
-//! ahead for the weights that will have to leave gains nothing, since it holds up the threads' calls and faults.
+//! The driver stages such memory through one small pinned buffer on one thread, at about a tenth of the
+//! link's speed. Here several threads share the copy, each with two pinned buffers of its own. The slow tier
+//! is not pinned ahead of need meanwhile, since pinning stalls these threads' driver calls and page faults.
 #![cfg_attr(not(feature = "python"), allow(dead_code))]
 
 use std::time::Duration;
@@ -20,12 +20,12 @@ const THREADS: u64 = 8;
 /// A job that has not run short gets buffers only once it holds this much before its first pass, which
 /// looks like the start of a large model.
 const LARGE: Bytes = Bytes::mib(256);
-/// How long a load waits for another thread's to end, before it is left to the driver.
+/// How long a load waits for another thread's load to end. After that, the driver makes the copy.
 const PATIENCE: Duration = Duration::from_millis(20);
 
 impl Runtime {
-    /// Copies to an object that is in use on `stream`, and waits for that stream. It returns false, and does
-    /// nothing, if it has no buffers.
+    /// Copies to an object that is in use on `stream`, and waits for that stream. False, with nothing copied,
+    /// if there are no staging buffers or another thread is using them.
     pub(crate) fn load(&self, from: &[u8], to: Addr, stream: Stream) -> Result<bool> {
         let buffers = self.state.lock().attempt(State::buffers_for_loading)?;
         let turn = buffers.and_then(|_| self.loading.try_lock_for(PATIENCE));

@@ -40,8 +40,8 @@ pub(crate) struct Timer {
     unnamed: u32,
     /// A hash of the operators that have run since the latest mark, if the owner tells of them.
     pub operators: u64,
-    /// How many results since the latest mark will make no marks, since they go unwatched. It tells many
-    /// layers that make none from the short work between the same two sites.
+    /// How many results have gone unwatched since the latest mark, and so make no marks. The count tells a
+    /// long stretch of unwatched layers from the short work between the same two sites.
     pub unwatched: u32,
     /// Whether the latest access was a fetch, not a save. It tells a checkpoint's recomputation from the
     /// forward, which makes the same marks.

@@ -1,5 +1,6 @@
-//! The script's changes of PyTorch's global settings: whether one is under way, and which recipes they keep
-//! outdating. [`outdated`](super::outdated) says why that matters beside an extension.
+//! The script's changes to PyTorch's global settings: whether one is under way, and which recipes are
+//! outdated step after step. [`outdated`](super::outdated) says why that matters while an extension is
+//! loaded.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
@@ -11,12 +12,12 @@ use crate::{Error, Result};
 
 /// A recipe that has been outdated in this many steps in a row is not offered again.
 const LONGEST_STREAK: u32 = 8;
-/// A step ends at most about this many epochs.
+/// About the most lineage epochs in one step. An epoch ends with each backward and each step.
 const EPOCHS_PER_STEP: u32 = 4;
 
 static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
 
-/// While one lives, other threads may expect the old settings or the new ones.
+/// Marks a change of a setting as under way. Until it is dropped, other threads may see either value.
 pub(super) struct Change(());
 
 impl Change {
@@ -32,7 +33,8 @@ impl Drop for Change {
     }
 }
 
-/// Fails if a replay would bring back a setting that an extension could see, and must not expect.
+/// Fails if a replay would restore an old setting that an extension's threads could see. That is allowed only
+/// during a [`Change`].
 pub(super) fn check_replay(is_outdated: impl FnOnce() -> bool) -> Result<()> {
     if !(extensions::are_loaded() && is_outdated()) || UNDER_WAY.load(SeqCst) > 0 {
         return Ok(());
@@ -45,7 +47,7 @@ pub(super) fn check_replay(is_outdated: impl FnOnce() -> bool) -> Result<()> {
     ))
 }
 
-/// For each signature of a recipe, the steps in a row in which it was outdated, and the latest such epoch.
+/// For each recipe's signature, how many steps in a row have outdated it, and the epoch of the latest.
 #[derive(Default)]
 pub(crate) struct Streaks(FxHashMap<u64, (u32, u32)>);
 

@@ -2,8 +2,8 @@
 //! see. Their storages stay in use until the collective is known to have ended.
 //!
 //! Waiting for a collective could hang the job, since a peer may need this rank to go on first. So they are
-//! only polled. The host runs ahead of them, though, and could leave no room for the next operator. So under a
-//! shortage it pauses, for a bounded time, while they hold much of the budget.
+//! only polled. But the host runs ahead of the collectives, whose tensors could leave no room for the next
+//! operator. So under a shortage the host pauses, for a bounded time, while they hold much of the budget.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
@@ -23,8 +23,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const MOST_STEPS: u32 = 3;
 /// The host pauses while the collectives in flight hold more than this share of the budget.
 const MOST_HELD: f64 = 0.25;
-/// If no collective ends in this long a pause, they may be waiting for this rank. It then takes some steps
-/// without pausing: `DISTRUST` the first time, and that many times more each time after.
+/// If no collective ends during a pause this long, the collectives may be waiting for this rank. The rank
+/// then stops pausing for `DISTRUST` steps, and for `DISTRUST` times as many after each further timeout.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 const DISTRUST: u32 = 8;
 const POLL_EVERY: Duration = Duration::from_micros(100);
@@ -40,7 +40,7 @@ struct InFlight {
     uses: Vec<(&'static Device, ObjectId)>,
     /// For a synchronous collective, the thread that waits for it before its next operator.
     waiter: Option<ThreadId>,
-    /// The share of the budget that it holds, if memory is short.
+    /// The share of the budget that the collective's tensors take. Zero until objects are bound.
     held: f64,
     began: Instant,
     steps: u32,
@@ -51,9 +51,9 @@ static HAS_ANY: AtomicBool = AtomicBool::new(false);
 static PAUSES: Mutex<Pauses> = Mutex::new(Pauses { in_vain: 0, steps_without: 0 });
 
 struct Pauses {
-    /// How many have lasted `LONGEST_PAUSE`.
+    /// How many pauses have timed out.
     in_vain: u32,
-    /// How many more steps must end before the next.
+    /// How many more steps must end before the host may pause again.
     steps_without: u32,
 }
 
@@ -107,7 +107,8 @@ pub(super) fn add(work: Work, uses: Vec<(&'static Device, ObjectId)>, is_async: 
     put_back(InFlight { work, uses, waiter, held, began: Instant::now(), steps: 0 });
 }
 
-/// Polls the collectives in flight in turn, stopping at the first that is still running.
+/// Polls the collectives in flight in turn, up to the first that is still running. It pauses there while they
+/// hold more than `MOST_HELD` of the budget.
 #[inline]
 pub(super) fn look() -> Result<()> {
     if HAS_ANY.load(Ordering::Relaxed) { look_until_there_is_room() } else { Ok(()) }

@@ -1,7 +1,7 @@
 //! The storages whose only copy is compressed, and when there may be any.
 //!
-//! Such a storage is *concealed*: nothing is mapped at its address. An operator or the barrier reveals it.
-//! An extension may read past both, so beside one no storage is concealed.
+//! Such a storage is *concealed*: nothing is mapped at its address. An operator or the barrier reveals it. An
+//! extension's reads may bypass both, so no storage is concealed while an extension is loaded.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -18,7 +18,7 @@ pub(super) fn are_allowed() -> bool {
     (process::open_devices().any(is_a_gpu) || ON_THE_CPU.load(SeqCst)) && !extensions::are_loaded()
 }
 
-/// Called once a library has been loaded.
+/// Ends all compression if an extension is loaded. Call it after each load of a library.
 pub(crate) fn after_load() -> Result<()> {
     if process::is_forked() || !extensions::are_loaded() {
         return Ok(());

@@ -2,11 +2,12 @@
 //!
 //! A job that fits is *at ease*. Its operators are watched, but the smaller results of its forward and backward
 //! are not claimed, and so never move, while all that can't move takes at most half of the budget.
-//! A forward that outgrows the earlier ones is watched in full from there on. It may not fit, and its first
-//! activations are the best to drop.
+//! Every result is watched while a forward is larger than the earlier ones were at the same point. Such a
+//! forward may not fit, and its first activations are the best to drop.
 //!
-//! A job that is short only of room for its activations is at ease too, apart from the *head* of each forward:
-//! the first results, which save enough to choose the excess from. So watching costs less as the excess shrinks.
+//! A job that is short only of room for its activations is at ease too, apart from the *head* of each
+//! forward: its first results, whose saved tensors are enough to cover the excess. So a smaller excess means
+//! less watching.
 
 use super::table::{Phase, Saver};
 use crate::Bytes;
@@ -14,16 +15,19 @@ use crate::runtime::Demand;
 
 /// How many steps in a row must move nothing before the whole forward is first at ease.
 const STILL_STEPS: u32 = 3;
-/// How many must pass without trouble before all but the head is. A later start would delay the last plan.
+/// How many steps in a row must be untroubled before only the head is watched. More would delay the final
+/// plan.
 const STEADY_STEPS: u32 = 1;
 /// Each time that a period of ease ends, the steps needed for the next are multiplied by this.
 const DISTRUST: u32 = 4;
 /// Ease ends once the unwatched memory that outlives a step has grown by the budget divided by this.
 const HOARDS_PER_BUDGET: u64 = 64;
-/// A forward has outgrown the earlier ones once it has made more than their bytes, and those divided by this.
+/// A forward has outgrown the earlier ones once its results' bytes exceed theirs by 1/`GROWTH_WHILE_STILL`,
+/// or by 1/`GROWTH_WHILE_SHORT` if memory is short.
 const GROWTH_WHILE_STILL: u64 = 8;
 const GROWTH_WHILE_SHORT: u64 = 32;
-/// A new head parks this many halves of the excess, and is replaced once it parks fewer than `LEAST_HALVES`.
+/// A new head is long enough to park this many halves of the excess. It is lengthened once it parks fewer
+/// than `LEAST_HALVES`.
 const HALVES_OF_EXCESS: u64 = 4;
 const LEAST_HALVES: u64 = 3;
 /// A head of more than this many quarters of the forward saves too little to be worth new plans.
@@ -36,13 +40,13 @@ const MOST_RESULTS: usize = 1 << 16;
 pub(super) enum Step {
     /// Nothing was moved, dropped or spilled.
     Still,
-    /// Only saved tensors left.
+    /// Memory was short, but only saved tensors had to leave.
     Short,
-    /// Something else needs the job watched in full.
+    /// The job has to be watched in full, as when objects are bound or unwatched memory piles up.
     Troubled,
 }
 
-/// What a result's going unwatched relies on.
+/// What must have held since the latest step for a result to go unwatched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Premise {
     NothingLeaves,
@@ -64,13 +68,15 @@ pub(crate) struct Ease {
     /// any backward followed.
     results: usize,
     shortest_forward: Option<usize>,
-    /// The bytes of those results, and whether they are more than any step has had to make room for.
+    /// The bytes of this forward's results so far, and whether every earlier forward had clearly fewer by
+    /// this point.
     made: Bytes,
     has_outgrown: bool,
-    /// The bytes made, in the latest steps in which nothing left, and in all steps.
+    /// The highs of `made`: `fitted` since the latest step that was not `Still`, and `survived` over all
+    /// steps.
     fitted: Highs,
     survived: Highs,
-    /// The bytes that were parked, in the latest step's heads.
+    /// The bytes that were parked at each watched result of the latest step's forwards.
     parked: Highs,
 }
 
@@ -79,7 +85,7 @@ pub(crate) struct Ease {
 struct Trust {
     is_on: bool,
     steps: u32,
-    /// How often it has been lost.
+    /// How often a bad step has turned `is_on` off.
     setbacks: u32,
 }
 
@@ -103,21 +109,21 @@ impl Highs {
         high.map_or(Bytes::ZERO, |high| std::mem::replace(high, figure.max(*high)))
     }
 
-    /// After how many results it first reaches `figure`.
+    /// The number of results after which the high first reaches `figure`.
     fn results_until(&self, figure: Bytes) -> Option<usize> {
         self.0.iter().position(|&high| high >= figure).map(|index| index + 1)
     }
 }
 
 impl Ease {
-    /// Whether a result would be the first of a step's first forward, which [`begin_step`](Self::begin_step)
-    /// has to precede.
+    /// Whether a result in `phase` would be the first of a step's first forward. If so, call
+    /// [`begin_step`](Self::begin_step) before counting it.
     pub(super) fn begins_step(&self, phase: Phase) -> bool {
         phase == Phase::Forward && !self.is_in_step
     }
 
-    /// Fits the head to a step that grows as much as the one before. Its base may be higher, as it is once the
-    /// optimizer has its state.
+    /// Sizes the head for a step whose memory grows by as much as in the step before. The new step may start
+    /// from a higher base, as it does once the optimizer has its state.
     pub(super) fn begin_step(&mut self, Demand { now, latest_peak, room }: Demand) {
         let peak = now + latest_peak.saturating_sub(std::mem::replace(&mut self.base, now));
         if peak > room && self.shortest_forward.is_some() {
@@ -127,9 +133,9 @@ impl Ease {
         self.is_in_step = true;
     }
 
-    /// Counts a result of an operator under autograd, and says whether it may go unwatched. Results beyond a
-    /// usual forward's number may not, since a script that runs forwards with no backward is likely
-    /// to keep them.
+    /// Counts a result of an operator under autograd. Returns the premise on which it may go unwatched, or
+    /// `None` if it has to be watched. Results beyond a usual forward's number are watched, since a script
+    /// that runs forwards with no backward is likely to keep them.
     pub(super) fn covers(
         &mut self,
         (phase, saver): (Phase, Saver),
@@ -152,7 +158,8 @@ impl Ease {
         }
     }
 
-    /// Counts a forward's result. Says whether forwards of its size have fitted, and whether it is past the head.
+    /// Counts a forward's result. Returns whether a forward this large has fitted before, and whether the
+    /// result is past the head.
     fn count(&mut self, size: Bytes, parked: Bytes) -> (bool, bool) {
         (self.results, self.made) = (self.results + 1, self.made + size);
         let [fitted, survived] =
@@ -203,7 +210,8 @@ impl Ease {
         }
     }
 
-    /// A head only ever grows, and then by more than it has to, since each length needs its own plans.
+    /// Lengthens the head if it parks too little for `excess`. A head never shrinks, and grows by more than
+    /// it has to, since each length needs its own plans.
     fn fit_head_to(&mut self, excess: Bytes) {
         let until = |halves| self.parked.results_until(excess * halves / 2);
         if until(LEAST_HALVES).zip(self.head).is_none_or(|(least, head)| least > head) {

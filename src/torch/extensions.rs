@@ -98,7 +98,7 @@ fn is_in(code: &[Range<usize>], address: usize) -> bool {
     code.iter().any(|it| it.contains(&address))
 }
 
-/// Whether a symbol is that of a function that changes one of the settings in `shim/releases.h`, or their like.
+/// Whether a symbol names a setter of PyTorch's global settings, such as those in `shim/releases.h`.
 fn is_a_setter(symbol: &str) -> bool {
     let is_of_the_context = symbol.starts_with("_ZN2at7Context");
     let is_of_a_workspace = symbol.starts_with("_ZN2at4cuda") && symbol.contains("WorkspaceSize");
@@ -136,12 +136,12 @@ pub(super) fn take_storages() -> bool {
     with_extensions(|it| it.takes_storages)
 }
 
-/// Whether one calls a function that changes a global setting of PyTorch's.
+/// Whether any loaded extension can call a function that changes a global setting of PyTorch's.
 pub(super) fn can_change_settings() -> bool {
     with_extensions(|it| it.changes_settings)
 }
 
-/// Whether one may use a generator while another thread holds the GIL.
+/// Whether any loaded extension may use a random generator without holding the GIL.
 pub(crate) fn can_draw() -> bool {
     with_extensions(|it| it.draws)
 }

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::OnceLock;
 
 type Wrapper = fn(&mut dyn FnMut());
-/// It holds the GIL until it is dropped.
+/// A guard that holds the GIL until it is dropped.
 pub(crate) type Held = Box<dyn Any>;
 
 pub(crate) struct Gil {

@@ -1,9 +1,10 @@
 //! Recorded calls that were made under other global settings than the current ones.
 //!
-//! A replay of such an *outdated* call brings the old settings back for a moment, while [`threads`] stops the
-//! job's other threads. An extension's code can't be stopped. So while one is loaded, outdated calls are replayed
-//! only inside the call that changes the setting, when other threads may expect either value. An extension that
-//! can change a setting itself gives no such chance, so beside one nothing is left to be replayed.
+//! A replay of such an *outdated* call restores the old settings for a moment, while [`threads`] stops the
+//! job's other threads. An extension's code can't be stopped. So while an extension is loaded, outdated calls
+//! are replayed only inside the call that changes the setting, when other threads may expect either value. If
+//! the extension can change a setting itself, we never see that call, so no tensor is left dropped or
+//! deferred.
 
 use super::changes::Change;
 use super::process::{self, Device};
@@ -19,21 +20,21 @@ pub(crate) fn around_change<T>(change: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Does the same once a library has been loaded. The load itself is no [`Change`]: it can take seconds, in which
-/// other threads expect the settings to stay.
+/// Computes the same tensors as [`around_change`], once a library has been loaded. The load itself does not
+/// count as a [`Change`]: it can take seconds, during which other threads expect the settings to stay.
 pub(crate) fn after_load() {
     around_change(|| ());
 }
 
-/// Computes every tensor that a later change could outdate, since changes are about to go unheard.
+/// Computes every tensor that a later change could outdate. Call it before the setters stop being watched.
 pub(super) fn stop_hearing() {
     replay_early(|| true);
 }
 
 fn replay_early(takes_all: fn() -> bool) {
     if !process::is_forked() && extensions::are_loaded() {
-        // A change can't be undone, so it must not fail. A tensor that is left gets an error when it is
-        // needed, unless the script has restored the setting by then.
+        // The setting has already changed, so the setter must not fail. A tensor that could not be computed
+        // now raises an error when it is needed, unless the script has restored the setting by then.
         process::open_devices().for_each(|device| _ = device.replay_outdated(takes_all()));
     }
 }
@@ -59,7 +60,8 @@ impl Device {
         ending.iter().for_each(|it| storages.streaks.note(it.2, epoch));
         let dropped: Bytes =
             ending.iter().filter(|it| self.runtime.is_dropped(it.0)).map(|it| it.1).sum();
-        // Filling the host would leave no room for backward, even if the script restores the setting.
+        // If the dropped tensors don't all fit, rebuild none. Filling the host would leave no room for
+        // backward, even if the script restores the setting.
         if dropped > self.runtime.unused_room() {
             return Ok(());
         }

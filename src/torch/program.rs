@@ -123,7 +123,8 @@ impl<C> Program<C> {
 }
 
 impl Program {
-    /// Whether a global setting that one of its calls depends on has changed since that call.
+    /// Whether one of its calls depends on a global setting that has since changed, or draws random numbers
+    /// while an extension may do so too.
     pub fn is_outdated(&self) -> bool {
         self.steps.iter().any(|step| match *step.call {
             // SAFETY: we own it.

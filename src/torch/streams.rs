@@ -11,8 +11,8 @@ impl Device {
         self.stream_for(shim::current_stream(self.index)?, self.index)
     }
 
-    /// As [`Runtime::load`](crate::Runtime), on the current stream. Another library's stream is left alone,
-    /// since its handle may mean another stream on each thread.
+    /// As [`Runtime::load`](crate::Runtime), on the current stream. False during a capture, and on another
+    /// library's stream, whose handle may mean a different stream on each thread.
     pub fn load(&self, from: &[u8], to: Addr) -> Result<bool> {
         let given = shim::current_stream(self.index)?;
         if given.is_foreign || self.is_capturing() {

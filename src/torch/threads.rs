@@ -3,7 +3,8 @@
 //! That thread shuts the *gate*, which lets no operator begin, and waits for the running operators to end.
 //! It waits without the GIL, since they may need that. It then takes the GIL, which stops the threads that
 //! are in Python. Only PyTorch's own operators are waited for: any other may be waiting for a thread at the gate.
-//! An extension's code can't be stopped, so [`outdated`](super::outdated) sees to it that none has to be.
+//! An extension's code can't be stopped, so [`outdated`](super::outdated) replays calls early while one is
+//! loaded.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, fence};
@@ -92,7 +93,8 @@ pub(super) fn lock(mutex: &ReentrantMutex<()>) -> ReentrantMutexGuard<'_, ()> {
     })
 }
 
-/// Runs `work` while no other thread runs Python or an operator. It fails if one can't be stopped.
+/// Runs `work` while no other thread runs Python or an operator. It fails if a thread has not stopped within
+/// `PATIENCE`.
 pub(crate) fn alone(work: impl FnOnce()) -> Result<()> {
     alone_within(PATIENCE, work)
 }

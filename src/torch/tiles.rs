@@ -134,7 +134,8 @@ pub(super) struct Chain {
 }
 
 impl Node {
-    /// Whether a global setting that it or a node before it depends on has changed since.
+    /// Whether this node or an earlier one in its chain was recorded under a global setting that has since
+    /// changed.
     pub fn is_outdated(&self) -> bool {
         // SAFETY: this node keeps the others alive.
         let before = Chain::of(self).uses.into_keys().map(|node| unsafe { &*node });

@@ -1,8 +1,8 @@
 //! PyTorch's built-in functions that give Python an address, read through one, or change a global setting.
 //!
 //! The barrier misses some uses of an address, and misses all of them while a collective, or an operator on
-//! another thread, has disarmed it. The functions are wrapped by patching their C method definitions, so that Python
-//! and Dynamo still see the same function objects.
+//! another thread, has disarmed it. The functions are wrapped by patching their C method definitions, so that
+//! Python and Dynamo still see the same function objects.
 
 use std::ffi::CStr;
 use std::mem::{MaybeUninit, transmute};

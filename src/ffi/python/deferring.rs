@@ -91,8 +91,8 @@ pub(super) fn materialize_all() -> Result<()> {
     })
 }
 
-/// If the library that has been loaded is an extension, computes every tensor that could later be computed
-/// only under other global settings, and expands every compressed one.
+/// Called after a library is loaded. If any extension is now loaded, computes every tensor whose replay would
+/// need other global settings than the current ones, and expands every compressed tensor.
 #[pyfunction]
 pub(super) fn note_library() -> Result<()> {
     guarded(|| {

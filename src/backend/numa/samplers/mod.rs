@@ -32,9 +32,9 @@ pub(crate) fn open(kind: SamplerKind) -> Result<Box<dyn Sampler>, String> {
 #[derive(Default)]
 pub(super) struct Choice {
     pub kind: Option<SamplerKind>,
-    /// It is kept open until a thread takes it, since opening it again could fail unnoticed.
+    /// The chosen sampler, kept open for the sampling thread, since opening it again could fail unnoticed.
     pub sampler: Mutex<Option<Box<dyn Sampler>>>,
-    /// A note for the user, if a better one failed unexpectedly.
+    /// A note for the user, if a better sampler failed unexpectedly.
     pub problem: Option<String>,
 }
 

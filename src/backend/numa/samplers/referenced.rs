@@ -24,8 +24,9 @@ const PIECE: Bytes = Bytes::mib(8);
 /// The size of the read buffer. It is less than the text after `Referenced` in a mapping's record, so that
 /// reading that line does not make the kernel examine the next mapping early.
 const READ_AHEAD: usize = 256;
-/// The size of the trial. A CPU keeps its last few dozen new pages off the kernel's lists, and their bits
-/// can't be cleared from another CPU, to which the thread may move at any time.
+/// The size of the range that `open` tests. It has to far exceed the few dozen new pages that a CPU keeps off
+/// the kernel's LRU lists: their bits can't be cleared from another CPU, and the thread may migrate at any
+/// time.
 pub(super) const PROBE: Bytes = Bytes::mib(1);
 
 pub(super) struct Referenced {

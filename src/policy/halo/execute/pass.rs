@@ -29,7 +29,7 @@ pub(crate) struct RunningPass {
     pub awaited: Option<Match>,
     pub(super) headroom: Bytes,
     pub(super) size_estimate: SizeEstimate,
-    /// The bytes that it has saved with no plan, and those of the same objects in the largest pass so far.
+    /// The bytes saved while this pass had no plan, and the same objects' bytes in the largest pass so far.
     pub compared: (Bytes, Bytes),
     pub(super) recipes: Recipes,
     pub(super) prefetches: Prefetches,
@@ -69,7 +69,7 @@ impl RunningPass {
         self.course.as_ref().is_some_and(|course| course.known.exact)
     }
 
-    /// How many times larger than the largest pass so far it seems to be. At least 1.
+    /// The estimated size of this pass, relative to the largest pass so far. At least 1.
     pub fn scale(&self) -> f64 {
         let (ours, known) = self.compared;
         (ours.0 as f64 / known.0.max(1) as f64).max(1.0)
@@ -197,7 +197,7 @@ impl RunningPass {
             Some(course) if course.plan.overflows => {
                 self.outlook((slot, 0)..=(slot, u32::MAX)).is_some_and(|it| is_doubtful(it.0))
             }
-            // A pass that fitted may have gone unwatched in part, so only its whole growth is sure.
+            // A known pass that fitted may have been only partly watched, so trust just its total growth.
             Some(course) => {
                 is_doubtful(self.recorder.record.base + self.size_estimate.scaled(course.growth))
             }

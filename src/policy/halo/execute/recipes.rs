@@ -34,8 +34,9 @@ pub(super) struct Recipes {
 }
 
 impl Recipes {
-    /// Takes a recipe, unless a copy would be cheaper and the slow tier still has room for a whole budget.
-    /// With less, it may be full by the time that the object has to leave. `link` is in bytes a second.
+    /// Accepts a recipe, unless it needs too much memory or a copy would be cheaper. A copy counts only while
+    /// the slow tier has a whole budget free: with less, it may be full when the object has to leave. `link`
+    /// is in bytes a second.
     pub fn add(&mut self, id: ObjectId, quote: &Quote, link: f64, view: &View<'_>) -> bool {
         let Some(size) = view.object(id).map(|object| object.size) else { return false };
         let cost = quote.cost.device * link / size.0 as f64;

@@ -10,8 +10,8 @@ use crate::{Bytes, Kind, ObjectId};
 const URGENT: usize = 4;
 
 impl RunningPass {
-    /// The object to drop for room that is needed now, or `None` while one of the plan's own victims can be
-    /// evicted instead, for which the slow tier needs room.
+    /// The object to drop for room that is needed now. `None` if one of the plan's own victims can be evicted
+    /// instead, which is ruled out when `is_host_full`.
     pub fn victim_to_drop(&mut self, is_host_full: bool, view: &View<'_>) -> Option<ObjectId> {
         let is_ready = |&id: &ObjectId| view.may_evict(id);
         if !is_host_full && (self.written.iter().any(is_ready) || self.backlog.has(is_ready)) {

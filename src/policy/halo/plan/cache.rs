@@ -100,7 +100,8 @@ impl Course {
 
 pub(crate) struct PlanCache {
     ranking: Ranking,
-    /// As in `View`, for the running pass. A plan for another head would count on objects that never come.
+    /// The running pass's `View::head`. A plan made for another head would expect saves that are never
+    /// reported.
     pub head: Option<NonZeroUsize>,
     /// The known passes, oldest first.
     passes: Vec<Known>,
@@ -161,7 +162,7 @@ impl PlanCache {
             .is_some_and(|known| known.record.overflowed || known.record.peak() > capacity)
     }
 
-    /// An object's size in the largest pass so far, if that had one of this name.
+    /// The size of the object called `name` in the largest pass so far, if that pass had such an object.
     pub fn size(&self, name: Name) -> Option<Bytes> {
         self.sizes.get(&name).copied()
     }
@@ -177,7 +178,8 @@ impl PlanCache {
         let Known { record, scores, plan, widenings, .. } = &self.passes[known.index];
         let Terms { capacity, headroom, host, rebuild_costs, link, memory_speed, times, spills } =
             terms;
-        // The host's limit follows the machine's other work, which should not replace a plan for nothing.
+        // The host's limit varies with the machine's other work. Cap it, so that a change far above this
+        // pass's needs does not force a new plan.
         let host = host.min(record.peak() * 2);
         let (limit, scored) = (terms.limit(record, base, 1 + *widenings), scores.get().is_some());
         let slack = if known.exact { tolerance(headroom) } else { capacity / BASE_SLACK };
@@ -211,14 +213,14 @@ impl PlanCache {
         Some(Course { known, record: record.clone(), plan, growth: record.growth() })
     }
 
-    /// The forecast time of a known pass under its plan.
+    /// The forecast times of a known pass under its plan, with and without compression.
     pub fn forecasts(&self, known: Match) -> Option<Forecasts> {
         self.passes[known.index].plan.lock().as_ref()?.forecasts
     }
 
     /// The largest and the latest of the timed passes from number `since` on. If none of those was timed, as
-    /// happens where sizes vary, earlier passes are used. So they are for one that has a head, since other
-    /// budgets would move more than that.
+    /// happens where sizes vary, earlier passes are used. Passes that were watched only in their head are
+    /// left out, since another budget could move objects that they did not record.
     pub fn samples(
         &self,
         since: u64,

@@ -1,25 +1,25 @@
 //! Whether weights should cross the link compressed.
 //!
-//! Expanding a weight takes the device's time, so that pays only where the job waits for the link. Changing
-//! over takes about a second, so the choice follows several passes and not each one.
+//! Expanding a weight takes the device's time, so compression pays only where the job waits for the link.
+//! Turning it on or off takes about a second, so the choice rests on an average over several passes.
 
 use super::forecast::forecast_with;
 use super::moves::Plan;
 use crate::Forecast;
 use crate::timing::Cost;
 
-/// The weight of the passes so far beside the latest.
+/// The factor by which the running totals decay with each pass.
 const MEMORY: f64 = 7.0 / 8.0;
 /// Compression begins once it would have saved this share of the time, and ends once it would have cost any.
 const LEAST_SAVED: f64 = 0.03;
 
-/// A plan's forecast as it is, and with the weights that its pass doesn't write compressed.
+/// A plan's forecast without compression, and with the pass's read-only weights compressed.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Forecasts {
     pub plain: Forecast,
     pub compressed: Forecast,
-    /// The seconds that compression saves if the host keeps up. The host's times are from the first passes,
-    /// its slowest, and would hide waits for the link that a settled job has.
+    /// The seconds that compression saves, with the host's time taken as zero. The host is timed in the first
+    /// passes, when it is slowest, and those times would hide the waits for the link that later passes have.
     saved: f64,
 }
 
@@ -69,7 +69,8 @@ impl Compressing {
 mod tests {
     use super::*;
 
-    /// The choice after each pass, where a pass takes a second and compression saves that much.
+    /// The choice after each pass, where every pass takes a second and `saved` has what compression saves in
+    /// each.
     fn choices(setting: Option<bool>, saved: &[f64]) -> Vec<bool> {
         let (mut compressing, plain) =
             (Compressing::new(setting), Forecast::new(1.0, 0.0, 0.0, 0.0));

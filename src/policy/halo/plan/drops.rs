@@ -23,7 +23,7 @@ pub(crate) struct Aims {
     /// The bytes of excess that are left to copies, except where rebuilding is cheaper even than
     /// a hidden copy.
     pub copied: i64,
-    /// The cost from which an object is copied instead, in the unit of `EXPOSED_COPY`.
+    /// An object whose rebuild costs at least this is copied instead. The unit is that of `EXPOSED_COPY`.
     pub dearest: f64,
     /// Whether to drop the largest first. Where nearly all must go, small drops would use up `early`.
     pub largest_first: bool,

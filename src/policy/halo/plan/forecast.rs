@@ -193,8 +193,8 @@ pub(crate) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64)
     forecast_with(plan, costs, link, host_factor, None)
 }
 
-/// The same. With `expanding`, the speed of the device's memory, the weights that the pass doesn't write
-/// are compressed.
+/// As [`forecast`]. If `expanding` is given, the pass's read-only weights cross the link compressed, and its
+/// value is the speed of the device's memory in bytes a second.
 pub(super) fn forecast_with(
     plan: &Plan,
     costs: &[Cost],

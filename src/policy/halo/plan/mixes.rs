@@ -53,7 +53,8 @@ pub(crate) const CLEARLY_FASTER: f64 = 0.99;
 /// A plan that saves much host memory is preferred if it has at least this share of the best plan's speed.
 const NEARLY_AS_FAST: f64 = 0.97;
 
-/// A plan should leave the slow tier's limit divided by this free, since the limit varies and holes take some.
+/// A plan should leave 1/`HOST_SLACK` of the slow tier free, since its limit varies and holes waste some of
+/// it.
 pub(super) const HOST_SLACK: u64 = 8;
 
 /// The most spills that are counted. Further ones must have another cause, so they should not rule out the

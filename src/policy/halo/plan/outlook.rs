@@ -24,7 +24,7 @@ pub(crate) struct Sample {
     /// As in `PassRecord::setups` and `Times::host_pace`.
     pub(super) setups: Vec<f64>,
     pub(super) host_pace: f64,
-    /// If the job's weights have proved to compress, the speed of the device's memory.
+    /// The speed of the device's memory, if any of the job's weights are compressed.
     pub(super) expanding: Option<f64>,
 }
 

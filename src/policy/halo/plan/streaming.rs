@@ -1,9 +1,10 @@
-//! Which weights stream, when only some have to.
+//! Which weights *stream*, that is, leave between their uses, when only some have to.
 //!
-//! If the same few leave in forward and in backward, the others never get a copy in the slow tier. The fast
-//! tier is then nearly full throughout, so a prefetch can't start long before its use. The link keeps up only
-//! if it has as much to bring in at each moment of the forward, even where some layers have far more weights
-//! for their work than others. Large weights go first, since each copy costs the host the same.
+//! If the same few weights leave in forward and in backward, the others never get a copy in the slow tier.
+//! The fast tier is then nearly full throughout, so a prefetch can't start long before its use. The link
+//! keeps up only if the streamed bytes are spread evenly over the forward's time, even where some layers have
+//! far more weights for their work than others. Large weights go first, since each copy costs the host the
+//! same.
 
 use std::cmp::Reverse;
 
@@ -14,7 +15,7 @@ use super::ranking::tiny;
 use crate::policy::halo::record::{Gap, Habit, Name, PassRecord};
 use crate::timing::Cost;
 
-/// The time until the last weight's first use is cut into this many equal spells.
+/// The time until the last weight's first use is cut into this many equal parts, called *spells*.
 const SPELLS: usize = 16;
 
 /// An order of gaps that sends few weights away. `costs` has the job's work in each interval, and `plan`
@@ -37,8 +38,9 @@ pub(super) fn with_few_weights(
         .collect()
 }
 
-/// The `usual` order, with each weight's gaps together and in the order in which weights should stream. They
-/// come before activations, whose copies out would slow the weights' copies in. Tiny objects go last.
+/// The `usual` order, with each weight's long gaps together, and the weights in the order in which they
+/// should stream. Weights come before activations, whose copies out would slow the weights' copies in. Tiny
+/// objects go last.
 fn in_turn(record: &PassRecord, usual: &[usize], costs: Option<&[Cost]>) -> Vec<usize> {
     let tiny = tiny(record);
     let slot = |index: usize| record.slots[record.gaps[index].slot];
@@ -58,7 +60,8 @@ fn in_turn(record: &PassRecord, usual: &[usize], costs: Option<&[Cost]>) -> Vec<
     order
 }
 
-/// For each slot, the bytes of its spell that stream before it. So those below any value load the link evenly.
+/// Each slot's rank for streaming: the bytes of the weights ahead of it in its spell, plus half of its own.
+/// The weights below any given rank then take about the same bytes from every spell.
 fn turns<'a>(
     record: &PassRecord,
     gaps: impl Iterator<Item = &'a Gap>,
@@ -74,7 +77,8 @@ fn turns<'a>(
     weights.sort_unstable();
     weights.dedup_by_key(|it| it.0);
     let length = weights.iter().map(|it| times[it.1]).fold(f64::MIN_POSITIVE, f64::max);
-    // Hashing by the golden ratio spreads weights of a size evenly over a spell, and alike in every plan.
+    // Hashing by the golden ratio spreads weights of similar size evenly over a spell, the same in every
+    // plan.
     weights.sort_by_key(|&(slot, _)| {
         let slot = record.slots[slot];
         let id = if let Name::Bound(id) = slot.name { id.0 as u32 } else { 0 };
@@ -97,7 +101,7 @@ mod tests {
     use super::*;
     use crate::{Bytes, ObjectId};
 
-    /// Reads weights of these sizes in turn and then in reverse, with a KiB of activations for each so far.
+    /// A pass that reads weights of these sizes in order and then in reverse. Each adds a KiB of activations.
     fn reading(sizes: &[Bytes]) -> PassRecord {
         let mut record = PassRecord::stack(&vec![1 << 10; sizes.len()]);
         let (length, usual) = (record.demand.len(), record.gaps[0]);
@@ -114,7 +118,7 @@ mod tests {
         record
     }
 
-    /// The weights that leave under a limit, where each read takes as long.
+    /// The weights that leave under `limit`, if every interval takes the same time.
     fn streamed(sizes: &[Bytes], limit: Bytes) -> FxHashSet<usize> {
         let record = reading(sizes);
         let plan =

@@ -37,11 +37,11 @@ struct Entry {
 struct Known {
     /// `None` if it can't be rebuilt.
     entry: Option<Entry>,
-    /// The pass in which it was given, and how many passes later to ask again if it has no recipe.
+    /// The pass of this quote, and how many passes later to ask again if the object has no recipe.
     pass: u64,
     wait: u64,
-    /// Whether it is not the first. That may be incomplete, since lineage may have begun to record only
-    /// partway through its pass.
+    /// Whether the object has been quoted more than once. A first quote may be incomplete, since lineage may
+    /// have begun to record only partway through that pass.
     is_confirmed: bool,
 }
 
@@ -126,7 +126,8 @@ impl RebuildCosts {
 mod tests {
     use super::*;
 
-    /// The passes, of a thousand, from which an object is known to have a recipe or known to have none.
+    /// The passes, of a thousand, in which `RebuildCosts` learns that an object has gained or lost its
+    /// recipe.
     fn changes(has_recipe: impl Fn(u64) -> bool) -> Vec<u64> {
         let (mut costs, name) = (RebuildCosts::default(), Name::Saved(None, 0));
         let entry = || {

@@ -41,9 +41,9 @@ struct Clearance {
 }
 
 impl State {
-    /// A fast block, if clearing is on, there is room, and no new remap is needed. No range can be cleared
-    /// while every object is larger than the holes. Then objects that were about to leave anyway leave now,
-    /// each opening a hole of its own size.
+    /// A fast block, if clearing is on, there is room, and no new remap is needed. If no range can be
+    /// cleared, as when every object is larger than the holes, the policy's next planned victims are evicted
+    /// early to open larger holes.
     pub(super) fn allocate_by_clearing(
         &mut self,
         size: Bytes,

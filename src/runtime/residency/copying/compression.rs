@@ -1,8 +1,8 @@
 //! Compressing the slow copies of bound objects that come in again and again unchanged, as frozen weights do.
 //!
-//! The host compresses a copy in its own block, so expanding it again needs no memory and can't run out. It
-//! crosses the link compressed, and is expanded in fast memory just before its use. Meanwhile the owner holds
-//! a [concealed](Addr::concealed) address, so that a read that nobody has announced fails.
+//! The host compresses a copy in place, so expanding it there again needs no new memory. The copy crosses the
+//! link compressed, and is expanded in fast memory just before its use. Until then the owner holds a
+//! [concealed](Addr::concealed) address, so that an unannounced read faults and never sees compressed bytes.
 
 use crate::backend::codec::{self, Runs};
 use crate::runtime::State;
@@ -11,8 +11,8 @@ use crate::units::Span;
 use crate::{Addr, Bytes, ObjectId, Result, Stream, Tier};
 
 const SMALLEST: Bytes = Bytes::kib(128);
-/// A copy is compressed once it has lasted this many passes. That takes the host as long as several
-/// transfers. So if a copy then has to be expanded before it has paid off, the next one waits
+/// A copy is compressed once it has been unchanged for this many passes. Compressing takes the host as long
+/// as several transfers. So if the compression ends within `PAID_OFF` passes, the object's next wait is
 /// `BACKOFF` times as long.
 const FIRST_WAIT: u64 = 2;
 const LONGEST_WAIT: u64 = 512;
@@ -20,7 +20,8 @@ const BACKOFF: u64 = 4;
 const PAID_OFF: u64 = 32;
 
 impl State {
-    /// Compresses the copy that is about to come in, if it should be. It waits for the job's streams.
+    /// Compresses a slow copy just before it is fetched, if compression is due. That waits for the job's
+    /// streams.
     pub(super) fn compress_if_due(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
         let form = &self.objects.binding(id)?.form;
         let wait = form.wait.max(FIRST_WAIT);
@@ -39,7 +40,7 @@ impl State {
         }
         self.wait_for(id, at.stream)?;
         self.follow_the_job(at.stream)?;
-        // An earlier copy in may have been given up, and still be reading the block.
+        // An abandoned prefetch may still be reading the block.
         self.order.follow(at.stream, self.engine.inbound.stream)?;
         self.order.drain(at.stream)?;
         let (slow, mut runs) = (self.span_in(id, Tier::Slow)?, Runs::default());
@@ -55,8 +56,8 @@ impl State {
         Ok(())
     }
 
-    /// A checksum can't be compared with a compressed copy, and the host must not wait while a kernel may be
-    /// waiting for it.
+    /// Whether compressing is safe. Verification and fingerprints can't work on a compressed copy, the host
+    /// must not block while a kernel may be waiting for it, and the owner has to announce every read.
     fn may_be_compressed(&self, id: ObjectId, at: &mut At<'_>) -> bool {
         !self.engine.inbound.verifies
             && self.slow.may_wait
@@ -88,13 +89,14 @@ impl State {
         Ok(())
     }
 
-    /// Makes the address that the owner has readable, by any stream and in a capture too.
+    /// Makes a concealed object's address readable, by any stream and during a capture too.
     pub fn reveal(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
         let is_in_slow = self.objects.binding(id)?.live == Tier::Slow;
         if is_in_slow { self.end_compression(id, at) } else { Ok(()) }
     }
 
-    /// Leaves an object with no compressed copy. If it is in fast memory, it will be written back when it leaves.
+    /// Expands an object's compressed copy on the host. If the object is in fast memory, the copy is only
+    /// marked as stale, and is written again when the object leaves.
     pub fn end_compression(&mut self, id: ObjectId, at: &mut At<'_>) -> Result<()> {
         let binding = self.objects.binding(id)?;
         let runs = binding.form.runs.clone();
@@ -106,7 +108,7 @@ impl State {
         } else {
             self.timer.pause();
             let (_relaxed, slow) = (self.relax_capture()?, self.span_in(id, Tier::Slow)?);
-            // Only copies in have used the block since it was compressed.
+            // Only the inbound stream has used the block since it was compressed.
             self.backend.record(self.engine.inbound.stream)?.synchronize()?;
             self.backend.edit_pinned(slow, &mut |bytes| codec::expand(bytes, &runs))?;
             at.rebind(id, slow.start);

@@ -51,7 +51,7 @@ impl State {
         Ok(())
     }
 
-    /// The same for a block that may be scattered over any holes.
+    /// As [`free_copies_for`](Self::free_copies_for), for a block that may be scattered over any holes.
     pub(super) fn free_copies_for_scattered(&mut self, size: Bytes) -> Result<()> {
         let limit = self.host_for_excess().max(self.slow.pinned());
         while self.slow.used() + size > limit && self.drop_copy_like(size)? {}
@@ -62,7 +62,7 @@ impl State {
         self.counts.needed.saturating_sub(self.fast.capacity()) * EIGHTHS_OF_EXCESS / 8
     }
 
-    /// Frees the smallest unplanned copy that has `size`, or else the largest. False if there is none.
+    /// Frees the smallest unplanned copy of at least `size`, or else the largest. False if there is none.
     fn drop_copy_like(&mut self, size: Bytes) -> Result<bool> {
         let rank = |(id, it): (ObjectId, &Object)| {
             (it.size < size, it.size.abs_diff(size), Reverse(it.last_access), id)

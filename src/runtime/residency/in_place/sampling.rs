@@ -73,8 +73,8 @@ pub(super) fn take_census(state: &Mutex<State>) {
             astray.extend(owner.filter(|&(_, level)| !chain.has(level, node)));
         }
     }
-    // The job runs meanwhile. Pages that it takes are missed by the count and by the later figure of
-    // free memory, and pages that it gives back by the count and the earlier one. So use the larger.
+    // The job runs during the census, which may miss pages that it takes or frees meanwhile. Taken pages
+    // still count as free before the census, and freed ones count as free after it. So use the larger figure.
     let capacity = |level: usize| {
         let ours = on_nodes.iter().filter(|&(&node, _)| chain.has(level, node));
         ours.map(|(_, &bytes)| bytes).sum::<Bytes>()
