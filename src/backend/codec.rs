@@ -6,8 +6,8 @@
 //! - for each element, a byte with its sign and its mantissa
 //! - for each element, four bits that say how far its exponent is below its group's, or [`FAR`]
 //! - for each group, its highest exponent
-//! - the *exceptions*: for each `FAR` element whose exponent is not zero, its 16-bit index, and then 16 bits that
-//!   hold only its exponent, placed as in a bfloat16. Unused entries are zero.
+//! - the *exceptions*: for each `FAR` element whose exponent is not zero, its 16-bit index, and then 16 bits
+//!   that hold only its exponent, placed as in a bfloat16. Unused entries are zero.
 //!
 //! A chunk with too many exceptions stays as it is, as chunks of any other dtype do. `kernels/expand.cu` reads
 //! the same layout.
