@@ -1,19 +1,18 @@
 //! Fingerprints and copies on the GPU, by the kernels of `kernels/fingerprint.cu`.
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
+use std::ffi::CStr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUfunction, CUmodule};
 use parking_lot::Mutex;
 
 use super::driver::{Context, handle};
 use super::library::{answer, cu};
+use super::module::{Kernel, Module, ptx};
 use crate::backend::Fingerprint;
 use crate::units::Span;
 use crate::{Addr, Result, Stream};
 
-const PTX: &str = concat!(include_str!("../../../kernels/fingerprint.ptx"), "\0");
+const PTX: &CStr = ptx!("fingerprint.ptx");
 const THREADS: u64 = 512;
 /// The most thread blocks in a launch: enough to fill a large GPU twice over.
 const MOST_BLOCKS: u64 = 1056;
@@ -24,10 +23,9 @@ const SLOTS_PER_SLAB: u64 = 1 << 14;
 
 pub(super) struct Kernels {
     context: Arc<Context>,
-    module: CUmodule,
-    fingerprint: CUfunction,
-    copy_if_changed: CUfunction,
-    copy_bytes: CUfunction,
+    fingerprint: Kernel,
+    copy_if_changed: Kernel,
+    copy_bytes: Kernel,
     slots: Mutex<Slots>,
 }
 
@@ -37,30 +35,29 @@ struct Slots {
     spare: Vec<u64>,
 }
 
-// SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Kernels {}
-// SAFETY: as above.
-unsafe impl Sync for Kernels {}
+/// Launches a kernel over `span`, whose parameters are the span's start and `rest`.
+fn launch(kernel: &Kernel, span: Span, rest: [u64; 3], stream: Stream) -> Result<()> {
+    let blocks = span.len.0.div_ceil(PAIR * THREADS).clamp(1, MOST_BLOCKS) as u32;
+    let parameters = [span.start.0, rest[0], rest[1], rest[2]];
+    let parameters = parameters.each_ref().map(std::slice::from_ref);
+    // SAFETY: each kernel takes at most four 64-bit parameters, and stays within the span.
+    unsafe { kernel.launch((blocks, THREADS as u32), parameters, stream) }
+}
 
 impl Kernels {
     pub fn load(context: Arc<Context>) -> Result<Self> {
-        let _entered = context.enter()?;
-        let mut module = null_mut();
-        let [mut fingerprint, mut copy_if_changed, mut copy_bytes] = [null_mut(); 3];
-        // SAFETY: the texts end in NUL, and the other pointers are to locals.
-        unsafe {
-            cu!(cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
-            cu!(cuModuleGetFunction(&mut fingerprint, module, c"fingerprint".as_ptr()))?;
-            cu!(cuModuleGetFunction(&mut copy_if_changed, module, c"copy_if_changed".as_ptr()))?;
-            cu!(cuModuleGetFunction(&mut copy_bytes, module, c"copy_bytes".as_ptr()))?;
-        }
-        let slots = Mutex::default();
-        Ok(Self { context, module, fingerprint, copy_if_changed, copy_bytes, slots })
+        let module = Module::load(&context, PTX)?;
+        Ok(Self {
+            context,
+            fingerprint: module.kernel(c"fingerprint")?,
+            copy_if_changed: module.kernel(c"copy_if_changed")?,
+            copy_bytes: module.kernel(c"copy_bytes")?,
+            slots: Mutex::default(),
+        })
     }
 
     pub fn copy(&self, from: Span, to: Addr, stream: Stream) -> Result<()> {
-        let _entered = self.context.enter()?;
-        self.launch(self.copy_bytes, from, [from.len.0, to.0, 0], stream)
+        launch(&self.copy_bytes, from, [from.len.0, to.0, 0], stream)
     }
 
     pub fn new_fingerprint(self: &Arc<Self>) -> Result<Box<dyn Fingerprint>> {
@@ -77,46 +74,20 @@ impl Kernels {
         }
     }
 
-    /// Launches a kernel over `span`, whose parameters are the span's start and `rest`.
-    fn launch(&self, kernel: CUfunction, span: Span, rest: [u64; 3], stream: Stream) -> Result<()> {
-        let blocks = span.len.0.div_ceil(PAIR * THREADS).clamp(1, MOST_BLOCKS) as u32;
-        let mut values = [span.start.0, rest[0], rest[1], rest[2]];
-        let mut parameters = values.each_mut().map(|value| (value as *mut u64).cast::<c_void>());
-        let (parameters, threads) = (parameters.as_mut_ptr(), THREADS as u32);
-        // SAFETY: each kernel takes at most four 64-bit parameters, and stays within the span.
-        unsafe {
-            cu!(cuLaunchKernel(
-                kernel,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                0,
-                handle(stream),
-                parameters,
-                null_mut()
-            ))
-        }
-    }
-
     fn sum(&self, span: Span, into: u64, stream: Stream) -> Result<()> {
+        let _entered = self.context.enter()?;
         // SAFETY: `into` is one word of a slot.
         unsafe { cu!(cuMemsetD8Async(into, 0, 8, handle(stream)))? };
-        self.launch(self.fingerprint, span, [span.len.0 / PAIR, into, 0], stream)
+        launch(&self.fingerprint, span, [span.len.0 / PAIR, into, 0], stream)
     }
 }
 
 impl Drop for Kernels {
     fn drop(&mut self) {
         let Ok(_entered) = self.context.enter() else { return };
-        // SAFETY: each fingerprint holds the kernels, so none is left. Both calls wait for the GPU.
-        unsafe {
-            for &slab in &self.slots.get_mut().slabs {
-                answer!(cuMemFree_v2(slab));
-            }
-            answer!(cuModuleUnload(self.module));
+        for &slab in &self.slots.get_mut().slabs {
+            // SAFETY: each fingerprint holds the kernels, so none is left. The call waits for the GPU.
+            unsafe { answer!(cuMemFree_v2(slab)) };
         }
     }
 }
@@ -128,15 +99,13 @@ struct GpuFingerprint {
 
 impl Fingerprint for GpuFingerprint {
     fn take(&mut self, of: Span, stream: Stream) -> Result<()> {
-        let _entered = self.kernels.context.enter()?;
         self.kernels.sum(of, self.slot, stream)
     }
 
     fn copy_if_changed(&mut self, from: Span, to: Addr, stream: Stream) -> Result<()> {
-        let _entered = self.kernels.context.enter()?;
         self.kernels.sum(from, self.slot + 8, stream)?;
         let rest = [from.len.0 / PAIR, self.slot, to.0];
-        self.kernels.launch(self.kernels.copy_if_changed, from, rest, stream)
+        launch(&self.kernels.copy_if_changed, from, rest, stream)
     }
 }
 

@@ -7,6 +7,7 @@ mod extra_tiers;
 mod fingerprint;
 mod gate;
 pub(super) mod library;
+mod module;
 mod pages;
 mod peering;
 mod pinned;
@@ -232,7 +233,7 @@ impl Backend for Cuda {
     fn expand(&self, run: Span, stream: Stream) -> Result<()> {
         match &mut *self.expander.lock() {
             Some(expander) => expander,
-            none => none.insert(Expander::load(self.context.clone())?),
+            none => none.insert(Expander::load(&self.context)?),
         }
         .launch(run, stream)
     }
