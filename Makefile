@@ -82,6 +82,7 @@ fuzz:
 bench: install
 	$(VENV)/bin/python -m pip install --quiet -r bench/requirements.txt
 	cargo bench --locked --bench copies --bench allocate --bench replay --bench cuda_pool
+	$(VENV)/bin/python bench/table.py
 	$(VENV)/bin/python bench/run.py $(ARGS)
 	$(VENV)/bin/python bench/turns.py resnet@90%
 	$(VENV)/bin/python bench/loading.py

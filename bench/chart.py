@@ -19,7 +19,7 @@ def points() -> dict[str, list[tuple[float, float]]]:
     )
     found: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for row in table.splitlines():
-        job, budget, speed, _, _, peers = (cell.strip() for cell in row.split("|")[-7:-1])
+        job, budget, speed, _, peers = (cell.strip() for cell in row.split("|")[-6:-1])
         card = float(job.split()[-1]) if budget == "fits" else float(budget) + CUDAS_OWN
         found["halo"].append((card, float(speed)))
         for peer, its_speed, its_card in re.findall(r"`(\w+)` ([\d.]+) in ([\d.]+)", peers):

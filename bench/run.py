@@ -41,6 +41,26 @@ HEADER = (
     "first/s note"
 )
 
+# The seconds after which a row is cut short.
+PATIENCE = 60
+
+
+def machine(link: float) -> str:
+    return f"{card_name()}, PyTorch {torch.__version__}, link {link / 1e9:.1f} GB/s. Sizes in GiB."
+
+
+def measure_stock(name: str, patience: float) -> Row:
+    if WORKLOADS[name].needs_rehearsal:
+        measure(Row(name, "stock"), None, patience)
+    return measure(Row(name, "stock"), None, patience)
+
+
+def in_gib(budget: Budget, stock: Row) -> float | None:
+    """A percentage is of the most that stock had allocated."""
+    if isinstance(budget, str):
+        return stock.allocated_peak * float(budget[:-1]) / 100 / GIB
+    return budget
+
 
 def rows(stock: Row, budgets: list[Budget], methods: list[str] | None) -> Iterator[Row]:
     name = stock.workload
@@ -49,11 +69,7 @@ def rows(stock: Row, budgets: list[Budget], methods: list[str] | None) -> Iterat
     if methods is None or PLAN in methods:
         yield Row(name, PLAN)
     for given in budgets:
-        budget = (
-            stock.allocated_peak * float(given[:-1]) / 100 / GIB
-            if isinstance(given, str)
-            else given
-        )
+        budget = in_gib(given, stock)
         budgeted = [*policies, *(peer for peer in peers if peer == "checkpoint")]
         for method in budgeted if budget else ["halo"]:
             if methods is None or method in methods:
@@ -130,7 +146,7 @@ def main() -> None:
     )
     parser.add_argument("--config", help="a TOML file for halomem's rows")
     parser.add_argument(
-        "--patience", type=float, default=60, help="seconds before a row is cut short"
+        "--patience", type=float, default=PATIENCE, help="seconds before a row is cut short"
     )
     parser.add_argument("--timed", type=int, help="the most steps to time in a row")
     parser.add_argument(
@@ -144,13 +160,11 @@ def main() -> None:
         torch.use_deterministic_algorithms(True)
 
     link, results = link_speed(), []
-    print(f"{card_name()}, PyTorch {torch.__version__}, link {link / 1e9:.1f} GB/s. Sizes in GiB.")
+    print(machine(link))
     print(COLUMNS.format(*HEADER.split()), flush=True)
     for name, budgets in options.workloads or map(parse_workload, WORKLOADS):
         WORKLOADS[name].timed = WORKLOADS[name].timed[: options.timed]
-        if WORKLOADS[name].needs_rehearsal:
-            measure(Row(name, "stock"), None, options.patience)
-        stock = measure(Row(name, "stock"), None, options.patience)
+        stock = measure_stock(name, options.patience)
         others = (
             measure(row, options.config, options.patience)
             for row in rows(stock, budgets, options.methods)

@@ -8,6 +8,8 @@ constexpr unsigned MOST_EXCEPTIONS = 112;
 constexpr unsigned CODES_AT = ELEMENTS;
 constexpr unsigned HIGHEST_AT = CODES_AT + ELEMENTS / 2;
 constexpr unsigned EXCEPTIONS_AT = HIGHEST_AT + ELEMENTS / GROUP;
+// The code of an element whose exponent is zero, or is among the exceptions.
+constexpr unsigned FAR = 15;
 // A thread expands eight elements in each round.
 constexpr unsigned ROUNDS = ELEMENTS / 8 / THREADS;
 
@@ -15,8 +17,8 @@ constexpr unsigned ROUNDS = ELEMENTS / 8 / THREADS;
 __device__ unsigned two_elements(unsigned lows, unsigned codes, unsigned highest) {
     const unsigned spread = __byte_perm(lows, 0, 0x1100) & 0x807f807f;
     const unsigned first = codes & 15, second = codes >> 4 & 15;
-    return spread | (first == 15 ? 0 : highest - first) << 7 |
-           (second == 15 ? 0 : highest - second) << 23;
+    return spread | (first == FAR ? 0 : highest - first) << 7 |
+           (second == FAR ? 0 : highest - second) << 23;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) expand(unsigned char* chunks) {
@@ -32,6 +34,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) expand(unsigned char* chun
     }
     const unsigned* const exceptions = reinterpret_cast<unsigned*>(chunk + EXCEPTIONS_AT);
     const unsigned exception = threadIdx.x < MOST_EXCEPTIONS ? exceptions[threadIdx.x] : 0;
+    // The chunk is expanded in place, so all reads have to come before any write.
     __syncthreads();
 
 #pragma unroll
@@ -42,6 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) expand(unsigned char* chun
             two_elements(low.x, code, top), two_elements(low.x >> 16, code >> 8, top),
             two_elements(low.y, code >> 16, top), two_elements(low.y >> 16, code >> 24, top)};
     }
+    // An exception amends an element that another thread has written.
     __syncthreads();
 
     if (exception != 0) {

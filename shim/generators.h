@@ -17,9 +17,9 @@ inline std::atomic<bool> has_captured = false;
 template <class Work>
 void with_generators(bool draws, bool needs_state, Work work) {
     if (!draws) return work();
-    void* turn = nullptr;
-    check(runtime->take_turn(needs_state, &turn));
-    const auto end = c10::make_scope_exit([&] { runtime->end_turn(turn); });
+    void* guard = nullptr;
+    check(runtime->lock_generators(needs_state, &guard));
+    const auto end = c10::make_scope_exit([&] { runtime->unlock_generators(guard); });
     work();
 }
 

@@ -5,7 +5,7 @@
 
 #include "collectives.h"
 #include "hidden.h"
-#include "loading.h"
+#include "staging.h"
 #include "pieces.h"
 #include "row_wise.h"
 #include "saved.h"
@@ -69,7 +69,7 @@ public:
 private:
     void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) const {
-        if (!schema_.is_copy || !load(keys, *stack)) op.redispatchBoxed(keys, stack);
+        if (!schema_.is_copy || !copy_staged(keys, *stack)) op.redispatchBoxed(keys, stack);
     }
 
     bool run_row_wise(const c10::OperatorHandle& op, c10::DispatchKeySet keys,

@@ -14,8 +14,8 @@ constexpr static const uint32_t TABLE_VERSION = 15;
 // Deferred storages have addresses from here on, where no memory can be.
 constexpr static const uint64_t NOWHERE = 4611686018427387904;
 
-// A copy of fewer bytes is not offered to `load`, since it ends before that could start its threads.
-constexpr static const uint64_t SMALLEST_LOAD = (8 << 20);
+// Smaller copies are not offered to `copy_staged`: they would end before its threads had started.
+constexpr static const uint64_t SMALLEST_STAGED_COPY = (8 << 20);
 
 enum class Outcome {
   Done,
@@ -234,7 +234,7 @@ struct ShimCalls {
   // reference to the storage of each of its first `result_count` results, or null.
   Status (*replay)(void *call, void *const *inputs, void **results, size_t result_count);
   // Whether a global setting that the call depends on has changed since it was recorded, or the call draws
-  // and an extension that does so too has been loaded.
+  // random numbers and an extension that does so too has been loaded.
   bool (*is_call_outdated)(void *call);
   void (*forget_call)(void *call);
   // Gives a strong reference.
@@ -404,10 +404,10 @@ struct RuntimeCalls {
   void (*leave_operator)();
   // Calls `work` while no other thread runs Python or an operator.
   Status (*alone)(void (*work)(void*), void *argument);
-  // Until this thread gives `turn` to `end_turn`, no other thread's operator draws. If it `stops_python`,
-  // no other thread runs Python either.
-  Status (*take_turn)(bool stops_python, void **turn);
-  void (*end_turn)(void *turn);
+  // Until this thread gives `guard` to `unlock_generators`, no other thread's operator draws random
+  // numbers. With `stops_python`, no other thread runs Python either.
+  Status (*lock_generators)(bool stops_python, void **guard);
+  void (*unlock_generators)(void *guard);
   // Whether an extension may use a generator with neither an operator nor the GIL.
   bool (*has_drawing_extension)();
   // The bytes of the pieces in which an operator on lists should run, or zero to run it whole.
@@ -469,10 +469,15 @@ struct RuntimeCalls {
   Status (*end_capture)(uint32_t device);
   // Lets `user` use the memory of `owner`.
   Status (*grant_access)(uint32_t user, uint32_t owner);
-  // It leaves a copy that needs no special care to the shim.
+  // Queues a copy that needs special care, and sets `is_queued`. Any other is left to the shim.
   Status (*copy)(const CopyRequest *request, bool *is_queued);
   // Inside an operator, may copy pageable memory to one of its operands, and wait for the current stream.
-  Status (*load)(const uint8_t *from, size_t size, uint64_t to, uint32_t device, bool *is_done);
+  // `is_done` says whether it has made the copy.
+  Status (*copy_staged)(const uint8_t *from,
+                        size_t size,
+                        uint64_t to,
+                        uint32_t device,
+                        bool *is_done);
   Status (*share)(uint64_t address, Shared *shared);
   // Takes bytes that may end in a ticket. The address is zero if they don't.
   Status (*open_shared)(const uint8_t *bytes, size_t size, uint32_t device, uint64_t *address);

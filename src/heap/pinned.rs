@@ -33,7 +33,7 @@ pub(crate) struct PinnedHeap {
     pools: Pools,
     /// The staging buffers for copies from pageable memory. They count against the budget, but not in
     /// `usage`.
-    buffers: Option<Span>,
+    staging_buffers: Option<Span>,
     /// Whether a request may trim to make room, which waits for the device.
     pub may_wait: bool,
     pub usage: Usage,
@@ -54,7 +54,7 @@ impl PinnedHeap {
             budget_is_set,
             segments,
             pools,
-            buffers: None,
+            staging_buffers: None,
             may_wait,
             usage,
             recent_use,
@@ -75,7 +75,7 @@ impl PinnedHeap {
         let room = self.backend.slow_room();
         let possible = self.pinned() + room.free;
         let is_budget = self.budget_is_set && self.budget <= possible;
-        let budget = self.budget - self.buffers.map_or(Bytes::ZERO, |it| it.len);
+        let budget = self.budget - self.staging_buffers.map_or(Bytes::ZERO, |it| it.len);
         (budget.min(possible), if is_budget { "the host budget" } else { room.source })
     }
 
@@ -217,12 +217,14 @@ impl PinnedHeap {
 
     /// The staging buffers, which are pinned on first use and then stay. `None` if the budget is too small or
     /// too full for them.
-    pub fn buffers(&mut self, len: Bytes) -> Result<Option<Span>> {
-        if self.buffers.is_none() && self.pinned() + len * ROOM_FOR_BUFFERS <= self.limit().0 {
+    pub fn staging_buffers(&mut self, len: Bytes) -> Result<Option<Span>> {
+        if self.staging_buffers.is_none()
+            && self.pinned() + len * ROOM_FOR_BUFFERS <= self.limit().0
+        {
             let start = self.service.order(move |backend| backend.pin(len))?;
-            self.buffers = start.map(|start| Span::new(start, len));
+            self.staging_buffers = start.map(|start| Span::new(start, len));
         }
-        Ok(self.buffers)
+        Ok(self.staging_buffers)
     }
 
     fn grow(&mut self, len: Bytes, stream: Stream) -> Result<bool> {
@@ -252,6 +254,9 @@ impl PinnedHeap {
 impl Drop for PinnedHeap {
     /// Unpins all segments. The runtime has drained the streams before this.
     fn drop(&mut self) {
-        self.segments.iter().chain(&self.buffers).for_each(|&it| _ = self.backend.unpin(it));
+        self.segments
+            .iter()
+            .chain(&self.staging_buffers)
+            .for_each(|&it| _ = self.backend.unpin(it));
     }
 }

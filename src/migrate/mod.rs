@@ -24,7 +24,7 @@ pub(crate) use verify::verify;
 const SHORTEST_STALL: Duration = Duration::from_micros(50);
 
 /// Our copies let other users of the link go first about once in this many bytes.
-const TURN: Bytes = Bytes::mib(32);
+const PIECE: Bytes = Bytes::mib(32);
 
 /// One direction of the link.
 pub(crate) struct Lane {
@@ -135,10 +135,10 @@ impl Lane {
     }
 
     fn send(&mut self, from: Span, to: Addr, transfer: Transfer) -> Result<()> {
-        for start in from.pages(TURN) {
-            let piece = from.skip(start - from.start).prefix(TURN);
+        for start in from.pages(PIECE) {
+            let piece = from.skip(start - from.start).prefix(PIECE);
             let bytes = (transfer.bytes)(piece.len);
-            if (self.bytes + bytes).round_down(TURN) > self.bytes {
+            if (self.bytes + bytes).round_down(PIECE) > self.bytes {
                 self.backend.give_way(self.stream, self.to);
             }
             (transfer.call)(&*self.backend, piece, to + (start - from.start), self.stream)?;

@@ -22,10 +22,10 @@ type Interval = (Event, Event, Bytes);
 /// Times the intervals of one queue, which finish in the order in which they are sent.
 pub(super) struct Monitor {
     worker: Option<(Sender<Interval>, JoinHandle<()>)>,
-    times: Arc<Mutex<Times>>,
+    times: Arc<Mutex<CopyTimes>>,
 }
 
-struct Times {
+struct CopyTimes {
     micros: Histogram<u64>,
     total: Duration,
     /// A histogram of the spells' speeds in bytes a second, and the totals of the unfinished spell.
@@ -33,7 +33,7 @@ struct Times {
     spell: (Bytes, Duration),
 }
 
-impl Times {
+impl CopyTimes {
     fn new() -> Self {
         let digits = || Histogram::new(2).expect("two digits are a valid precision");
         let (total, spell) = Default::default();
@@ -68,7 +68,7 @@ impl Times {
 impl Monitor {
     /// Starts the worker, which leaves out intervals shorter than `least`.
     pub fn start(name: &str, least: Duration) -> Result<Self> {
-        let times = Arc::new(Mutex::new(Times::new()));
+        let times = Arc::new(Mutex::new(CopyTimes::new()));
         let (sender, intervals) = crossbeam_channel::unbounded::<Interval>();
         let shared = times.clone();
         let thread = backend::spawn(name, move || {
@@ -91,7 +91,7 @@ impl Monitor {
     }
 
     pub fn latency(&self) -> Latency {
-        let Times { micros, total, .. } = &*self.times.lock();
+        let CopyTimes { micros, total, .. } = &*self.times.lock();
         let at = |quantile| micros.value_at_quantile(quantile) as f64 / 1e6;
         Latency {
             count: micros.len(),
@@ -128,7 +128,7 @@ mod tests {
 
     #[test]
     fn the_speed_is_neither_that_of_held_up_copies_nor_of_those_seen_late() {
-        let mut times = Times::new();
+        let mut times = CopyTimes::new();
         assert_eq!(times.speed(), None);
         times.add(Duration::from_millis(50), Bytes(1_000_000));
         // Ten copies of 20 microseconds each finish between two polls.

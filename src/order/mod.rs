@@ -26,7 +26,7 @@ pub(crate) struct Mark {
 pub(crate) type Fence = SmallVec<[Mark; 2]>;
 
 #[derive(Default)]
-struct Timeline {
+struct StreamEvents {
     /// The number of the first of `events`. All before it have finished.
     first: u64,
     events: VecDeque<Event>,
@@ -37,7 +37,7 @@ struct Timeline {
 pub(crate) struct Order {
     backend: Arc<dyn Backend>,
     pub foreign: Arc<ForeignStreams>,
-    timelines: FxHashMap<Stream, Timeline>,
+    timelines: FxHashMap<Stream, StreamEvents>,
 }
 
 impl Order {

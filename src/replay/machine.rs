@@ -81,12 +81,12 @@ impl ReplayMachine {
     }
 }
 
-struct Point {
+struct ClockEvent {
     time: f64,
     clock: Arc<Mutex<Clock>>,
 }
 
-impl Signal for Point {
+impl Signal for ClockEvent {
     fn hold_back(&self, stream: Stream) -> Result<()> {
         let mut clock = self.clock.lock();
         let tail = clock.tail(stream);
@@ -183,7 +183,7 @@ impl Backend for ReplayMachine {
 
     fn record(&self, stream: Stream) -> Result<Event> {
         let time = *self.clock.lock().tail(stream);
-        Ok(Arc::new(Point { time, clock: self.clock.clone() }))
+        Ok(Arc::new(ClockEvent { time, clock: self.clock.clone() }))
     }
 
     fn copy(&self, from: Span, _to: Addr, stream: Stream) -> Result<()> {

@@ -81,7 +81,7 @@ pub(super) struct TracedMove {
 }
 
 #[derive(Clone, Copy, Default)]
-struct State {
+struct ObjectState {
     /// Where the object is, or `None` unless it is alive.
     place: Option<Whereabouts>,
     has_slow_copy: bool,
@@ -95,7 +95,7 @@ pub(super) struct Places<'a> {
     pub classes: Vec<Class>,
     /// The bytes that are alive, by place and then by class.
     pub bytes: [[u64; Class::ALL.len()]; 3],
-    states: Vec<State>,
+    states: Vec<ObjectState>,
     /// The first event of the job's latest call.
     call: usize,
     /// Whether a copy event is a move, as between NUMA nodes, so that no eviction follows it.
@@ -115,7 +115,7 @@ impl<'a> Places<'a> {
             trace,
             classes: trace.objects.iter().zip(permanence).map(class).collect(),
             bytes: Default::default(),
-            states: vec![State::default(); trace.objects.len()],
+            states: vec![ObjectState::default(); trace.objects.len()],
             call: 0,
             copies_move: is_cpu && trace.events.iter().all(|it| it.action != Action::Evict),
         }

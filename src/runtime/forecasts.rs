@@ -139,7 +139,11 @@ mod tests {
         let runtime = Runtime::simulated(&Config::default(), &Registry::default(), &sim).unwrap();
         runtime.set_watched_results(Some(5));
         let [.., short, same, long] = [0, 0, 0, 0, 0, 9].map(|unwatched| {
-            assert!((0..unwatched).all(|_| runtime.try_to_spare(Bytes(1), Bytes::ZERO, |_| true)));
+            assert!((0..unwatched).all(|_| runtime.try_to_leave_unwatched(
+                Bytes(1),
+                Bytes::ZERO,
+                |_| true
+            )));
             let object = runtime.allocate(Bytes::kib(64), Stream::DEFAULT).unwrap().id;
             runtime.save(object, runtime.site("site"), Stream::DEFAULT).unwrap();
             runtime.state.lock().timer.latest

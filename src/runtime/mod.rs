@@ -91,8 +91,8 @@ pub struct Runtime {
     pub(crate) origins: Origins,
     pub(crate) foreign_streams: Arc<ForeignStreams>,
     numa_threads: Option<NumaThreads>,
-    /// Held while a `load` uses the staging buffers.
-    loading: Mutex<()>,
+    /// Held while a staged copy uses the staging buffers.
+    staging: Mutex<()>,
     state: Arc<Mutex<State>>,
 }
 
@@ -264,7 +264,7 @@ impl Runtime {
             origins,
             foreign_streams,
             numa_threads,
-            loading: Mutex::default(),
+            staging: Mutex::default(),
             state,
         })
     }

@@ -9,9 +9,9 @@ use crate::trace::Action;
 use crate::{Bytes, ObjectId, Result, Stream};
 
 /// A storage of at least the budget divided by this is always watched, since a loss may be tiled from it.
-const SPARED_PER_BUDGET: u64 = 128;
-/// A plan leaves about 1/`SPARE_PER_BUDGET` of the budget free.
-const SPARE_PER_BUDGET: u64 = 50;
+const UNWATCHED_PER_BUDGET: u64 = 128;
+/// A plan leaves about 1/`HEADROOM_PER_BUDGET` of the budget free.
+const HEADROOM_PER_BUDGET: u64 = 50;
 
 /// Running totals that show how short of memory the job has been.
 #[derive(Clone, Copy, Default)]
@@ -223,11 +223,11 @@ impl Runtime {
         self.state.lock().counts.add_live(size);
     }
 
-    /// Stops counting a deferred result, which has died (`is_spared`) or has been given memory.
-    pub(crate) fn end_deferral(&self, size: Bytes, is_spared: bool) {
+    /// Stops counting a deferred result, which has died (`may_go_unwatched`) or has been given memory.
+    pub(crate) fn end_deferral(&self, size: Bytes, may_go_unwatched: bool) {
         let counts = &mut self.state.lock().counts;
         counts.live = counts.live.saturating_sub(size);
-        counts.tiled += if is_spared { size } else { Bytes::ZERO };
+        counts.tiled += if may_go_unwatched { size } else { Bytes::ZERO };
     }
 
     pub(crate) fn size_of(&self, id: ObjectId) -> Bytes {
@@ -240,7 +240,7 @@ impl Runtime {
 
     /// Lets a storage of `size` go unwatched if it is small, the bytes that are not `movable` fit in half of
     /// the budget, and `are_as_expected` accepts the running totals. False if the storage has to be watched.
-    pub(crate) fn try_to_spare(
+    pub(crate) fn try_to_leave_unwatched(
         &self,
         size: Bytes,
         movable: Bytes,
@@ -249,17 +249,17 @@ impl Runtime {
         let state = &mut *self.state.lock();
         let capacity = state.fast.capacity();
         // `movable` counts what has left the fast tier too.
-        let is_spared = size < capacity / SPARED_PER_BUDGET
+        let may_go_unwatched = size < capacity / UNWATCHED_PER_BUDGET
             && state.counts.live.saturating_sub(movable) * 2 <= capacity
             && are_as_expected(state.pressure());
-        let is_unmarked = is_spared && state.sites.sees_only_part;
+        let is_unmarked = may_go_unwatched && state.sites.sees_only_part;
         state.timer.unwatched = state.timer.unwatched.wrapping_add(is_unmarked.into());
-        is_spared
+        may_go_unwatched
     }
 
     pub(crate) fn demand(&self) -> Demand {
         let State { rounds, fast, counts, .. } = &*self.state.lock();
-        let room = fast.capacity() - fast.capacity() / SPARE_PER_BUDGET;
+        let room = fast.capacity() - fast.capacity() / HEADROOM_PER_BUDGET;
         // Each pass of the first step was a round of its own.
         let latest_peak = if counts.steps > 1 { rounds.latest_need() } else { counts.needed };
         Demand { now: counts.live, latest_peak, room }

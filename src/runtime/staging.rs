@@ -20,29 +20,29 @@ const THREADS: u64 = 8;
 /// A job that has not run short gets buffers only once it holds this much before its first pass, which
 /// looks like the start of a large model.
 const LARGE: Bytes = Bytes::mib(256);
-/// How long a load waits for another thread's load to end. After that, the driver makes the copy.
+/// How long a staged copy waits for another thread's to end. After that, the driver makes the copy.
 const PATIENCE: Duration = Duration::from_millis(20);
 
 impl Runtime {
     /// Copies to an object that is in use on `stream`, and waits for that stream. False, with nothing copied,
     /// if there are no staging buffers or another thread is using them.
-    pub(crate) fn load(&self, from: &[u8], to: Addr, stream: Stream) -> Result<bool> {
-        let buffers = self.state.lock().attempt(State::buffers_for_loading)?;
-        let turn = buffers.and_then(|_| self.loading.try_lock_for(PATIENCE));
-        let Some((buffers, _turn)) = buffers.zip(turn) else { return Ok(false) };
+    pub(crate) fn copy_staged(&self, from: &[u8], to: Addr, stream: Stream) -> Result<bool> {
+        let buffers = self.state.lock().attempt(State::staging_buffers)?;
+        let guard = buffers.and_then(|_| self.staging.try_lock_for(PATIENCE));
+        let Some((buffers, _guard)) = buffers.zip(guard) else { return Ok(false) };
         let copied = copy_through(&*self.backend, from, buffers, to, stream);
         copied.and(self.backend.record(stream).and_then(|end| end.synchronize())).map(|()| true)
     }
 }
 
 impl State {
-    fn buffers_for_loading(&mut self) -> Result<Option<Span>> {
+    fn staging_buffers(&mut self) -> Result<Option<Span>> {
         let is_starting = self.counts.passes == 0 && self.counts.steps == 0;
         if !(self.pass.has_overflowed || (is_starting && self.counts.live >= LARGE)) {
             return Ok(None);
         }
         self.timer.pause();
-        self.slow.buffers(BUFFER * 2 * THREADS)
+        self.slow.staging_buffers(BUFFER * 2 * THREADS)
     }
 }
 
@@ -99,7 +99,7 @@ mod tests {
             let content: Vec<u8> = (0..len).map(|index| (index / 4093 + len) as u8).collect();
             let object = runtime.allocate(Bytes(len), STREAM).unwrap();
             sim.fill(object.addr, Bytes(len), 7, STREAM, Duration::from_secs(1)).unwrap();
-            assert!(runtime.load(&content, object.addr, STREAM).unwrap());
+            assert!(runtime.copy_staged(&content, object.addr, STREAM).unwrap());
             assert!(runtime.read(object.id, STREAM).unwrap()[..content.len()] == content);
             runtime.free(object.id).unwrap();
         }
@@ -111,8 +111,8 @@ mod tests {
     fn a_job_that_fits_gets_buffers_only_for_a_large_model_and_a_small_host_gets_none() {
         let loads = |runtime: &Runtime, size| {
             let object = runtime.allocate(size, STREAM).unwrap();
-            let is_loaded = runtime.load(&[1], object.addr, STREAM).unwrap();
-            runtime.free(object.id).map(|()| is_loaded).unwrap()
+            let is_staged = runtime.copy_staged(&[1], object.addr, STREAM).unwrap();
+            runtime.free(object.id).map(|()| is_staged).unwrap()
         };
         let (_sim, runtime) = open(LARGE * 2, HOST);
         assert_eq!([BUFFER, LARGE].map(|size| loads(&runtime, size)), [false, true]);

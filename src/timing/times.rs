@@ -42,7 +42,7 @@ pub(super) struct Measurement {
     pub cost: Cost,
 }
 
-struct Known {
+struct KnownCost {
     best: Cost,
     first_pass: u64,
     setup: f64,
@@ -50,7 +50,7 @@ struct Known {
 
 #[derive(Default)]
 pub(crate) struct Times {
-    known: FxHashMap<WorkKey, Known>,
+    known: FxHashMap<WorkKey, KnownCost>,
     /// The host's seconds in the recent measurements: as measured, and with each piece of work at
     /// its best time.
     host_sums: (f64, f64),
@@ -64,13 +64,13 @@ impl Times {
             return;
         }
         for &Measurement { work, pass, cost } in measurements {
-            let known = Known { best: cost, first_pass: pass, setup: 0.0 };
+            let known = KnownCost { best: cost, first_pass: pass, setup: 0.0 };
             let known = self.known.entry(work).or_insert(known);
             known.best = known.best.min(cost);
         }
         let (mut all, mut least) = (self.host_sums.0 * HOST_DECAY, self.host_sums.1 * HOST_DECAY);
         for &Measurement { work, pass, cost } in measurements {
-            let Some(Known { best, first_pass, setup }) = self.known.get_mut(&work) else {
+            let Some(KnownCost { best, first_pass, setup }) = self.known.get_mut(&work) else {
                 continue;
             };
             let has_idled = cost.device > best.device + HEAD_START.as_secs_f64();

@@ -18,23 +18,23 @@ const EPOCHS_PER_STEP: u32 = 4;
 static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
 
 /// Marks a change of a setting as under way. Until it is dropped, other threads may see either value.
-pub(super) struct Change(());
+pub(super) struct SettingChange(());
 
-impl Change {
+impl SettingChange {
     pub fn begin() -> Self {
         UNDER_WAY.fetch_add(1, SeqCst);
         Self(())
     }
 }
 
-impl Drop for Change {
+impl Drop for SettingChange {
     fn drop(&mut self) {
         UNDER_WAY.fetch_sub(1, SeqCst);
     }
 }
 
 /// Fails if a replay would restore an old setting that an extension's threads could see. That is allowed only
-/// during a [`Change`].
+/// during a [`SettingChange`].
 pub(super) fn check_replay(is_outdated: impl FnOnce() -> bool) -> Result<()> {
     if !(extensions::are_loaded() && is_outdated()) || UNDER_WAY.load(SeqCst) > 0 {
         return Ok(());

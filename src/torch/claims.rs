@@ -1,6 +1,6 @@
 //! Claiming storages, finding their claims, and parking and fetching those that are saved.
 
-use super::ease::Premise;
+use super::ease::UnwatchedIf;
 use super::process::{self, Device, MOST_DEVICES};
 use super::storage::Storage;
 use super::storage_table::{Reach, StorageTable};
@@ -113,13 +113,13 @@ impl Device {
             storages.ease.begin_step(self.runtime.demand());
             self.runtime.set_watched_results(storages.ease.watched_results());
         }
-        let Some(premise) = storages.ease.covers(doing, size, storages.parked_bytes) else {
+        let Some(condition) = storages.ease.covers(doing, size, storages.parked_bytes) else {
             return false;
         };
         let before = storages.pressure;
-        self.runtime.try_to_spare(size, storages.movable_bytes, |now| match premise {
-            Premise::NothingLeaves => now.work() == before.work(),
-            Premise::NothingSpills => now.spilled == before.spilled,
+        self.runtime.try_to_leave_unwatched(size, storages.movable_bytes, |now| match condition {
+            UnwatchedIf::NothingLeaves => now.work() == before.work(),
+            UnwatchedIf::NothingSpills => now.spilled == before.spilled,
         })
     }
 

@@ -14,7 +14,7 @@ use super::operators::{self, Manner};
 use super::process::{self, Device};
 use super::storage::{Claimed, Retained, Storage};
 use super::table::{Access, Content, NOWHERE, Operand, Phase, RowKind, RowWise, Rows};
-use super::tiles::{Chain, Leaf, Node, Output, RowCall, RowWork, Source};
+use super::tiles::{Chain, Leaf, Node, Output, RowCall, RowWork, TileInput};
 use super::{changes, extensions, gil, postponed, shim, threads};
 use crate::{Addr, Bytes, Error, ObjectId, Result, Stream};
 
@@ -201,7 +201,7 @@ fn take_over(
     }
 }
 
-fn is_all_of_a_node((source, at): &(Source, Rows), wise: &RowWise) -> bool {
+fn is_all_of_a_node((source, at): &(TileInput, Rows), wise: &RowWise) -> bool {
     source.node().is_some_and(|node| node.rows == wise.rows && at.run == wise.rows)
 }
 
@@ -250,7 +250,7 @@ fn compute_whole(id: ObjectId) -> Result<u64> {
     Ok(storage.storage().view().context)
 }
 
-impl Source {
+impl TileInput {
     fn node(&self) -> Option<&Node> {
         if let Self::Node(node) = self { Some(node) } else { None }
     }
@@ -262,17 +262,17 @@ impl Device {
         &self,
         inputs: &[(Storage, Rows)],
         elements: u64,
-    ) -> Result<Option<Vec<(Source, Rows)>>> {
+    ) -> Result<Option<Vec<(TileInput, Rows)>>> {
         let source = |&(storage, at): &(Storage, Rows)| {
             let context = storage.view().context;
             if let Some(node) = node_of(context).filter(|node| at.are_rows_of(node.row_size)) {
-                return Ok(Some((Source::Node(node), at)));
+                return Ok(Some((TileInput::Node(node), at)));
             }
             let mut leaf = claims::decode(materialize(context)?).and_then(|(_, id)| self.leaf(id));
             if leaf.is_none() && storage.view().size <= elements / COPIED {
                 leaf = Some(Arc::new(Leaf(Mutex::new(operators::copy(storage)?))));
             }
-            Ok(leaf.map(|leaf| (Source::Leaf(leaf), at)))
+            Ok(leaf.map(|leaf| (TileInput::Leaf(leaf), at)))
         };
         inputs.iter().map(source).collect()
     }

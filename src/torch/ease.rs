@@ -37,7 +37,7 @@ const MOST_RESULTS: usize = 1 << 16;
 
 /// How a step went.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Step {
+pub(super) enum StepOutcome {
     /// Nothing was moved, dropped or spilled.
     Still,
     /// Memory was short, but only saved tensors had to leave.
@@ -48,7 +48,7 @@ pub(super) enum Step {
 
 /// What must have held since the latest step for a result to go unwatched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Premise {
+pub(super) enum UnwatchedIf {
     NothingLeaves,
     NothingSpills,
 }
@@ -133,7 +133,7 @@ impl Ease {
         self.is_in_step = true;
     }
 
-    /// Counts a result of an operator under autograd. Returns the premise on which it may go unwatched, or
+    /// Counts a result of an operator under autograd. Returns the condition on which it may go unwatched, or
     /// `None` if it has to be watched. Results beyond a usual forward's number are watched, since a script
     /// that runs forwards with no backward is likely to keep them.
     pub(super) fn covers(
@@ -141,7 +141,7 @@ impl Ease {
         (phase, saver): (Phase, Saver),
         size: Bytes,
         parked: Bytes,
-    ) -> Option<Premise> {
+    ) -> Option<UnwatchedIf> {
         let (fits, is_past_head) = match phase {
             Phase::Forward => self.count(size, parked),
             _ => {
@@ -152,9 +152,9 @@ impl Ease {
         };
         self.shortest_forward.filter(|&usual| self.results <= usual)?;
         match self.still.is_on {
-            true => fits.then_some(Premise::NothingLeaves),
+            true => fits.then_some(UnwatchedIf::NothingLeaves),
             false => (self.is_short() && is_past_head && !self.has_outgrown)
-                .then_some(Premise::NothingSpills),
+                .then_some(UnwatchedIf::NothingSpills),
         }
     }
 
@@ -201,11 +201,11 @@ impl Ease {
         self.unmovable.is_some_and(|first| unmovable > first + capacity / HOARDS_PER_BUDGET)
     }
 
-    pub(super) fn end_step(&mut self, step: Step) {
-        self.still.end_step(step == Step::Still, STILL_STEPS);
-        self.steady.end_step(step != Step::Troubled, STEADY_STEPS);
+    pub(super) fn end_step(&mut self, step: StepOutcome) {
+        self.still.end_step(step == StepOutcome::Still, STILL_STEPS);
+        self.steady.end_step(step != StepOutcome::Troubled, STEADY_STEPS);
         (self.results, self.made, self.is_in_step) = Default::default();
-        if step != Step::Still {
+        if step != StepOutcome::Still {
             self.fitted.0.clear();
         }
     }

@@ -8,18 +8,18 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use super::{gil, process, threads};
 
-static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
+static LOCK: ReentrantMutex<()> = ReentrantMutex::new(());
 
 /// A guard that keeps other threads' operators from drawing random numbers.
-pub(crate) struct Turn {
+pub(crate) struct GeneratorGuard {
     _gil: Option<gil::Held>,
     _lock: ReentrantMutexGuard<'static, ()>,
 }
 
-impl Turn {
+impl GeneratorGuard {
     /// Waits for the generators' lock. With `stops_python`, the guard holds the GIL too.
     pub fn take(stops_python: bool) -> Self {
-        let lock = threads::lock(&TURN);
+        let lock = threads::lock(&LOCK);
         // Some kernels allocate under a generator's own lock, for which Python waits with the GIL held. An
         // allocation that records its Python stack needs the GIL, and would deadlock unless this thread has
         // it already.

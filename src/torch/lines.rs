@@ -23,13 +23,13 @@ const MOST_RECOMPUTED: usize = 1 << 12;
 pub(crate) static IN_PYTHON: OnceLock<fn(bool) -> Option<Line>> = OnceLock::new();
 
 #[derive(Default)]
-struct Known {
+struct LineCache {
     /// The line that made each autograd node, by the node's sequence number.
     nodes: BTreeMap<u64, Line>,
     backwards: FxHashMap<Line, Line>,
 }
 
-static KNOWN: Mutex<Option<Known>> = Mutex::new(None);
+static KNOWN: Mutex<Option<LineCache>> = Mutex::new(None);
 
 thread_local! {
     /// The lines of nodes made during backward, whose thread on a GPU has its own sequence numbers.
@@ -82,7 +82,7 @@ fn note(nodes: &mut BTreeMap<u64, Line>, line: Line, most: usize) {
 fn behind(node: u64) -> Option<Line> {
     let recomputed = RECOMPUTED.try_with(|nodes| nodes.borrow().get(&node).copied()).ok()?;
     let mut known = KNOWN.lock();
-    let Known { nodes, backwards } = known.get_or_insert_default();
+    let LineCache { nodes, backwards } = known.get_or_insert_default();
     let nearest = || nodes.range(node..).next().or(nodes.last_key_value()).map(|it| *it.1);
     let line = recomputed.or_else(nearest)?;
     Some(backwards.entry(line).or_insert_with(|| format!("{line} (backward)").leak()))

@@ -6,7 +6,7 @@
 //! the extension can change a setting itself, we never see that call, so no tensor is left dropped or
 //! deferred.
 
-use super::changes::Change;
+use super::changes::SettingChange;
 use super::process::{self, Device};
 use super::{deferred, extensions, threads};
 use crate::{Bytes, ObjectId, Result};
@@ -14,14 +14,14 @@ use crate::{Bytes, ObjectId, Result};
 /// Runs `change`, which may change a global setting, and then computes every tensor that could not be computed
 /// later.
 pub(crate) fn around_change<T>(change: impl FnOnce() -> T) -> T {
-    let _change = Change::begin();
+    let _change = SettingChange::begin();
     let result = change();
     replay_early(extensions::can_change_settings);
     result
 }
 
 /// Computes the same tensors as [`around_change`], once a library has been loaded. The load itself does not
-/// count as a [`Change`]: it can take seconds, during which other threads expect the settings to stay.
+/// count as a [`SettingChange`]: it can take seconds, during which other threads expect the settings to stay.
 pub(crate) fn after_load() {
     around_change(|| ());
 }

@@ -7,7 +7,7 @@
 use parking_lot::MutexGuard;
 
 use super::collectives;
-use super::ease::Step;
+use super::ease::StepOutcome;
 use super::process::{self, Device};
 use super::storage_table::{Reach, Rest, StorageTable};
 use super::table::Phase;
@@ -53,9 +53,9 @@ impl Device {
         let hoards = storages.ease.hoards(unmovable, self.runtime.capacity());
         let is_plain = storages.reach == Reach::Nothing && self.runtime.needs_no_watching();
         let step = match (is_plain && !hoards, now.work() == before.work()) {
-            (true, true) => Step::Still,
-            (true, false) => Step::Short,
-            (false, _) => Step::Troubled,
+            (true, true) => StepOutcome::Still,
+            (true, false) => StepOutcome::Short,
+            (false, _) => StepOutcome::Troubled,
         };
         storages.ease.end_step(step);
         self.runtime.set_watched_results(storages.ease.watched_results());

@@ -11,14 +11,14 @@ impl Device {
         self.stream_for(shim::current_stream(self.index)?, self.index)
     }
 
-    /// As [`Runtime::load`](crate::Runtime), on the current stream. False during a capture, and on another
-    /// library's stream, whose handle may mean a different stream on each thread.
-    pub fn load(&self, from: &[u8], to: Addr) -> Result<bool> {
+    /// As [`Runtime::copy_staged`](crate::Runtime), on the current stream. False during a capture, and on
+    /// another library's stream, whose handle may mean a different stream on each thread.
+    pub fn copy_staged(&self, from: &[u8], to: Addr) -> Result<bool> {
         let given = shim::current_stream(self.index)?;
         if given.is_foreign || self.is_capturing() {
             return Ok(false);
         }
-        self.runtime.load(from, to, self.stream_for(given, self.index)?)
+        self.runtime.copy_staged(from, to, self.stream_for(given, self.index)?)
     }
 
     /// The runtime's name for a stream of `gpu` that PyTorch has just named, ready for work.

@@ -9,9 +9,9 @@ use std::ffi::{c_char, c_void};
 pub const TABLE_VERSION: u32 = 15;
 /// Deferred storages have addresses from here on, where no memory can be.
 pub const NOWHERE: u64 = 0x4000_0000_0000_0000;
-/// A copy of fewer bytes is not offered to `load`, since it ends before that could start its threads.
+/// Smaller copies are not offered to `copy_staged`: they would end before its threads had started.
 #[allow(dead_code, reason = "only the shim reads it")]
-pub const SMALLEST_LOAD: u64 = 8 << 20;
+pub const SMALLEST_STAGED_COPY: u64 = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
@@ -403,10 +403,10 @@ pub struct RuntimeCalls {
         work: unsafe extern "C" fn(*mut c_void),
         argument: *mut c_void,
     ) -> Status,
-    /// Until this thread gives `turn` to `end_turn`, no other thread's operator draws. If it `stops_python`,
-    /// no other thread runs Python either.
-    pub take_turn: extern "C" fn(stops_python: bool, turn: &mut *mut c_void) -> Status,
-    pub end_turn: unsafe extern "C" fn(turn: *mut c_void),
+    /// Until this thread gives `guard` to `unlock_generators`, no other thread's operator draws random
+    /// numbers. With `stops_python`, no other thread runs Python either.
+    pub lock_generators: extern "C" fn(stops_python: bool, guard: &mut *mut c_void) -> Status,
+    pub unlock_generators: unsafe extern "C" fn(guard: *mut c_void),
     /// Whether an extension may use a generator with neither an operator nor the GIL.
     pub has_drawing_extension: extern "C" fn() -> bool,
     /// The bytes of the pieces in which an operator on lists should run, or zero to run it whole.
@@ -480,10 +480,11 @@ pub struct RuntimeCalls {
     pub end_capture: extern "C" fn(device: u32) -> Status,
     /// Lets `user` use the memory of `owner`.
     pub grant_access: extern "C" fn(user: u32, owner: u32) -> Status,
-    /// It leaves a copy that needs no special care to the shim.
+    /// Queues a copy that needs special care, and sets `is_queued`. Any other is left to the shim.
     pub copy: extern "C" fn(request: &CopyRequest, is_queued: &mut bool) -> Status,
     /// Inside an operator, may copy pageable memory to one of its operands, and wait for the current stream.
-    pub load: unsafe extern "C" fn(
+    /// `is_done` says whether it has made the copy.
+    pub copy_staged: unsafe extern "C" fn(
         from: *const u8,
         size: usize,
         to: u64,
@@ -555,7 +556,7 @@ pub struct ShimCalls {
         result_count: usize,
     ) -> Status,
     /// Whether a global setting that the call depends on has changed since it was recorded, or the call draws
-    /// and an extension that does so too has been loaded.
+    /// random numbers and an extension that does so too has been loaded.
     pub is_call_outdated: unsafe extern "C" fn(call: *mut c_void) -> bool,
     pub forget_call: unsafe extern "C" fn(call: *mut c_void),
     /// Gives a strong reference.

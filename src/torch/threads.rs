@@ -34,7 +34,7 @@ thread_local! {
 struct Thread {
     id: libc::c_long,
     clock: libc::clockid_t,
-    is_in_operator: AtomicBool,
+    is_past_gate: AtomicBool,
 }
 
 impl Thread {
@@ -45,7 +45,7 @@ impl Thread {
             libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock);
             libc::syscall(libc::SYS_gettid)
         };
-        let thread = Arc::new(Self { id, clock, is_in_operator: false.into() });
+        let thread = Arc::new(Self { id, clock, is_past_gate: false.into() });
         let threads = &mut *THREADS.lock();
         threads.retain(|it| it.strong_count() > 0);
         threads.push(Arc::downgrade(&thread));
@@ -64,14 +64,14 @@ impl Thread {
 /// Waits at the gate, and marks this thread as inside an operator. False if it was inside one already.
 pub(crate) fn enter_operator() -> bool {
     let enter = |this: &Arc<Thread>| {
-        if this.is_in_operator.swap(true, SeqCst) {
+        if this.is_past_gate.swap(true, SeqCst) {
             return false;
         }
         // No setting is changed without the GIL, so its holder can go on.
         while GATE.is_locked() && !GATE.is_owned_by_current_thread() && !gil::is_held() {
-            this.is_in_operator.store(false, SeqCst);
+            this.is_past_gate.store(false, SeqCst);
             drop(GATE.lock());
-            this.is_in_operator.swap(true, SeqCst);
+            this.is_past_gate.swap(true, SeqCst);
         }
         true
     };
@@ -80,7 +80,7 @@ pub(crate) fn enter_operator() -> bool {
 
 /// True if this thread was inside an operator.
 pub(crate) fn leave_operator() -> bool {
-    THIS.try_with(|this| this.is_in_operator.swap(false, SeqCst)) == Ok(true)
+    THIS.try_with(|this| this.is_past_gate.swap(false, SeqCst)) == Ok(true)
 }
 
 /// Takes a lock whose holder may call [`alone`], and so may be waiting for this thread or for the GIL.
@@ -105,8 +105,8 @@ fn alone_within(patience: Duration, work: impl FnOnce()) -> Result<()> {
     fence(SeqCst);
     let mut others: Vec<_> = THREADS.lock().iter().filter_map(Weak::upgrade).collect();
     others.retain(|other| THIS.try_with(|this| this.id == other.id) != Ok(true));
-    for other in others.iter().filter(|it| it.is_in_operator.load(SeqCst)) {
-        gil::without(|| wait_while(patience, || other.is_in_operator.load(SeqCst)))?;
+    for other in others.iter().filter(|it| it.is_past_gate.load(SeqCst)) {
+        gil::without(|| wait_while(patience, || other.is_past_gate.load(SeqCst)))?;
     }
     gil::with(|| {
         // PyTorch reads some settings on the way to an operator, as when it chooses a kind of attention.

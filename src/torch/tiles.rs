@@ -53,7 +53,7 @@ impl RowCall {
 pub(crate) struct Leaf(pub Mutex<Retained>);
 
 #[derive(Clone)]
-pub(super) enum Source {
+pub(super) enum TileInput {
     Leaf(Arc<Leaf>),
     Node(Arc<Node>),
 }
@@ -69,7 +69,7 @@ pub(super) enum RowWork {
 /// A contiguous matrix that has not been computed.
 pub(super) struct Node {
     pub work: RowWork,
-    pub inputs: Vec<(Source, Rows)>,
+    pub inputs: Vec<(TileInput, Rows)>,
     pub rows: u64,
     pub row_size: u64,
     /// Whether it or a node before it is a softmax.
@@ -155,9 +155,10 @@ impl Chain {
         while let Some(node) = waiting.pop() {
             for (source, _) in &node.inputs {
                 match source {
-                    Source::Leaf(leaf) if chain.leaves.iter().any(|it| Arc::ptr_eq(it, leaf)) => {}
-                    Source::Leaf(leaf) => chain.leaves.push(leaf.clone()),
-                    Source::Node(input) => {
+                    TileInput::Leaf(leaf)
+                        if chain.leaves.iter().any(|it| Arc::ptr_eq(it, leaf)) => {}
+                    TileInput::Leaf(leaf) => chain.leaves.push(leaf.clone()),
+                    TileInput::Node(input) => {
                         let uses = chain.uses.entry(Arc::as_ptr(input)).or_default();
                         *uses += 1;
                         waiting.extend((*uses == 1).then_some(&**input));
@@ -184,12 +185,12 @@ impl Chain {
             }
             for (source, at) in &node.inputs {
                 match source {
-                    Source::Leaf(leaf) => inputs.push((leaf, at)),
-                    Source::Node(it) if Arc::strong_count(it) > self.uses[&Arc::as_ptr(it)] => {
+                    TileInput::Leaf(leaf) => inputs.push((leaf, at)),
+                    TileInput::Node(it) if Arc::strong_count(it) > self.uses[&Arc::as_ptr(it)] => {
                         return None;
                     }
-                    Source::Node(_) if !is_all(at) => return None,
-                    Source::Node(it) => {
+                    TileInput::Node(_) if !is_all(at) => return None,
+                    TileInput::Node(it) => {
                         waiting.extend(seen.insert(Arc::as_ptr(it)).then_some(&**it))
                     }
                 }
@@ -250,7 +251,7 @@ impl TileRun<'_> {
             RowWork::InPlace(call) => (call, true),
             &RowWork::Spread(count, to) => return self.spread(node, count, to, rows),
         };
-        let input = |(place, input): (usize, &(Source, Rows))| {
+        let input = |(place, input): (usize, &(TileInput, Rows))| {
             self.input(input, rows.clone(), overwrites && place == 0)
         };
         let inputs: Vec<Tile> = node.inputs.iter().enumerate().map(input).collect::<Result<_>>()?;
@@ -274,7 +275,7 @@ impl TileRun<'_> {
 
     /// The given rows of an input, as a tile. They are copied if `is_own`, or if they lie in several runs,
     /// since PyTorch would copy such an input too.
-    fn input(&mut self, input: &(Source, Rows), rows: Range<u64>, is_own: bool) -> Result<Tile> {
+    fn input(&mut self, input: &(TileInput, Rows), rows: Range<u64>, is_own: bool) -> Result<Tile> {
         let (source, at) = input;
         if !is_own && at.run_stride == at.stride * at.run {
             return self.run_of(source, at, rows);
@@ -287,11 +288,11 @@ impl TileRun<'_> {
         Ok(tile)
     }
 
-    fn run_of(&mut self, source: &Source, at: &Rows, rows: Range<u64>) -> Result<Tile> {
+    fn run_of(&mut self, source: &TileInput, at: &Rows, rows: Range<u64>) -> Result<Tile> {
         let offset = at.offset_of(rows.start);
         let node = match source {
-            Source::Node(node) => node,
-            Source::Leaf(leaf) => {
+            TileInput::Node(node) => node,
+            TileInput::Leaf(leaf) => {
                 return Ok(Tile { storage: leaf.0.lock().clone(), offset, stride: at.stride });
             }
         };

@@ -11,7 +11,7 @@ use super::table::{Phase, RowKind};
 const MOST_WIDTHS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Outcome {
+enum ChainEnd {
     /// The chain was needed whole before it reached a softmax. With `Softmax`, it was needed whole after one.
     Plain,
     Softmax,
@@ -19,27 +19,27 @@ enum Outcome {
 }
 
 #[derive(Default)]
-pub(crate) struct Widths(FxHashMap<u64, Outcome>);
+pub(crate) struct Widths(FxHashMap<u64, ChainEnd>);
 
 impl Widths {
     pub fn note_loss(&mut self, width: u64) {
-        self.note(width, Outcome::Loss);
+        self.note(width, ChainEnd::Loss);
     }
 
     pub fn note_materialized(&mut self, width: u64, has_softmax: bool) {
-        self.note(width, if has_softmax { Outcome::Softmax } else { Outcome::Plain });
+        self.note(width, if has_softmax { ChainEnd::Softmax } else { ChainEnd::Plain });
     }
 
-    fn note(&mut self, width: u64, outcome: Outcome) {
+    fn note(&mut self, width: u64, outcome: ChainEnd) {
         if self.0.len() >= MOST_WIDTHS {
-            self.0.retain(|_, it| *it == Outcome::Loss);
+            self.0.retain(|_, it| *it == ChainEnd::Loss);
         }
         let known = self.0.entry(width).or_insert(outcome);
         *known = outcome.max(*known);
     }
 
     pub fn is_of_a_loss(&self, width: u64) -> bool {
-        self.0.get(&width) == Some(&Outcome::Loss)
+        self.0.get(&width) == Some(&ChainEnd::Loss)
     }
 
     /// Whether an operator on tensors that have memory may be the first of a chain.
@@ -48,10 +48,10 @@ impl Widths {
         match (kind, phase) {
             (RowKind::InPlace | RowKind::Reduce | RowKind::Total, _) => false,
             (RowKind::LogSumExp, _) => true,
-            (_, Phase::Backward) => known == Some(Outcome::Loss),
+            (_, Phase::Backward) => known == Some(ChainEnd::Loss),
             (RowKind::Spread, _) => false,
-            (RowKind::Softmax, _) => known != Some(Outcome::Softmax),
-            (RowKind::Map, _) => known.is_none_or(|it| it == Outcome::Loss),
+            (RowKind::Softmax, _) => known != Some(ChainEnd::Softmax),
+            (RowKind::Map, _) => known.is_none_or(|it| it == ChainEnd::Loss),
         }
     }
 }

@@ -13,7 +13,7 @@ use super::guards::{report_once, status};
 use super::{deferring, frames, keeping, originals};
 use crate::runtime::PoolOption;
 use crate::torch::collectives::Work;
-use crate::torch::generators::Turn;
+use crate::torch::generators::GeneratorGuard;
 use crate::torch::operators::{self, Manner};
 use crate::torch::process::{self, Device};
 use crate::torch::program::Call;
@@ -37,8 +37,8 @@ pub(super) static CALLS: RuntimeCalls = RuntimeCalls {
     enter_operator,
     leave_operator,
     alone,
-    take_turn,
-    end_turn,
+    lock_generators,
+    unlock_generators,
     has_drawing_extension,
     piece_size,
     tail_of_update: deferring::tail_of_update,
@@ -72,7 +72,7 @@ pub(super) static CALLS: RuntimeCalls = RuntimeCalls {
     end_capture,
     grant_access,
     copy,
-    load,
+    copy_staged,
     share,
     open_shared,
     close_shared,
@@ -187,16 +187,16 @@ unsafe extern "C" fn alone(
     status(|| threads::alone(|| unsafe { work(argument) }))
 }
 
-extern "C" fn take_turn(stops_python: bool, turn: &mut *mut c_void) -> Status {
+extern "C" fn lock_generators(stops_python: bool, guard: &mut *mut c_void) -> Status {
     status(|| {
-        *turn = Box::into_raw(Box::new(Turn::take(stops_python))).cast();
+        *guard = Box::into_raw(Box::new(GeneratorGuard::take(stops_python))).cast();
         Ok(())
     })
 }
 
-unsafe extern "C" fn end_turn(turn: *mut c_void) {
-    // SAFETY: `take_turn` made it on this thread.
-    drop(unsafe { Box::from_raw(turn.cast::<Turn>()) });
+unsafe extern "C" fn unlock_generators(guard: *mut c_void) {
+    // SAFETY: `lock_generators` made it on this thread.
+    drop(unsafe { Box::from_raw(guard.cast::<GeneratorGuard>()) });
 }
 
 extern "C" fn has_drawing_extension() -> bool {
@@ -383,7 +383,7 @@ extern "C" fn copy(request: &CopyRequest, is_queued: &mut bool) -> Status {
     })
 }
 
-unsafe extern "C" fn load(
+unsafe extern "C" fn copy_staged(
     from: *const u8,
     size: usize,
     to: u64,
@@ -393,7 +393,7 @@ unsafe extern "C" fn load(
     status(|| {
         // SAFETY: the operator's caller keeps the source alive.
         let from = unsafe { std::slice::from_raw_parts(from, size) };
-        *is_done = process::device(device as usize)?.load(from, Addr(to))?;
+        *is_done = process::device(device as usize)?.copy_staged(from, Addr(to))?;
         Ok(())
     })
 }

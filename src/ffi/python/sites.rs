@@ -27,7 +27,7 @@ struct Class {
 }
 
 #[derive(Default)]
-struct Known {
+struct SiteCache {
     /// The class of each code object, which is kept alive so that its address stays unique.
     codes: FxHashMap<Code, (Py<PyAny>, Class)>,
     lines: FxHashMap<Key, Line>,
@@ -45,7 +45,7 @@ struct Found<'py> {
 }
 
 static HELPERS: OnceLock<Py<PyModule>> = OnceLock::new();
-static KNOWN: Mutex<Option<Known>> = Mutex::new(None);
+static KNOWN: Mutex<Option<SiteCache>> = Mutex::new(None);
 
 #[pyfunction]
 pub(super) fn name_sites_with(helpers: Py<PyModule>) {
@@ -53,7 +53,7 @@ pub(super) fn name_sites_with(helpers: Py<PyModule>) {
     lines::IN_PYTHON.get_or_init(|| line);
 }
 
-fn with_known<T>(work: impl FnOnce(&mut Known) -> T) -> T {
+fn with_known<T>(work: impl FnOnce(&mut SiteCache) -> T) -> T {
     work(KNOWN.lock().get_or_insert_default())
 }
 

@@ -189,8 +189,9 @@ impl Policy for Halo {
 
     fn outlook(&self, since: u64, view: &View<'_>) -> Option<Outlook> {
         let (link, headroom) = (self.link(view), self.headroom);
-        let expanding = view.has_compressed.then_some(view.memory_speed);
-        let samples = self.plans.samples(since, &self.rebuild_costs, &view.timer.times, expanding);
+        let expansion_speed = view.has_compressed.then_some(view.memory_speed);
+        let samples =
+            self.plans.samples(since, &self.rebuild_costs, &view.timer.times, expansion_speed);
         (!samples.is_empty()).then(|| {
             let at = move |budget| point(&samples, budget, headroom.of(budget), link);
             Outlook { link, at: Box::new(at) }

@@ -27,9 +27,9 @@ impl Job {
         let is_watched = ease.covers(BACKWARD, Bytes(size), Bytes::ZERO).is_none();
         *peak = *base + results * size;
         ease.end_step(match *peak {
-            _ if *is_troubled => Step::Troubled,
-            ..=1000 => Step::Still,
-            _ => Step::Short,
+            _ if *is_troubled => StepOutcome::Troubled,
+            ..=1000 => StepOutcome::Still,
+            _ => StepOutcome::Short,
         });
         (watched, is_watched)
     }
@@ -39,8 +39,8 @@ impl Job {
 fn it_returns_ever_later_after_a_shortage() {
     let mut ease = Ease::default();
     let mut steps_until_on = || {
-        ease.end_step(Step::Short);
-        (1..100).find(|_| (ease.end_step(Step::Still), ease.watched_results()).1.is_some())
+        ease.end_step(StepOutcome::Short);
+        (1..100).find(|_| (ease.end_step(StepOutcome::Still), ease.watched_results()).1.is_some())
     };
     assert_eq!([(); 3].map(|()| steps_until_on()), [3, 12, 48].map(Some));
 }

@@ -30,7 +30,7 @@ const LEAST_GAIN: f64 = 0.0025;
 const PAYBACK: f64 = 16.0;
 
 /// The tiers for one kind of pass.
-struct Placement {
+struct PassTiers {
     /// For each allocation, the pass's signature up to it, and whether it goes to the fast tier.
     steps: Vec<(Signature, bool)>,
     /// The most fast memory that these allocations take at once.
@@ -59,7 +59,7 @@ pub(super) struct Placer {
     headroom: Size,
     recorder: CycleRecorder,
     /// The plans, most recently used last.
-    plans: Vec<Placement>,
+    plans: Vec<PassTiers>,
     /// The long-lived objects that have yet to leave the fast tier, and to enter it.
     leaving: BTreeSet<ObjectId>,
     entering: BTreeSet<ObjectId>,
@@ -139,7 +139,7 @@ impl Placer {
         let Some(&last) = cycle.signatures.last() else { return };
         self.plans.iter_mut().for_each(|plan| plan.weight *= DECAY);
         let is_like =
-            |plan: &Placement| plan.steps.last().is_some_and(|step| step.0.shape == last.shape);
+            |plan: &PassTiers| plan.steps.last().is_some_and(|step| step.0.shape == last.shape);
         let old = self.plans.iter().position(is_like).map(|index| self.plans.remove(index));
         let weight = old.as_ref().map_or(0.0, |plan| plan.weight) + cycle.traffic();
 
@@ -149,7 +149,7 @@ impl Placer {
         let planned = old.as_ref().map(|plan| plan.premise.limit);
         let limit =
             planned.filter(|old| old.abs_diff(limit) <= tolerance(headroom)).unwrap_or(limit);
-        let repeats = |plan: &&Placement| {
+        let repeats = |plan: &&PassTiers| {
             (plan.premise.pass, plan.premise.residents.0) == (last.exact, cycle.residents().len())
         };
         let scores = match old.as_ref().filter(repeats) {
@@ -168,11 +168,11 @@ impl Placer {
             is_scored: scores.get().is_some(),
         };
         let plan = match old.filter(|plan| plan.premise == premise) {
-            Some(plan) => Placement { weight, ..plan },
+            Some(plan) => PassTiers { weight, ..plan },
             None => {
                 let choice = self.choose(cycle, limit, scores.get().map(|s| &s[..]), leads);
                 let steps = cycle.signatures.iter().copied().zip(choice.is_fast).collect();
-                Placement { steps, peak: choice.new_peak, premise, scores, weight }
+                PassTiers { steps, peak: choice.new_peak, premise, scores, weight }
             }
         };
         if self.plans.len() == KEPT_PLANS {

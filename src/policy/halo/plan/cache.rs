@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::compressing::Forecasts;
+use super::compressing::CompressionForecast;
 use super::mixes::HOST_SLACK;
 use super::moves::Plan;
 use super::outlook::Sample;
@@ -28,7 +28,7 @@ const BASE_SLACK: u64 = 16;
 /// How many passes are used to forecast the job under other budgets.
 const SAMPLES: usize = 4;
 
-struct Known {
+struct KnownPass {
     record: Arc<PassRecord>,
     head: Option<NonZeroUsize>,
     scores: Scores,
@@ -104,7 +104,7 @@ pub(crate) struct PlanCache {
     /// reported.
     pub head: Option<NonZeroUsize>,
     /// The known passes, oldest first.
-    passes: Vec<Known>,
+    passes: Vec<KnownPass>,
     peak: Bytes,
     /// The most by which a pass's demand has risen above its base, and the sizes of that pass's objects.
     growth: Bytes,
@@ -175,7 +175,7 @@ impl PlanCache {
 
     /// The task that plans a known pass for a starting demand of `base`. `None` if its plan is still good.
     pub fn task(&self, known: Match, base: Bytes, terms: Terms<'_>) -> Option<Task> {
-        let Known { record, scores, plan, widenings, .. } = &self.passes[known.index];
+        let KnownPass { record, scores, plan, widenings, .. } = &self.passes[known.index];
         let Terms { capacity, headroom, host, rebuild_costs, link, memory_speed, times, spills } =
             terms;
         // The host's limit varies with the machine's other work. Cap it, so that a change far above this
@@ -208,13 +208,13 @@ impl PlanCache {
 
     /// A known pass and its plan, or `None` if the planning task has not finished.
     pub fn course(&self, known: Match) -> Option<Course> {
-        let Known { record, plan, .. } = &self.passes[known.index];
+        let KnownPass { record, plan, .. } = &self.passes[known.index];
         let plan = plan.lock().as_ref()?.plan.clone();
         Some(Course { known, record: record.clone(), plan, growth: record.growth() })
     }
 
     /// The forecast times of a known pass under its plan, with and without compression.
-    pub fn forecasts(&self, known: Match) -> Option<Forecasts> {
+    pub fn forecasts(&self, known: Match) -> Option<CompressionForecast> {
         self.passes[known.index].plan.lock().as_ref()?.forecasts
     }
 
@@ -226,7 +226,7 @@ impl PlanCache {
         since: u64,
         rebuild_costs: &RebuildCosts,
         times: &Times,
-        expanding: Option<f64>,
+        expansion_speed: Option<f64>,
     ) -> Vec<Sample> {
         let all = || self.passes.iter().rev();
         let base = all().filter(|it| it.number >= since).map(|it| it.record.base).min();
@@ -239,7 +239,7 @@ impl PlanCache {
         }
         let largest = (0..timed.len()).max_by_key(|&index| timed[index].0.record.peak());
         largest.inspect(|&index| timed[..=index].rotate_right(1));
-        let sample = |(Known { record, scores, .. }, costs): (&Known, _)| Sample {
+        let sample = |(KnownPass { record, scores, .. }, costs): (&KnownPass, _)| Sample {
             record: record.clone(),
             scores: scores.clone(),
             base: record.base.max(base.unwrap_or_default()),
@@ -247,7 +247,7 @@ impl PlanCache {
             costs,
             setups: record.setups(times),
             host_pace: times.host_pace(),
-            expanding,
+            expansion_speed,
         };
         timed.into_iter().take(SAMPLES).map(sample).collect()
     }
@@ -268,11 +268,11 @@ impl PlanCache {
         // Add all the missing headroom at once, since each new plan shifts the heap's layout.
         let widenings = shortfall.map_or(0, |bytes| 1 + bytes.0 / headroom.0.max(1));
         let near = |a: Bytes, b: Bytes| a.abs_diff(b) <= tolerance(headroom);
-        let is_repeat = |known: &Known| {
+        let is_repeat = |known: &KnownPass| {
             (known.head, known.record.accesses.last()) == (self.head, record.accesses.last())
                 && near(known.record.base, record.base)
         };
-        let is_same = |known: &Known| {
+        let is_same = |known: &KnownPass| {
             known.record.gaps.len() == record.gaps.len()
                 && known.record.demand.iter().zip(&record.demand).all(|(&a, &b)| near(a, b))
         };
@@ -281,11 +281,11 @@ impl PlanCache {
                 Some(mut known) if is_same(&known) => {
                     Arc::make_mut(&mut known.record).overflowed |= record.overflowed;
                     known.widenings = MOST_WIDENINGS.min(known.widenings + widenings);
-                    Known { has_repeated: true, number, ..known }
+                    KnownPass { has_repeated: true, number, ..known }
                 }
                 old => {
                     let (scores, record) = (self.ranking.ask(&record), Arc::new(record));
-                    Known {
+                    KnownPass {
                         record,
                         head: self.head,
                         scores,

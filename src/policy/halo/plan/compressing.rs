@@ -15,7 +15,7 @@ const LEAST_SAVED: f64 = 0.03;
 
 /// A plan's forecast without compression, and with the pass's read-only weights compressed.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Forecasts {
+pub(crate) struct CompressionForecast {
     pub plain: Forecast,
     pub compressed: Forecast,
     /// The seconds that compression saves, with the host's time taken as zero. The host is timed in the first
@@ -23,17 +23,18 @@ pub(crate) struct Forecasts {
     saved: f64,
 }
 
-impl Forecasts {
+impl CompressionForecast {
     /// The speeds are in bytes a second.
     pub(super) fn of(plan: &Plan, costs: &[Cost], link: f64, memory_speed: f64) -> Self {
-        let with =
-            |host_factor, expanding| forecast_with(plan, costs, link, host_factor, expanding);
-        let (plain, expanding) = (with(1.0, None), Some(memory_speed));
+        let with = |host_factor, expansion_speed| {
+            forecast_with(plan, costs, link, host_factor, expansion_speed)
+        };
+        let (plain, expansion_speed) = (with(1.0, None), Some(memory_speed));
         if plan.record.switch_points.is_empty() {
             return Self { plain, compressed: plain, saved: 0.0 };
         }
-        let saved = with(0.0, None).seconds - with(0.0, expanding).seconds;
-        Self { plain, compressed: with(1.0, expanding), saved }
+        let saved = with(0.0, None).seconds - with(0.0, expansion_speed).seconds;
+        Self { plain, compressed: with(1.0, expansion_speed), saved }
     }
 }
 
@@ -57,7 +58,7 @@ impl Compressing {
     }
 
     /// Takes the forecasts of a pass that has ended.
-    pub fn learn(&mut self, pass: Forecasts) {
+    pub fn learn(&mut self, pass: CompressionForecast) {
         self.seconds = self.seconds * MEMORY + pass.plain.seconds;
         self.saved = self.saved * MEMORY + pass.saved;
         let least = if self.is_faster { 0.0 } else { LEAST_SAVED };
@@ -75,7 +76,11 @@ mod tests {
         let (mut compressing, plain) =
             (Compressing::new(setting), Forecast::new(1.0, 0.0, 0.0, 0.0));
         let after = |&saved: &f64| {
-            compressing.learn(Forecasts { plain, saved, ..Forecasts::default() });
+            compressing.learn(CompressionForecast {
+                plain,
+                saved,
+                ..CompressionForecast::default()
+            });
             compressing.is_on()
         };
         saved.iter().map(after).collect()

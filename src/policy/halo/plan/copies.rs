@@ -19,12 +19,12 @@ const PIECES_IN_FLIGHT: u64 = 3;
 const WEIGHT_LEAD: u64 = 8;
 
 /// For each interval, the bytes left under the limit.
-struct Room<'a> {
+struct RoomLeft<'a> {
     record: &'a PassRecord,
     left: MemoryProfile,
 }
 
-impl Room<'_> {
+impl RoomLeft<'_> {
     fn size(&self, gap: &Gap) -> i64 {
         self.record.slots[gap.slot].size.0 as i64
     }
@@ -74,7 +74,7 @@ pub(crate) fn plan(
     let choose = |spare: Bytes| {
         let offset = ceiling - spare.0 as i64;
         let left = record.demand.iter().map(|demand| offset - demand.0 as i64).collect();
-        let mut room = Room { record, left: MemoryProfile::new(left) };
+        let mut room = RoomLeft { record, left: MemoryProfile::new(left) };
         let chosen = room.choose(order);
         room.left.add(0..record.demand.len(), spare.0 as i64);
         (room.left, chosen)

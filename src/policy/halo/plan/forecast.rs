@@ -5,20 +5,20 @@ use std::collections::VecDeque;
 
 use super::backlog::Backlog;
 use super::drops::HIDDEN_COPY;
-use super::link::{Direction, Link, Ticket};
+use super::link::{CopyEnd, Direction, Link};
 use super::moves::{Dropped, Plan};
 use crate::backend::codec;
 use crate::policy::halo::record::{Habit, PassRecord};
 use crate::timing::Cost;
 use crate::{Bytes, Forecast};
 
-struct Player<'a> {
+struct Forecaster<'a> {
     record: &'a PassRecord,
     link: Link,
     /// The link's speed in bytes a second.
     speed: f64,
     /// If weights are compressed, the bytes that the device's memory moves in a second.
-    expanding: Option<f64>,
+    expansion_speed: Option<f64>,
     /// How much of the demand the fast tier can hold.
     ceiling: i64,
     now: f64,
@@ -26,16 +26,16 @@ struct Player<'a> {
     host: f64,
     host_per_copy: f64,
     queueing: f64,
-    /// The slots that were written back, each with its copy's ticket. Entries of slots that have since been
+    /// The slots that were written back, each with the end of its copy. Entries of slots that have since been
     /// recalled are stale, and are skipped.
-    leaving: VecDeque<(usize, Ticket)>,
+    leaving: VecDeque<(usize, CopyEnd)>,
     backlog: Backlog<usize>,
     absent_bytes: i64,
-    slots: Vec<Whereabouts>,
+    slots: Vec<SlotState>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Whereabouts {
+struct SlotState {
     /// Whether it is written back and still has its memory.
     is_leaving: bool,
     is_absent: bool,
@@ -44,11 +44,11 @@ struct Whereabouts {
     /// Whether it crosses the link compressed, and the seconds that its next use will take to expand it.
     is_compressed: bool,
     expansion: f64,
-    copied_out: Ticket,
-    arrives: Ticket,
+    copied_out: CopyEnd,
+    arrives: CopyEnd,
 }
 
-impl Player<'_> {
+impl Forecaster<'_> {
     fn size(&self, slot: usize) -> i64 {
         self.record.slots[slot].size.0 as i64
     }
@@ -58,16 +58,17 @@ impl Player<'_> {
         self.link.run_for(seconds);
     }
 
-    fn wait_for(&mut self, direction: Direction, copy: Ticket) {
+    fn wait_for(&mut self, direction: Direction, copy: CopyEnd) {
         self.spend(self.link.until(direction, copy));
     }
 
-    fn copy(&mut self, slot: usize, direction: Direction) -> Ticket {
+    fn copy(&mut self, slot: usize, direction: Direction) -> CopyEnd {
         self.host += self.host_per_copy;
         let (size, it) = (self.record.slots[slot].size, &mut self.slots[slot]);
-        let expanding = self.expanding.filter(|_| it.is_compressed && direction == Direction::In);
-        it.expansion = expanding.map_or(0.0, |speed| codec::expansion_time(size, speed));
-        let bytes = if expanding.is_some() { codec::kept(size) } else { size };
+        let expansion_speed =
+            self.expansion_speed.filter(|_| it.is_compressed && direction == Direction::In);
+        it.expansion = expansion_speed.map_or(0.0, |speed| codec::expansion_time(size, speed));
+        let bytes = if expansion_speed.is_some() { codec::kept(size) } else { size };
         self.link.queue(direction, bytes.0 as f64 / self.speed)
     }
 
@@ -193,14 +194,14 @@ pub(crate) fn forecast(plan: &Plan, costs: &[Cost], link: f64, host_factor: f64)
     forecast_with(plan, costs, link, host_factor, None)
 }
 
-/// As [`forecast`]. If `expanding` is given, the pass's read-only weights cross the link compressed, and its
-/// value is the speed of the device's memory in bytes a second.
+/// As [`forecast`]. With an `expansion_speed`, the pass's read-only weights cross the link compressed. That
+/// is the speed of the device's memory in bytes a second.
 pub(super) fn forecast_with(
     plan: &Plan,
     costs: &[Cost],
     link: f64,
     host_factor: f64,
-    expanding: Option<f64>,
+    expansion_speed: Option<f64>,
 ) -> Forecast {
     let (record, ceiling) = (&plan.record, plan.ceiling);
     let mut busy = costs.to_vec();
@@ -209,11 +210,11 @@ pub(super) fn forecast_with(
         busy[needed - 1].device += cost.device;
     }
     busy.iter_mut().for_each(|cost| cost.host *= host_factor);
-    let mut player = Player {
+    let mut forecaster = Forecaster {
         record,
         link: Link::default(),
         speed: link,
-        expanding,
+        expansion_speed,
         ceiling,
         now: 0.0,
         host: 0.0,
@@ -222,20 +223,20 @@ pub(super) fn forecast_with(
         leaving: VecDeque::new(),
         backlog: Backlog::default(),
         absent_bytes: 0,
-        slots: vec![Whereabouts::default(); record.slots.len()],
+        slots: vec![SlotState::default(); record.slots.len()],
     };
-    for (whereabouts, slot) in player.slots.iter_mut().zip(&record.slots) {
+    for (whereabouts, slot) in forecaster.slots.iter_mut().zip(&record.slots) {
         whereabouts.is_compressed = slot.habit == Habit::Read;
     }
-    record.writes.iter().for_each(|write| player.slots[write.1].is_compressed = false);
+    record.writes.iter().for_each(|write| forecaster.slots[write.1].is_compressed = false);
     // Play the pass twice, so that lasting objects start the second where the plan leaves them.
-    player.play(plan, &busy);
-    let began = (player.now, player.link.total(), player.queueing);
-    player.play(plan, &busy);
+    forecaster.play(plan, &busy);
+    let began = (forecaster.now, forecaster.link.total(), forecaster.queueing);
+    forecaster.play(plan, &busy);
     let [compute, busy] = [costs, &busy].map(|all| all.iter().map(|it| it.device).sum::<f64>());
-    let queueing = player.queueing - began.2;
-    let stalls = (player.now - began.0 - busy - queueing).max(0.0);
-    let copying = stalls + (player.link.total() - began.1) / 2.0 * HIDDEN_COPY;
+    let queueing = forecaster.queueing - began.2;
+    let stalls = (forecaster.now - began.0 - busy - queueing).max(0.0);
+    let copying = stalls + (forecaster.link.total() - began.1) / 2.0 * HIDDEN_COPY;
     Forecast::new(compute, busy - compute, copying, queueing)
 }
 

@@ -41,7 +41,7 @@ pub(super) fn rungs(
     let mut ranked: Vec<_> = saved.into_iter().map(|gap| (cost(gap) as f32, gap)).collect();
     ranked.sort_by(|one, other| one.0.total_cmp(&other.0));
 
-    let whole = Demand::of(record);
+    let whole = NegatedDemand::of(record);
     let mut without_bound = whole.clone();
     bound.into_iter().filter(|gap| is_copied(gap)).for_each(|it| without_bound.less(it, size(it)));
     let mut left = without_bound.clone();
@@ -55,9 +55,9 @@ pub(super) fn rungs(
 
 /// The demand in each interval, negated.
 #[derive(Clone)]
-struct Demand(MemoryProfile);
+struct NegatedDemand(MemoryProfile);
 
-impl Demand {
+impl NegatedDemand {
     fn of(record: &PassRecord) -> Self {
         Self(MemoryProfile::new(record.demand.iter().map(|demand| -(demand.0 as i64)).collect()))
     }

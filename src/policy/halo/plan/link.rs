@@ -12,7 +12,7 @@ pub(crate) enum Direction {
 
 /// The end of a copy: the seconds of work that its direction had been given by then.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) struct Ticket(f64);
+pub(crate) struct CopyEnd(f64);
 
 #[derive(Default)]
 pub(crate) struct Link {
@@ -22,10 +22,10 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub fn queue(&mut self, direction: Direction, seconds: f64) -> Ticket {
+    pub fn queue(&mut self, direction: Direction, seconds: f64) -> CopyEnd {
         self.queued[direction as usize] += seconds;
         self.left[direction as usize] += seconds;
-        Ticket(self.queued[direction as usize])
+        CopyEnd(self.queued[direction as usize])
     }
 
     /// The seconds of work queued so far.
@@ -40,7 +40,7 @@ impl Link {
     }
 
     /// The seconds until a copy has ended.
-    pub fn until(&self, direction: Direction, Ticket(end): Ticket) -> f64 {
+    pub fn until(&self, direction: Direction, CopyEnd(end): CopyEnd) -> f64 {
         let ours = direction as usize;
         let work = (self.left[ours] - (self.queued[ours] - end)).max(0.0);
         let shared = work.min(self.left[1 - ours]);

@@ -25,7 +25,7 @@ pub(crate) struct Sample {
     pub(super) setups: Vec<f64>,
     pub(super) host_pace: f64,
     /// The speed of the device's memory, if any of the job's weights are compressed.
-    pub(super) expanding: Option<f64>,
+    pub(super) expansion_speed: Option<f64>,
 }
 
 impl Sample {
@@ -42,8 +42,9 @@ impl Sample {
             ..*cost
         };
         let costs: Vec<_> = self.costs.iter().zip(&self.setups).map(paced).collect();
-        let with = |expanding| forecast_with(plan, &costs, link, 1.0, expanding).seconds;
-        self.expanding.map(Some).into_iter().map(with).fold(with(None), f64::min)
+        let with =
+            |expansion_speed| forecast_with(plan, &costs, link, 1.0, expansion_speed).seconds;
+        self.expansion_speed.map(Some).into_iter().map(with).fold(with(None), f64::min)
     }
 
     fn plan(&self, capacity: Bytes, limit: Option<Bytes>, link: f64) -> Plan {
@@ -112,7 +113,7 @@ mod tests {
             rebuilds: vec![rebuild; 40],
             costs: vec![cost(0.01); 80],
             setups: vec![0.0; 80],
-            expanding: None,
+            expansion_speed: None,
             host_pace: 1.0,
         };
         point(&[sample], Bytes(budget), Bytes::ZERO, 10.0)
@@ -121,7 +122,7 @@ mod tests {
     /// The speed in percent of passes that fit, each with these seconds of setting up before its backward.
     fn speed(host_pace: f64, budget: u64, setups: &[f64]) -> f64 {
         let sample = |&setup: &f64| Sample {
-            expanding: None,
+            expansion_speed: None,
             record: Arc::new(PassRecord::stack(&[10; 40])),
             scores: Scores::default(),
             base: Bytes::ZERO,

@@ -51,8 +51,8 @@ fn in_turn(record: &PassRecord, usual: &[usize], costs: Option<&[Cost]>) -> Vec<
     };
     let is_saved = |&index: &usize| slot(index).habit == Habit::Saved;
     let mut gaps: Vec<usize> = order.iter().copied().filter(is_long).collect();
-    let turns = turns(record, gaps.iter().map(|&index| &record.gaps[index]), costs);
-    gaps.sort_by_key(|&index| (turns[record.gaps[index].slot], record.gaps[index].slot));
+    let ranks = ranks(record, gaps.iter().map(|&index| &record.gaps[index]), costs);
+    gaps.sort_by_key(|&index| (ranks[record.gaps[index].slot], record.gaps[index].slot));
     gaps.extend(order.iter().copied().filter(is_saved));
     let places = order.iter_mut().filter(|it| is_long(it) || is_saved(it));
     places.zip(gaps).for_each(|(place, gap)| *place = gap);
@@ -62,7 +62,7 @@ fn in_turn(record: &PassRecord, usual: &[usize], costs: Option<&[Cost]>) -> Vec<
 
 /// Each slot's rank for streaming: the bytes of the weights ahead of it in its spell, plus half of its own.
 /// The weights below any given rank then take about the same bytes from every spell.
-fn turns<'a>(
+fn ranks<'a>(
     record: &PassRecord,
     gaps: impl Iterator<Item = &'a Gap>,
     costs: Option<&[Cost]>,
@@ -84,14 +84,14 @@ fn turns<'a>(
         let id = if let Name::Bound(id) = slot.name { id.0 as u32 } else { 0 };
         (Reverse(slot.size.0.checked_ilog2()), id.wrapping_mul(0x9e37_79b9))
     });
-    let (mut turns, mut streamed) = (vec![0; record.slots.len()], [0; SPELLS]);
+    let (mut ranks, mut streamed) = (vec![0; record.slots.len()], [0; SPELLS]);
     for (slot, first_use) in weights {
         let spell = (times[first_use] / length * SPELLS as f64) as usize;
         let (bytes, size) = (&mut streamed[spell.min(SPELLS - 1)], record.slots[slot].size.0);
-        turns[slot] = *bytes + size / 2;
+        ranks[slot] = *bytes + size / 2;
         *bytes += size;
     }
-    turns
+    ranks
 }
 
 #[cfg(test)]

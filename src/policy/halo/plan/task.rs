@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::compressing::Forecasts;
+use super::compressing::CompressionForecast;
 use super::ending::Ending;
 use super::mixes::{CLEARLY_FASTER, Problem};
 use super::moves::Plan;
@@ -30,7 +30,7 @@ pub(super) struct Premise {
 pub(super) struct Kept {
     pub premise: Premise,
     pub plan: Arc<Plan>,
-    pub forecasts: Option<Forecasts>,
+    pub forecasts: Option<CompressionForecast>,
     /// The `Times::edition` of the times that the forecast was made from.
     pub times: u64,
 }
@@ -89,7 +89,8 @@ impl Task {
     }
 
     fn judged(&self, premise: Premise, plan: Arc<Plan>) -> Kept {
-        let forecast = |costs: &Vec<_>| Forecasts::of(&plan, costs, self.link, self.memory_speed);
+        let forecast =
+            |costs: &Vec<_>| CompressionForecast::of(&plan, costs, self.link, self.memory_speed);
         let forecasts = self.costs.as_ref().map(forecast);
         Kept { premise, plan, forecasts, times: self.times }
     }

@@ -34,7 +34,7 @@ struct Entry {
 }
 
 /// The latest quote for an object.
-struct Known {
+struct LatestQuote {
     /// `None` if it can't be rebuilt.
     entry: Option<Entry>,
     /// The pass of this quote, and how many passes later to ask again if the object has no recipe.
@@ -47,7 +47,7 @@ struct Known {
 
 #[derive(Default)]
 pub(crate) struct RebuildCosts {
-    known: FxHashMap<Name, Known>,
+    known: FxHashMap<Name, LatestQuote>,
     pass: u64,
     /// Bumped after each pass in which a recipe changed, since that could change a plan.
     pub edition: u64,
@@ -56,7 +56,7 @@ pub(crate) struct RebuildCosts {
 
 impl RebuildCosts {
     pub fn wants(&self, name: Name) -> bool {
-        let is_due = |it: &Known| it.entry.is_none() && self.pass >= it.pass + it.wait;
+        let is_due = |it: &LatestQuote| it.entry.is_none() && self.pass >= it.pass + it.wait;
         self.known.get(&name).is_none_or(|it| !it.is_confirmed || is_due(it))
     }
 
@@ -94,7 +94,7 @@ impl RebuildCosts {
             Some(old) if pass < old.pass + STEADY => old.wait,
             _ => FIRST_WAIT,
         };
-        self.known.insert(name, Known { entry, pass, wait, is_confirmed: old.is_some() });
+        self.known.insert(name, LatestQuote { entry, pass, wait, is_confirmed: old.is_some() });
     }
 
     pub fn end_pass(&mut self) {

@@ -22,13 +22,13 @@ const MOST_EVICTIONS: usize = 16;
 
 /// A hole, or one of an object's ranges.
 #[derive(Clone, Copy)]
-struct Piece {
+struct Stretch {
     span: Span,
     /// The length of the object's whole block, and its id.
     object: Option<(Bytes, ObjectId)>,
 }
 
-impl Piece {
+impl Stretch {
     fn cost(&self) -> Bytes {
         self.object.map_or(Bytes::ZERO, |(len, _)| len + COPY_OVERHEAD)
     }
@@ -67,7 +67,7 @@ impl State {
     }
 
     fn clear_a_range(&mut self, size: Bytes, at: &mut At<'_>) -> Result<Option<Block>> {
-        let Some(Clearance { range, moves }) = cheapest(self.pieces(at)?, size) else {
+        let Some(Clearance { range, moves }) = cheapest(self.stretches(at)?, size) else {
             return Ok(None);
         };
         self.follow_the_job(at.stream)?;
@@ -80,10 +80,10 @@ impl State {
     }
 
     /// The holes, and the objects that can move now and are no larger than the largest hole.
-    fn pieces(&mut self, at: &mut At<'_>) -> Result<Vec<Piece>> {
-        let holes = self.fast.holes(at.stream).map(|span| Piece { span, object: None });
-        let mut pieces: Vec<_> = holes.collect();
-        let largest = pieces.iter().map(|it| it.span.len).max().unwrap_or_default();
+    fn stretches(&mut self, at: &mut At<'_>) -> Result<Vec<Stretch>> {
+        let holes = self.fast.holes(at.stream).map(|span| Stretch { span, object: None });
+        let mut stretches: Vec<_> = holes.collect();
+        let largest = stretches.iter().map(|it| it.span.len).max().unwrap_or_default();
         let can_switch = !self.objects.switchable.ids.is_empty() && at.can_switch();
         let bound = self.objects.switchable.ids.iter().filter(|_| can_switch);
         for &id in self.objects.movable.ids.iter().chain(bound) {
@@ -95,21 +95,21 @@ impl State {
                 && self.order.is_done(object.copy.as_slice())?
             {
                 let object = Some((block.len(), id));
-                pieces.extend(block.spans().iter().map(|&span| Piece { span, object }));
+                stretches.extend(block.spans().iter().map(|&span| Stretch { span, object }));
             }
         }
-        Ok(pieces)
+        Ok(stretches)
     }
 }
 
 /// The range of `len` that takes the least copying, among those whose objects fit in the holes outside it.
-fn cheapest(mut pieces: Vec<Piece>, len: Bytes) -> Option<Clearance> {
-    pieces.sort_unstable_by_key(|it| it.span.start);
+fn cheapest(mut stretches: Vec<Stretch>, len: Bytes) -> Option<Clearance> {
+    stretches.sort_unstable_by_key(|it| it.span.start);
     let mut choices = Vec::new();
-    for run in pieces.chunk_by(|one, next| one.span.end() == next.span.start) {
+    for run in stretches.chunk_by(|one, next| one.span.end() == next.span.start) {
         let (mut end, mut cost) = (0, Bytes::ZERO);
-        for (first, piece) in run.iter().enumerate() {
-            let range = Span::new(piece.span.start, len);
+        for (first, stretch) in run.iter().enumerate() {
+            let range = Span::new(stretch.span.start, len);
             while let Some(next) = run.get(end).filter(|it| it.span.start < range.end()) {
                 (end, cost) = (end + 1, cost + next.cost());
             }
@@ -117,7 +117,7 @@ fn cheapest(mut pieces: Vec<Piece>, len: Bytes) -> Option<Clearance> {
                 break;
             }
             choices.push((cost, range, &run[first..end]));
-            cost -= piece.cost();
+            cost -= stretch.cost();
         }
     }
     choices.sort_unstable_by_key(|&(cost, range, _)| (cost, range.start));
@@ -126,7 +126,7 @@ fn cheapest(mut pieces: Vec<Piece>, len: Bytes) -> Option<Clearance> {
         objects.sort_unstable_by_key(|&object| Reverse(object));
         objects.dedup();
         let mut room = FreeList::default();
-        pieces.iter().filter(|it| it.object.is_none()).for_each(|hole| room.give(hole.span));
+        stretches.iter().filter(|it| it.object.is_none()).for_each(|hole| room.give(hole.span));
         room.remove(range);
         let moves = objects.into_iter().map(|(len, id)| Some((id, room.take_best(len)?)));
         Some(Clearance { range, moves: moves.collect::<Option<_>>()? })
@@ -141,15 +141,15 @@ mod tests {
     /// In `map` a dot is free, `#` can't move, and a letter is a part of that object. Returns the map with
     /// the cleared range as `=`.
     fn cleared(map: &str, len: u64) -> Option<String> {
-        let (mut cells, mut pieces, mut start) = (map.as_bytes().to_vec(), Vec::new(), 0);
+        let (mut cells, mut stretches, mut start) = (map.as_bytes().to_vec(), Vec::new(), 0);
         for run in map.as_bytes().chunk_by(u8::eq) {
             let whole = Bytes(map.bytes().filter(|&it| it == run[0]).count() as u64);
             let object = (run[0] != b'.').then_some((whole, ObjectId(run[0].into())));
             let span = Span::new(Addr(start), Bytes(run.len() as u64));
-            pieces.extend((run[0] != b'#').then_some(Piece { span, object }));
+            stretches.extend((run[0] != b'#').then_some(Stretch { span, object }));
             start += span.len.0;
         }
-        let Clearance { range, moves } = cheapest(pieces, Bytes(len))?;
+        let Clearance { range, moves } = cheapest(stretches, Bytes(len))?;
         let cells_of = |span: Span| span.start.0 as usize..span.end().0 as usize;
         for (id, place) in moves {
             cells.iter_mut().filter(|it| **it == id.0 as u8).for_each(|it| *it = b'.');

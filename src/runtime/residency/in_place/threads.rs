@@ -18,10 +18,10 @@ const ROUNDS_PER_CENSUS: u64 = 8;
 
 pub(in crate::runtime) struct NumaThreads {
     state: Arc<Mutex<State>>,
-    running: Mutex<Option<Running>>,
+    running: Mutex<Option<StartedThreads>>,
 }
 
-struct Running {
+struct StartedThreads {
     /// Dropping this sender ends the threads.
     alive: Sender<()>,
     threads: Vec<JoinHandle<()>>,
@@ -47,7 +47,7 @@ impl NumaThreads {
         state.lock().parts().0.queue = Some(queue);
         Ok(Some(Self {
             state: state.clone(),
-            running: Mutex::new(Some(Running { alive, threads })),
+            running: Mutex::new(Some(StartedThreads { alive, threads })),
         }))
     }
 
@@ -58,7 +58,7 @@ impl NumaThreads {
     }
 
     fn stop(&self) {
-        if let Some(Running { alive, threads }) = self.running.lock().take() {
+        if let Some(StartedThreads { alive, threads }) = self.running.lock().take() {
             self.state.lock().parts().0.queue = None;
             drop(alive);
             threads.into_iter().for_each(|thread| _ = thread.join());
