@@ -124,6 +124,10 @@ public:
         if (!inputs_.empty()) {
             check_unchanged(input.lock());
             Unpacked::note(input._unsafe_get_target(), kept, node_, requires_grad_);
+            if (!asked.empty()) {
+                asked.back().push_back({input._unsafe_get_target(), input.lock(),
+                                        likeness_of(kept, node_, requires_grad_)});
+            }
         }
         if (followed.defined()) return kept;
         // While only holds reach the storage, it may be parked again.
@@ -317,6 +321,22 @@ inline void follow_saved(void* tensor) noexcept {
 
 inline void replace_saved(void* tensor, void* successor) noexcept {
     Saved::replace(tensor, tensor_at(successor));
+}
+
+inline void* asked_input(void* unpacked) noexcept {
+    if (asked.back().empty()) return nullptr;
+    const at::Tensor tensor = tensor_at(unpacked);
+    if (our_storage(tensor) == nullptr || tensor.is_nested() || tensor.is_view()) return nullptr;
+    const Likeness likeness = likeness_of(tensor);
+    for (AskedInput& input : asked.back()) {
+        if (input.likeness != likeness) continue;
+        if (!input.tensor) {
+            Saved::replace(input.address, tensor);
+            input.tensor = tensor.getIntrusivePtr();
+        }
+        return input.tensor.get();
+    }
+    return nullptr;
 }
 
 inline void remember_tensor(void* tensor) noexcept {

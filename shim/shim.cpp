@@ -29,8 +29,9 @@ extern "C" __attribute__((visibility("default"))) const halomem::ShimCalls* halo
         storage_users, set_barrier,  unclaim_storage,      retain_storage,  release_storage,
         copy_storage,  replay,       is_outdated<Call>,    forget_call,     new_storage,
         copy_rows,     run_on_rows,  is_outdated<RowCall>, forget_row_call, record,
-        get_segment,   put_segment,  follow_saved,         replace_saved,   remember_tensor,
-        forget_tensor, has_gradient, check_saved,          packs_result,    visit_saved,
+        get_segment,   put_segment,  follow_saved,         replace_saved,   begin_asking,
+        end_asking,    asked_input,  remember_tensor,      forget_tensor,   has_gradient,
+        check_saved,   packs_result, visit_saved,
     };
     if (version != TABLE_VERSION) return nullptr;
     halomem::runtime = runtime;

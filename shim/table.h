@@ -9,7 +9,7 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 15;
+constexpr static const uint32_t TABLE_VERSION = 16;
 
 // Deferred storages have addresses from here on, where no memory can be.
 constexpr static const uint64_t NOWHERE = 4611686018427387904;
@@ -253,6 +253,12 @@ struct ShimCalls {
   void (*follow_saved)(void *tensor);
   // Makes `successor` the input wherever a tensor that has died was saved. It needs the GIL.
   void (*replace_saved)(void *tensor, void *successor);
+  // Between these two, the script reads a node's saved tensors. They nest, and need the GIL.
+  void (*begin_asking)();
+  void (*end_asking)();
+  // The input for which `tensor` has been unpacked since `begin_asking`, or null. It lives until
+  // `end_asking`. If it has died, `tensor` takes its place.
+  void *(*asked_input)(void *tensor);
   // Takes a weak reference to a tensor, which `forget_tensor` drops.
   void (*remember_tensor)(void *tensor);
   void (*forget_tensor)(void *tensor);

@@ -1,7 +1,8 @@
-// Recognizing a saved input when a backward with `create_graph` saves it again.
+// Recognizing a saved input when a backward with `create_graph` saves it again, or when the script
+// asks a node for it.
 //
-// In stock PyTorch that backward gets the input itself. With hooks it gets a new tensor, on the
-// same elements and with the same node.
+// In stock PyTorch both get the input itself. With hooks they get a new tensor, on the same
+// elements and with the same node.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,6 +15,21 @@
 
 namespace halomem {
 
+// What an unpacked tensor has in common with the input that it stands for.
+using Likeness = std::tuple<const void*, const void*, bool, c10::ScalarType, int64_t,
+                            std::vector<int64_t>, std::vector<int64_t>>;
+
+inline Likeness likeness_of(const at::Tensor& it, const void* node, bool requires_grad) {
+    return {our_storage(it),     node,
+            requires_grad,       it.scalar_type(),
+            it.storage_offset(), it.sizes().vec(),
+            it.strides().vec()};
+}
+
+inline Likeness likeness_of(const at::Tensor& it) {
+    return likeness_of(it, it.grad_fn().get(), it.requires_grad());
+}
+
 // The addresses of the inputs that this thread's running node has unpacked.
 class Unpacked {
 public:
@@ -23,43 +39,52 @@ public:
         if (!c10::GradMode::is_enabled() || !is_in_backward()) return;
         if (noted_in != running_node()) all().clear();
         noted_in = running_node();
-        all().push_back({input, form_of(data, node, requires_grad)});
+        all().push_back({input, likeness_of(data, node, requires_grad)});
     }
 
     // The input that a tensor stands for, or null.
     static const void* input_behind(const at::Tensor& tensor) {
         if (is_in_backward() && !tensor.is_view() && noted_in == running_node()) {
-            const Form form = form_of(tensor, tensor.grad_fn().get(), tensor.requires_grad());
+            const Likeness likeness = likeness_of(tensor);
             for (const auto& [input, known] : all()) {
-                if (known == form) return input;
+                if (known == likeness) return input;
             }
         }
         return nullptr;
     }
 
 private:
-    using Form = std::tuple<const void*, const void*, bool, c10::ScalarType, int64_t,
-                            std::vector<int64_t>, std::vector<int64_t>>;
     using RunningNode = std::pair<int, const void*>;
-
-    static Form form_of(const at::Tensor& it, const void* node, bool requires_grad) {
-        return {our_storage(it),     node,
-                requires_grad,       it.scalar_type(),
-                it.storage_offset(), it.sizes().vec(),
-                it.strides().vec()};
-    }
 
     static RunningNode running_node() {
         return {torch::autograd::get_current_graph_task_id(),
                 torch::autograd::get_current_node().get()};
     }
 
-    static std::vector<std::pair<const void*, Form>>& all() {
-        static thread_local std::vector<std::pair<const void*, Form>> inputs;
+    static std::vector<std::pair<const void*, Likeness>>& all() {
+        static thread_local std::vector<std::pair<const void*, Likeness>> inputs;
         return inputs;
     }
 
     static inline thread_local RunningNode noted_in = {-1, nullptr};
 };
+
+// An input that has been unpacked for the script. `tensor` is null if it has died.
+struct AskedInput {
+    const void* address;
+    c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+    Likeness likeness;
+};
+
+// For each attribute of a node's that this thread is reading, the inputs unpacked so far.
+inline thread_local std::vector<std::vector<AskedInput>> asked;
+
+inline void begin_asking() noexcept { asked.emplace_back(); }
+
+inline void end_asking() noexcept {
+    // A tensor's death may run a finaliser that asks in turn, so it comes after the pop.
+    const std::vector<AskedInput> dying = std::move(asked.back());
+    asked.pop_back();
+}
 
 }  // namespace halomem

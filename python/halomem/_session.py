@@ -109,8 +109,8 @@ def _resume(settings: Settings, backend: str) -> None:
 def _tell_of_uncovered(count: int) -> None:
     if count:
         _notices.logger.warning(
-            "%s of tensors exist already that halomem can't move. To cover them, make them again "
-            "after this call of enable().",
+            "%s of tensors can't move, since they were made while halomem was not watching, or "
+            "their addresses were taken. Copies that you make from now on can.",
             size(count),
         )
 

@@ -40,6 +40,8 @@ pub(super) struct Crossings {
     latest: Operator,
     largest: Operator,
     fixed: Bytes,
+    /// The fast memory that rules held at the round's first use for which there was no room.
+    kept_by_rules: Option<Bytes>,
     /// Whether a request found no room only because nothing could be switched just then.
     pub was_interrupted: bool,
     /// Whether a request found no room because the slow tier was too full to take a victim.
@@ -139,6 +141,13 @@ impl State {
             _ if is_fixed && object.size <= self.fast.capacity() => CrossingReason::Fixed,
             _ => CrossingReason::NoRoom,
         };
+        if reason == CrossingReason::NoRoom {
+            // An object that is neither bound nor saved is pinned only because it was fixed.
+            let is_ruled = |it: &&Object| it.binding.is_some() || it.saved_in.is_some();
+            let is_kept = |it: &&Object| it.pin == Some(Tier::Fast) && it.fast.is_some();
+            let kept = self.objects.iter().filter(is_ruled).filter(is_kept);
+            self.crossings.kept_by_rules.get_or_insert_with(|| kept.map(|it| it.size).sum());
+        }
         let line = self.crossings.latest.line;
         *self.crossings.bytes.entry((reason, site, line)).or_default() += size;
         self.counts.across_link += size;
@@ -194,6 +203,7 @@ impl State {
             policy: &self.policy_name,
             largest_operator: most(|round| round.largest.bytes()),
             fixed: most(|round| round.fixed).min(self.fast.capacity()),
+            kept_by_rules: most(|round| round.kept_by_rules.unwrap_or_default()),
         });
         let tensors = tensors.take(TENSORS_NAMED).map(String::from).collect();
         Crossing { tensors, line: line.map(String::from), cause, cure }

@@ -223,11 +223,11 @@ impl Runtime {
         self.state.lock().counts.add_live(size);
     }
 
-    /// Stops counting a deferred result, which has died (`may_go_unwatched`) or has been given memory.
-    pub(crate) fn end_deferral(&self, size: Bytes, may_go_unwatched: bool) {
+    /// Stops counting a deferred result, which has died (`has_died`) or has been given memory.
+    pub(crate) fn end_deferral(&self, size: Bytes, has_died: bool) {
         let counts = &mut self.state.lock().counts;
         counts.live = counts.live.saturating_sub(size);
-        counts.tiled += if may_go_unwatched { size } else { Bytes::ZERO };
+        counts.tiled += if has_died { size } else { Bytes::ZERO };
     }
 
     pub(crate) fn size_of(&self, id: ObjectId) -> Bytes {

@@ -136,12 +136,14 @@ pub(crate) struct Circumstances<'a> {
     pub largest_operator: Bytes,
     /// The most fast memory that was held by what can't move.
     pub fixed: Bytes,
+    /// The most fast memory that was held by rules.
+    pub kept_by_rules: Bytes,
 }
 
 impl CrossingReason {
     /// The cause and the cure.
     pub fn explain(self, job: &Circumstances<'_>) -> (String, String) {
-        let &Circumstances { capacity, policy, largest_operator, fixed, .. } = job;
+        let &Circumstances { capacity, policy, largest_operator, fixed, kept_by_rules, .. } = job;
         let or_raise = if job.can_grow { ", or raise --budget" } else { "" };
         let is_crowded =
             fixed > capacity / 4 && largest_operator < capacity && !job.was_interrupted;
@@ -165,6 +167,13 @@ impl CrossingReason {
                 format!(
                     "Use a smaller batch, or give the job more host memory (--host-budget){or_raise}."
                 ),
+            ),
+            Self::NoRoom if kept_by_rules > capacity / 4 && largest_operator < capacity => (
+                format!(
+                    "Rules with tier = \"fast\" keep {kept_by_rules} of the budget of {capacity} for other \
+                     tensors."
+                ),
+                format!("Narrow those rules{or_raise}."),
             ),
             Self::NoRoom if is_crowded => (
                 format!(
@@ -304,6 +313,7 @@ mod tests {
             policy,
             largest_operator,
             fixed,
+            kept_by_rules: Bytes::ZERO,
         };
         CrossingReason::NoRoom.explain(&job).0
     }

@@ -72,10 +72,10 @@ pub(super) fn is_any_running() -> bool {
     with_running(|all| all.is_empty()) != Some(true)
 }
 
-/// Whether the innermost thing that this thread runs is an operator, and no launch.
-pub(crate) fn is_in_operator() -> bool {
-    let is_operator = |it: &Running| it.manner == Manner::Operator && !it.is_launch;
-    with_running(|all| all.last().is_some_and(is_operator)) == Some(true)
+/// What kind of thing this thread is running, if any.
+pub(crate) fn innermost() -> Option<Manner> {
+    let manner = |it: &Running| if it.is_launch { Manner::Launch } else { it.manner };
+    with_running(|all| all.last().map(manner)).flatten()
 }
 
 /// `Some` if this thread is running an operator, with that operator's source line if it is known.

@@ -6,7 +6,7 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 15;
+pub const TABLE_VERSION: u32 = 16;
 /// Deferred storages have addresses from here on, where no memory can be.
 pub const NOWHERE: u64 = 0x4000_0000_0000_0000;
 /// Smaller copies are not offered to `copy_staged`: they would end before its threads had started.
@@ -585,6 +585,12 @@ pub struct ShimCalls {
     pub follow_saved: unsafe extern "C" fn(tensor: *mut c_void),
     /// Makes `successor` the input wherever a tensor that has died was saved. It needs the GIL.
     pub replace_saved: unsafe extern "C" fn(tensor: *mut c_void, successor: *mut c_void),
+    /// Between these two, the script reads a node's saved tensors. They nest, and need the GIL.
+    pub begin_asking: unsafe extern "C" fn(),
+    pub end_asking: unsafe extern "C" fn(),
+    /// The input for which `tensor` has been unpacked since `begin_asking`, or null. It lives until
+    /// `end_asking`. If it has died, `tensor` takes its place.
+    pub asked_input: unsafe extern "C" fn(tensor: *mut c_void) -> *mut c_void,
     /// Takes a weak reference to a tensor, which `forget_tensor` drops.
     pub remember_tensor: unsafe extern "C" fn(tensor: *mut c_void),
     pub forget_tensor: unsafe extern "C" fn(tensor: *mut c_void),

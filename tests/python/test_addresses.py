@@ -273,6 +273,43 @@ def test_saving_fixes_no_weight(heavy, tmp_path, how):
     heavy.like_stock(job)
 
 
+def in_a_state_dict_hook(model, callback, path):
+    model.register_state_dict_post_hook(lambda *_: callback())
+    safetensors.torch.save_model(model, path / "model")
+
+
+def in_getstate(_model, callback, _path):
+    torch.save(Pickled(callback), io.BytesIO())
+
+
+class Pickled:
+    def __init__(self, callback):
+        self.callback = callback
+
+    def __getstate__(self):
+        return self.callback()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("call", [in_getstate, in_a_state_dict_hook])
+def test_an_address_that_the_script_takes_while_it_is_saved_stays_valid(heavy, tmp_path, call):
+    def job():
+        model, kept, seen = heavy.model(), [], []
+        takers = [TAKERS[it] for it in TAKERS if it != "numpy" or heavy.device == "cpu"]
+        takers.append(lambda it: it._typed_storage()._data_ptr())
+        heavy.train(model, optimizer := torch.optim.AdamW(model.parameters()), 3)
+        pairs = list(zip(takers, weights_of(model), strict=False))
+        call(model, lambda: kept.extend(take(it.detach()) for take, it in pairs), tmp_path)
+
+        def look(_):
+            values = [read(it, heavy.device) if isinstance(it, int) else it[0, 0] for it in kept]
+            seen.append([float(value) for value in values])
+
+        return heavy.train(model, optimizer, 4, look), seen
+
+    heavy.like_stock(job)
+
+
 @pytest.mark.parametrize("kind", ["adamw_8bit", "adagrad"])
 def test_a_trainer_that_makes_its_optimizer_fixes_no_weight_and_no_state(heavy, tmp_path, kind):
     def job():

@@ -57,6 +57,60 @@ def test_a_parameter_or_a_small_constant_is_followed_when_its_data_is_replaced(m
     machine.like_stock(job, moves=False)
 
 
+ASKED = {
+    "an input": lambda x: (y := x.sin(), y.grad_fn._saved_self),
+    "a view": lambda x: (y := x[1:].sin(), y.grad_fn._saved_self),
+    "saved twice": lambda x: (y := x * x, y.grad_fn._saved_other),
+    "a constant": lambda x: (y := x * torch.rand_like(x), y.grad_fn._saved_other),
+    "in a list": lambda x: (y := x[indices_for(x)], y.grad_fn._saved_indices[0]),
+    "a result": lambda x: (y := x.tanh(), y.grad_fn._saved_result),
+}
+
+
+def indices_for(x):
+    return tuple(torch.randint(size, x.shape, device=x.device) for size in x.shape)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("is_kept", [True, False])
+@pytest.mark.parametrize("saved", ASKED)
+def test_backward_sees_new_data_in_what_a_node_has_saved_as_stock_does(machine, saved, is_kept):
+    def job():
+        weight, seen = machine.batch().requires_grad_(), []
+        for _ in range(2):
+            x = weight
+            for layer in range(24):
+                given = x.cos()
+                x, tensor = ASKED[saved](given)
+                seen.append(tensor is given)
+                if not is_kept:
+                    del given
+                if layer % 8 == 0:
+                    tensor.data = tensor.data.flip(0)
+            x.sum().backward()
+        return weight.grad, seen
+
+    machine.like_stock(job)
+
+
+@pytest.mark.quick
+def test_a_saved_input_that_has_died_is_one_object_to_all_nodes_that_saved_it(machine):
+    def job():
+        weight = machine.batch().requires_grad_()
+        x = weight * 2
+        first, second = x.sin(), x.cos()
+        del x
+        is_same = first.grad_fn._saved_self is second.grad_fn._saved_self
+        first.grad_fn._saved_self.data = machine.batch()
+        second.grad_fn.register_prehook(
+            lambda _: setattr(second.grad_fn._saved_self, "data", machine.batch())
+        )
+        (machine.mlp(24)(first) + second).sum().backward()
+        return weight.grad, is_same
+
+    machine.like_stock(job)
+
+
 @pytest.mark.quick
 def test_views_keep_their_strides_and_share_one_move(machine):
     def views():

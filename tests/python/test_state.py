@@ -440,6 +440,19 @@ def test_rules_that_pin_more_than_the_budget_get_an_error_with_both_sizes(heavy,
     assert f"the budget is {heavy.budget / MIB:.2f} MiB" in message
 
 
+@pytest.mark.parametrize(
+    ("policy", "returned"),
+    [
+        (lambda _: None, "None"),
+        (lambda _: [1, 2], "2 numbers"),
+        (lambda gaps: [float("nan")] * len(gaps), "a NaN"),
+    ],
+)
+def test_a_policy_in_python_is_told_what_is_wrong_with_its_scores(machine, policy, returned):
+    with pytest.raises(AssertionError, match=f"ValueError: the policy .* it returned {returned}"):
+        machine.run(lambda: machine.train(machine.mlp(), 5), policy=policy)
+
+
 def test_a_policy_in_python_is_asked_once_a_plan_and_obeyed(heavy):
     asked = []
 

@@ -2,7 +2,7 @@
 
 import pytest
 from halomem import _native
-from jobs import WIDTH, Rebuilding, growth, in_child
+from jobs import WIDTH, Rebuilding, digest, growth, in_child
 
 import torch
 
@@ -98,3 +98,15 @@ def test_one_with_an_atomic_runs_once(gpu):
         return counter, weight.grad
 
     gpu.like_stock(job)
+
+
+def test_a_launch_fixes_only_the_address_that_its_grid_takes(gpu):
+    def job():
+        gpu.train(gpu.mlp())
+        counter, x, out = torch.zeros(1, device="cuda"), gpu.batch(), gpu.batch()
+        kernels.count_calls[(1,)](counter, x, out, BLOCK=1024)
+        before = [_native.can_move(it) for it in (x, out)]
+        kernels.count_calls[lambda it: (min(it["x"].data_ptr(), 1),)](counter, x, out, BLOCK=1024)
+        return before, [_native.can_move(it) for it in (x, out)]
+
+    assert gpu.run(job)[0] == digest(([True, True], [False, True]))

@@ -124,6 +124,13 @@ def test_a_rule_is_named_as_the_cause(heavy, report_of, tmp_path):
     assert report["stats"]["recent"]["crossing"]["tensors"] == ["*.*.weight (parameter)"]
 
 
+@pytest.mark.parametrize("kind", ["", 'kind = "activation"'])
+def test_a_rule_that_fills_the_budget_is_named_as_the_cause(machine, report_of, tmp_path, kind):
+    (config := tmp_path / "rule.toml").write_text(f'[[rules]]\ntier = "fast"\n{kind}')
+    report = report_of(lambda: loop(machine.mlp(), machine.batch), config=config)
+    assert report["answer"]["verdict"] == "spilled" and "Narrow those rules" in said(report)
+
+
 def test_a_policy_that_never_evicts_is_named_as_the_cause(machine, report_of):
     report = report_of(lambda: loop(machine.mlp(), machine.batch), policy="prefer-fast")
     assert report["answer"]["verdict"] == "spilled" and "Use the policy halo" in said(report)

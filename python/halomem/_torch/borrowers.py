@@ -4,7 +4,6 @@ Any other code that takes an address fixes that storage for the rest of its life
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -41,22 +40,6 @@ def inspector(function: _Function) -> _Function:
         return _native.call_reader(functools.partial(function, *args, **kwargs), (), {})
 
     return inspecting
-
-
-def reader_for_loading(function: _Function) -> _Function:
-    """Wrap an address getter so that it only borrows the address when `torch.load` calls it.
-
-    `torch.load` only checks whether the storage has an address.
-    """
-    reading = reader(function)
-
-    @functools.wraps(function)
-    @passed_through
-    def getting(storage: Any) -> Any:
-        is_loading = sys._getframe(1).f_globals.get("__name__") == "torch.serialization"
-        return (reading if is_loading else function)(storage)
-
-    return getting
 
 
 def reader_for_8_bits(create_optimizer: _Function) -> _Function:

@@ -67,7 +67,7 @@ _TABLE: dict[_Wrap, str] = {
         accelerate.utils.other clean_state_dict_for_safetensors
         accelerate.accelerator Accelerator.save_model
     """,
-    borrowers.reader_for_loading: "torch.storage TypedStorage._data_ptr",
+    loading.address_check: "torch.storage TypedStorage._data_ptr",
     borrowers.reader_for_8_bits: "transformers.trainer Trainer.create_optimizer",
     borrowers.sharer: "torch.storage UntypedStorage._share_cuda_",
     borrowers.materializer: "torch.cuda.graphs CUDAGraph.capture_begin",
@@ -126,7 +126,8 @@ _undoing: list[Callable[[], None]] | None = None
 
 def install(backend: str) -> None:
     global _undoing
-    _undoing = [_native.unwrap_builtins]
+    _undoing = [_native.unwrap_builtins, _native.unwrap_saved_attributes]
+    _native.wrap_saved_attributes(list(vars(torch._C._functions).values()))
     for owner, builtins in _BUILTINS.items():
         for name in builtins.split():
             _native.wrap_builtin(owner, name, False)

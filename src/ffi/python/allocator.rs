@@ -213,7 +213,7 @@ extern "C" fn expose(context: u64) -> Status {
 
 extern "C" fn find_taker(caller: u64, takes_storage: bool) -> Taker {
     let find = || Ok(extensions::find_taker(caller as usize, takes_storage));
-    report_once(find).unwrap_or(Taker::PyTorch)
+    report_once(find).unwrap_or(Taker::Extension)
 }
 
 extern "C" fn give_address(context: u64, taker: Taker) -> Status {

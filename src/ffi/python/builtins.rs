@@ -10,22 +10,16 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use pyo3::ffi::{self, PyMethodDef, PyMethodDefPointer, PyObject};
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyCFunction, PyType};
 
 use super::guards::guarded;
+use super::strangers;
 use super::torch_api::api;
 use crate::torch::operators::{self, Manner};
 use crate::torch::table::{Access, Operand};
 use crate::torch::{deferred, outdated, process};
 use crate::{Error, Result};
-
-/// The packages whose operators are known to keep no address.
-const BORROWERS: [&str; 3] = ["torch", "bitsandbytes", "torchao"];
-/// The module that calls an operator's Python implementation. Its frame marks where the operator begins.
-const CALLER_OF_OPERATORS: &str = "torch._ops";
 
 /// What a built-in does that the runtime has to hear of.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -115,7 +109,7 @@ impl Wrapped {
         let Some(context) = context.flatten() else { return Ok(original()) };
         guarded(|| {
             let context = deferred::materialize(context)?;
-            if !only_reads && operators::is_in_operator() && !is_a_borrowers_operator() {
+            if !only_reads && strangers::is_a_stranger_inside() {
                 return operators::keep(context).map(|()| original());
             }
             if !only_reads {
@@ -128,27 +122,6 @@ impl Wrapped {
             Ok(result)
         })
     }
-}
-
-/// Whether every Python frame of the running operator belongs to one of the `BORROWERS`. Checking the
-/// innermost is not enough: other code could get the address through, say, `Tensor.__dlpack__`.
-fn is_a_borrowers_operator() -> bool {
-    let look = |py: Python<'_>| {
-        // SAFETY: we hold the GIL, and the result is a borrowed reference or null.
-        let mut frame =
-            unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) }?;
-        loop {
-            let globals = frame.getattr(intern!(py, "f_globals")).ok()?;
-            let name = globals.get_item(intern!(py, "__name__")).ok()?;
-            let module: PyBackedStr = name.extract().ok()?;
-            let is_listed = BORROWERS.contains(&module.split('.').next()?);
-            if !is_listed || module == *CALLER_OF_OPERATORS {
-                return Some(is_listed);
-            }
-            frame = frame.getattr(intern!(py, "f_back")).ok()?;
-        }
-    };
-    Python::try_attach(look).flatten() == Some(true)
 }
 
 /// The C definition of a class's method or a module's function.

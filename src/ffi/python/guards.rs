@@ -42,7 +42,9 @@ pub(super) fn status(work: impl FnOnce() -> Result<()>) -> Status {
 pub(super) fn report_once<T>(work: impl FnOnce() -> Result<T>) -> Option<T> {
     static REPORTED: Once = Once::new();
     let report = |error: &Error| {
-        REPORTED.call_once(|| tell(format_args!("in a call that can't fail: {error}")));
+        REPORTED.call_once(|| {
+            tell(format_args!("this error could not be raised to the script: {error}"))
+        });
     };
     guarded(work).inspect_err(report).ok()
 }

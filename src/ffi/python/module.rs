@@ -10,7 +10,8 @@ use pyo3::prelude::*;
 use super::guards::{HeldGil, guarded, holds_gil, message_for, with_gil, without_gil};
 use super::{
     allocator, borrowing, builtins, compiled, deferring, labels, launches, notices, originals,
-    recomputing, resting, saved, settings, sites, terminating, torch_api, traces, weak_references,
+    recomputing, resting, saved, saved_attributes, settings, sites, terminating, torch_api, traces,
+    weak_references,
 };
 use crate::backend;
 use crate::policy::Registry;
@@ -80,6 +81,7 @@ mod _native {
         recomputing::{is_short_of_room_for, pack_recomputed},
         resting::{is_resting, on_waking},
         saved::{Packed, adopt_hooks, ask_for_each_saved, pack, unpack, unpack_as_it_is},
+        saved_attributes::{unwrap_saved_attributes, wrap_saved_attributes},
         settings::{Settings, check_trace, launched_rank, lift_budget, survey},
         sites::name_sites_with,
         terminating::summarise_on_sigterm,
@@ -179,13 +181,20 @@ mod _native {
                 let site = candidate.site.map(|site| device.runtime.site_name(site));
                 gaps.get_item(index)?.set_item("site", site.unwrap_or_default())?;
             }
-            let scores = policy.call1((gaps,))?.try_iter()?.map(|score| score?.extract());
-            let (scores, count): (Vec<f64>, _) =
-                (scores.collect::<PyResult<_>>()?, request.candidates.len());
-            if scores.len() != count || scores.iter().any(|score| score.is_nan()) {
-                let problem =
-                    format!("the policy must return one number for each of its {count} gaps");
-                return Err(PyValueError::new_err(problem));
+            let (answer, count) = (policy.call1((gaps,))?, request.candidates.len());
+            let refuse = |returned: &dyn std::fmt::Display| {
+                PyValueError::new_err(format!(
+                    "the policy must return one number for each of its {count} gaps, but it returned \
+                     {returned}"
+                ))
+            };
+            let scores = answer.try_iter().map_err(|_| refuse(&answer))?;
+            let scores: Vec<f64> = scores.map(|score| score?.extract()).collect::<PyResult<_>>()?;
+            if scores.len() != count {
+                return Err(refuse(&format_args!("{} numbers", scores.len())));
+            }
+            if scores.iter().any(|score| score.is_nan()) {
+                return Err(refuse(&"a NaN"));
             }
             _ = request.scores.set(scores);
         }

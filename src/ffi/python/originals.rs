@@ -47,7 +47,7 @@ pub(super) enum Identity {
 type Unpacks = VecDeque<(Py<PyAny>, Identity)>;
 
 thread_local! {
-    /// While a custom `Function` asks for its saved tensors, what each unpack has given.
+    /// While the script asks for saved tensors, what each unpack has given.
     static UNPACKED: RefCell<Option<Unpacks>> = const { RefCell::new(None) };
 }
 
@@ -169,7 +169,7 @@ pub(super) fn follow(address: usize) {
     with_gil(|py| original.follow(py));
 }
 
-/// Whether a custom `Function` is asking for its saved tensors, in its backward.
+/// Whether a backward's Python code, such as a custom `Function`'s, is asking for saved tensors.
 pub(super) fn is_for_a_backward() -> bool {
     UNPACKED.with_borrow(Option::is_some) && shim::current_phase() == Phase::Backward
 }
@@ -187,23 +187,39 @@ pub(super) fn note_unpacked(tensor: &Bound<'_, PyAny>, identity: Identity) {
 pub(super) fn saved_tensors<'py>(
     getter: &Bound<'py, PyAny>,
     context: &Bound<'py, PyAny>,
-) -> PyResult<Bound<'py, PyTuple>> {
+) -> PyResult<Bound<'py, PyAny>> {
+    with_own_tensors(|| getter.call1((context,)))
+}
+
+/// What `get` returns, with the script's own objects in place of the tensors that our hooks unpack for it.
+pub(super) fn with_own_tensors<'py>(
+    get: impl FnOnce() -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
     let outer = UNPACKED.replace(Some(VecDeque::new()));
-    let tensors = getter.call1((context,));
+    let tensors = get();
     let mut unpacked = UNPACKED.replace(outer).unwrap_or_default();
-    let (py, tensors) = (context.py(), tensors?.cast_into::<PyTuple>()?);
     if unpacked.iter().all(|(_, identity)| matches!(identity, Identity::New)) {
-        return Ok(tensors);
+        return tensors;
     }
     // Match by view, not by position: some tensors were saved without hooks, and the script's own hooks may
     // have unpacked further tensors of ours.
-    let own = |tensor: Bound<'py, PyAny>| {
+    map_tensors(tensors?, |tensor| {
+        let py = tensor.py();
         let is_it = |(it, _): &(Py<PyAny>, _)| api().is_same_view(it.bind(py), &tensor);
         match unpacked.iter().position(is_it).and_then(|place| unpacked.remove(place)) {
             Some((kept, Identity::Kept)) => Ok(kept.into_bound(py)),
             Some((_, Identity::Input(original))) => original.object_or(tensor),
             _ => Ok(tensor),
         }
-    };
-    PyTuple::new(py, tensors.iter().map(own).collect::<PyResult<Vec<_>>>()?)
+    })
+}
+
+/// Applies `swap` to a value or, if that is a tuple, to each of its items.
+pub(super) fn map_tensors<'py>(
+    value: Bound<'py, PyAny>,
+    mut swap: impl FnMut(Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let Ok(items) = value.cast_exact::<PyTuple>() else { return swap(value) };
+    let items = items.iter().map(swap).collect::<PyResult<Vec<_>>>()?;
+    PyTuple::new(value.py(), items).map(Bound::into_any)
 }

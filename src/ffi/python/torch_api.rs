@@ -1,9 +1,11 @@
 //! The few PyTorch calls that the hooks make, looked up once.
 
+use std::ffi::c_void;
+use std::ptr::NonNull;
 use std::sync::OnceLock;
 
-use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::{ffi, intern};
 
 use crate::torch::storage::Storage;
 
@@ -15,6 +17,7 @@ pub(super) struct Api {
     storage_address: Py<PyAny>,
     disable_torch_function: Py<PyAny>,
     has_torch_function: Py<PyAny>,
+    wrap_tensor: Py<PyAny>,
 }
 
 static API: OnceLock<Api> = OnceLock::new();
@@ -30,6 +33,7 @@ pub(super) fn load(py: Python<'_>) -> PyResult<()> {
         storage_address: private("_storage_address")?,
         disable_torch_function: private("DisableTorchFunction")?,
         has_torch_function: private("_has_torch_function_unary")?,
+        wrap_tensor: private("_wrap_tensor_impl")?,
     };
     API.get_or_init(|| api);
     let weak_list = torch.getattr("UntypedStorage")?.getattr("__weakrefoffset__")?;
@@ -55,6 +59,25 @@ impl Api {
     /// As [`cdata`], for a caller that is not inside [`directly_on`](Self::directly_on) yet.
     pub fn cdata_directly(&self, tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
         self.directly_on(tensor, || cdata(tensor))
+    }
+
+    /// The Python object of a tensor. It is the inverse of [`cdata`].
+    ///
+    /// # Safety
+    /// The tensor is alive.
+    pub unsafe fn object_of<'py>(
+        &self,
+        py: Python<'py>,
+        tensor: NonNull<c_void>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        // SAFETY: we hold the GIL, and the call gives a new reference or raises.
+        let capsule = unsafe {
+            Bound::from_owned_ptr_or_err(
+                py,
+                ffi::PyCapsule_New(tensor.as_ptr(), std::ptr::null(), None),
+            )
+        };
+        self.wrap_tensor.bind(py).call1((capsule?,))
     }
 
     pub fn requires_grad(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {

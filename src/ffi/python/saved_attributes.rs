@@ -1,0 +1,89 @@
+//! The attributes through which a script reads what an autograd node has saved, such as `_saved_self`.
+//!
+//! Stock PyTorch gives a saved input itself there, so backward sees a change to its `.data`. Under saved-tensor
+//! hooks it gives a new tensor. So each getter is wrapped, and swaps that tensor for the input.
+
+use std::ffi::{CStr, c_void};
+use std::mem::transmute;
+use std::ptr::null_mut;
+
+use parking_lot::Mutex;
+use pyo3::ffi::{self, PyGetSetDef, PyObject};
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
+use super::originals;
+use super::torch_api::api;
+use crate::torch::{process, shim};
+
+/// The addresses of the wrapped definitions. Each has its original getter as its closure.
+static WRAPPED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+
+unsafe extern "C" fn get(node: *mut PyObject, original: *mut c_void) -> *mut PyObject {
+    // SAFETY: the closure is the original getter, which has none of its own, and Python has made this call.
+    let original = || unsafe { transmute::<*mut c_void, ffi::getter>(original)(node, null_mut()) };
+    if process::is_forked() {
+        return original();
+    }
+    // SAFETY: Python calls a getter with the GIL held.
+    let py = unsafe { Python::assume_attached() };
+    let calls = shim::calls();
+    // SAFETY: the two calls are paired, and the original gives a new reference or raises.
+    let value = unsafe {
+        (calls.begin_asking)();
+        let value = originals::with_own_tensors(|| Bound::from_owned_ptr_or_err(py, original()));
+        let value = value.and_then(|value| originals::map_tensors(value, input_behind));
+        (calls.end_asking)();
+        value
+    };
+    value.map_err(|error| error.restore(py)).map_or(null_mut(), Bound::into_ptr)
+}
+
+/// The script's input, if `value` is a tensor that the shim has just unpacked in its place.
+fn input_behind(value: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyAny>> {
+    if !value.get_type().is(&api().tensor_type) {
+        return Ok(value);
+    }
+    // SAFETY: the tensor is alive, we hold the GIL, and the shim keeps the input until `end_asking`.
+    unsafe {
+        match (shim::calls().asked_input)(api().cdata_directly(&value)? as _).as_mut() {
+            Some(input) => api().object_of(value.py(), input.into()),
+            None => Ok(value),
+        }
+    }
+}
+
+/// Wraps the getters of those among `classes` that are classes of autograd's nodes.
+#[pyfunction]
+pub(super) fn wrap_saved_attributes(classes: Vec<Bound<'_, PyAny>>) {
+    let wrapped = &mut *WRAPPED.lock();
+    for class in classes.iter().filter(|it| it.is_instance_of::<PyType>()) {
+        // SAFETY: a class's table ends in an entry with no name. PyTorch's tables are writable and last as
+        // long as the process, and Python reads them only under the GIL, which we hold.
+        unsafe {
+            let mut next: *mut PyGetSetDef =
+                ffi::PyType_GetSlot(class.as_ptr().cast(), ffi::Py_tp_getset).cast();
+            while let Some(entry) = next.as_mut().filter(|it| !it.name.is_null()) {
+                let is_saved = CStr::from_ptr(entry.name).to_bytes().starts_with(b"_saved_");
+                if let Some(original) = entry.get.filter(|_| is_saved && entry.closure.is_null()) {
+                    entry.get = Some(get);
+                    entry.closure = original as *mut c_void;
+                    wrapped.push(next as usize);
+                }
+                next = next.add(1);
+            }
+        }
+    }
+}
+
+#[pyfunction]
+pub(super) fn unwrap_saved_attributes(_py: Python<'_>) {
+    for address in WRAPPED.lock().drain(..) {
+        // SAFETY: as in `wrap_saved_attributes`.
+        unsafe {
+            let entry = &mut *(address as *mut PyGetSetDef);
+            let original = std::mem::replace(&mut entry.closure, null_mut());
+            entry.get = Some(transmute::<*mut c_void, ffi::getter>(original));
+        }
+    }
+}
