@@ -1,5 +1,6 @@
 //! Making a job on the CPU take the same course in every run, so that a test of a plan does not depend on the
-//! machine's load. Tests turn it on with `HALOMEM_REPEATABLE`.
+//! machine's load. Tests turn it on with `HALOMEM_REPEATABLE`. Those of random programs turn it off, and so
+//! meet other plans in each run.
 //!
 //! A plan learns three things from the clock: how long work takes, how fast the link is, and whether a copy
 //! has ended. The first two become constants. A copy counts as ended once the job has waited for it or a later
