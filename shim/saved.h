@@ -252,6 +252,8 @@ private:
             node_ == nullptr || input.requires_grad(),
             "Trying to use a saved tensor that has been detached in-place, i.e. with "
             ".detach_(). This is not supported, please use out-of-place `.detach()` instead");
+        // A script that asks for the input gets the input itself.
+        if (!asked.empty()) return;
         TORCH_CHECK(requires_grad_ || !input.requires_grad() || !c10::GradMode::is_enabled(),
                     "halomem: a tensor began to require a gradient after it was saved, and a "
                     "backward with create_graph=True would miss that. Call requires_grad_() before "
@@ -334,6 +336,8 @@ inline void* asked_input(void* unpacked) noexcept {
             Saved::replace(input.address, tensor);
             input.tensor = tensor.getIntrusivePtr();
         }
+        // The script may make a constant require a gradient, which must outlast its reference.
+        if (!tensor.requires_grad()) Saved::follow(tensor_at(input.tensor.get()));
         return input.tensor.get();
     }
     return nullptr;

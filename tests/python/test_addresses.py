@@ -297,6 +297,7 @@ def test_an_address_that_the_script_takes_while_it_is_saved_stays_valid(heavy, t
         model, kept, seen = heavy.model(), [], []
         takers = [TAKERS[it] for it in TAKERS if it != "numpy" or heavy.device == "cpu"]
         takers.append(lambda it: it._typed_storage()._data_ptr())
+        takers.append(lambda it: it.new_empty(0).set_(it.untyped_storage()[:64]).view(4, 4))
         heavy.train(model, optimizer := torch.optim.AdamW(model.parameters()), 3)
         pairs = list(zip(takers, weights_of(model), strict=False))
         call(model, lambda: kept.extend(take(it.detach()) for take, it in pairs), tmp_path)
@@ -308,6 +309,18 @@ def test_an_address_that_the_script_takes_while_it_is_saved_stays_valid(heavy, t
         return heavy.train(model, optimizer, 4, look), seen
 
     heavy.like_stock(job)
+
+
+def test_a_hook_that_has_no_module_is_not_taken_for_a_launcher(heavy, tmp_path):
+    def job():
+        model = heavy.model()
+        heavy.train(model, torch.optim.AdamW(model.parameters()), 2)
+        hook = eval("lambda _, state, *rest: state['0.0.weight'].data_ptr() and None", {})
+        model.register_state_dict_post_hook(hook)
+        safetensors.torch.save_model(model, tmp_path / "model")
+        return [_native.can_move(it) for it in weights_of(model)[:2]]
+
+    assert heavy.run(job)[0] == [False, True]
 
 
 @pytest.mark.parametrize("kind", ["adamw_8bit", "adagrad"])

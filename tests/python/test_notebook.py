@@ -127,7 +127,7 @@ def test_a_late_call_says_what_it_cannot_cover(caplog):
         halomem.enable(64 * MIB)
         return [it.message for it in caplog.records if it.levelname == "WARNING"]
 
-    assert [it.partition(" of tensors exist")[0] for it in in_child(job)] == [
+    assert [it.partition(" of tensors")[0] for it in in_child(job)] == [
         "4.00 MiB",
         "8.00 MiB",
     ]

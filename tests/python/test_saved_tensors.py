@@ -2,10 +2,12 @@
 
 import sys
 
+import halomem
 import pytest
 from halomem import _native
 from jobs import WIDTH, digest, in_use
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import torch
 
@@ -107,6 +109,72 @@ def test_a_saved_input_that_has_died_is_one_object_to_all_nodes_that_saved_it(ma
         )
         (machine.mlp(24)(first) + second).sum().backward()
         return weight.grad, is_same
+
+    machine.like_stock(job)
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_saved_constant_remembers_that_it_was_made_to_require_a_gradient(machine, is_kept):
+    def job():
+        constant = machine.batch()
+        node = (machine.mlp(24)(machine.batch()) * constant).grad_fn
+        if not is_kept:
+            del constant
+        node._saved_other.requires_grad_()
+        return node._saved_other.requires_grad
+
+    machine.like_stock(job)
+
+
+def test_a_graph_that_outlives_disable_still_gives_the_scripts_own_tensors(machine):
+    def job():
+        model, seen = machine.mlp(24), []
+        x = model(machine.batch())
+        node = (y := x.sin()).grad_fn
+        loss = Tagging.apply(y, seen).sum()
+        y.tag = "set after the forward"
+        if _native.open_devices():
+            halomem.disable()
+        node._saved_self.data = machine.batch()
+        loss.backward()
+        return seen, x, [it.grad for it in model.parameters()]
+
+    machine.like_stock(job)
+
+
+class Tagging(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, seen):
+        ctx.seen = seen
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.seen.append(getattr(ctx.saved_tensors[0], "tag", None))
+        return gradient, None
+
+
+@pytest.mark.quick
+def test_a_small_weight_in_a_large_checkpoint_gets_the_gradient_of_a_penalty(machine):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, weight = ctx.saved_tensors
+            return gradient * weight, (gradient * x).sum(0)
+
+    def job():
+        model, x = machine.mlp(), machine.batch().requires_grad_()
+        weight = torch.nn.Parameter(torch.randn(WIDTH, device=machine.device))
+        y = checkpoint(lambda it: Scale.apply(model(it), weight), x, use_reentrant=False)
+        (gradient,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        gradient.square().sum().backward()
+        return weight.grad, model[0][0].weight.grad
 
     machine.like_stock(job)
 

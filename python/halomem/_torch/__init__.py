@@ -65,6 +65,7 @@ def install(backend: str, end_step: Callable[[], None]) -> None:
     _native.install_allocator()
     _native.name_sites_with(sites)
     hook_stack.install()
+    patches.install_lasting()
     _native.on_first_period(labels.label_all_models)
     attach(backend, end_step)
     if backend == "cpu":

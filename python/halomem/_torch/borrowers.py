@@ -95,6 +95,18 @@ def sharer(share: _Function) -> _Function:
     return sharing
 
 
+def slicer(index: _Function) -> _Function:
+    """Wrap a storage's indexing so that a slice fixes the storage, since it keeps the address."""
+
+    @functools.wraps(index)
+    def indexing(storage: Any, key: Any) -> Any:
+        if isinstance(key, slice):
+            _native.fix_address(storage)
+        return index(storage, key)
+
+    return indexing
+
+
 def materializer(function: _Function) -> _Function:
     """Wrap a function so that deferred tensors and postponed updates are computed before it runs.
 

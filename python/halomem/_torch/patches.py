@@ -70,6 +70,7 @@ _TABLE: dict[_Wrap, str] = {
     loading.address_check: "torch.storage TypedStorage._data_ptr",
     borrowers.reader_for_8_bits: "transformers.trainer Trainer.create_optimizer",
     borrowers.sharer: "torch.storage UntypedStorage._share_cuda_",
+    borrowers.slicer: "torch.storage UntypedStorage.__getitem__",
     borrowers.materializer: "torch.cuda.graphs CUDAGraph.capture_begin",
     borrowers.library_loader: """
         importlib.machinery ExtensionFileLoader.create_module
@@ -94,15 +95,18 @@ _TABLE: dict[_Wrap, str] = {
     hook_stack.off_for_compiled_autograd: "torch._dynamo.compiled_autograd _enable",
     hook_stack.off_for_torch_func: "torch _C._autograd._saved_tensors_hooks_disable",
     hook_stack.on_after_torch_func: "torch _C._autograd._saved_tensors_hooks_enable",
-    hook_stack.beneath_hooks_on_one_tensor: "torch _C._autograd.SavedTensor.register_hooks",
-    hook_stack.with_the_scripts_own_tensors: """
-        torch.autograd.function BackwardCFunction.saved_tensors
-    """,
     # Creating or destroying a group always calls these, however the public functions were imported.
     _ranks.joining: "torch.distributed.distributed_c10d _update_default_pg",
     _ranks.leaving_room_for_nccl: "torch.distributed.distributed_c10d _new_process_group_helper",
     _gloo.once_idle: """
         torch.distributed.distributed_c10d _unregister_process_group _unregister_all_process_groups
+    """,
+}
+# As `_TABLE`, but never undone, since a graph that was saved through our hooks may outlive `undo`.
+_LASTING: dict[_Wrap, str] = {
+    hook_stack.beneath_hooks_on_one_tensor: "torch _C._autograd.SavedTensor.register_hooks",
+    hook_stack.with_the_scripts_own_tensors: """
+        torch.autograd.function BackwardCFunction.saved_tensors
     """,
 }
 
@@ -124,10 +128,17 @@ _SETTERS = """
 _undoing: list[Callable[[], None]] | None = None
 
 
+def install_lasting() -> None:
+    _native.wrap_saved_attributes(list(vars(torch._C._functions).values()))
+    for wrap, line in _LASTING.items():
+        module, name = line.split()
+        for owner, found in _find(sys.modules[module], name):
+            setattr(owner, found, wrap(inspect.getattr_static(owner, found)))
+
+
 def install(backend: str) -> None:
     global _undoing
-    _undoing = [_native.unwrap_builtins, _native.unwrap_saved_attributes]
-    _native.wrap_saved_attributes(list(vars(torch._C._functions).values()))
+    _undoing = [_native.unwrap_builtins]
     for owner, builtins in _BUILTINS.items():
         for name in builtins.split():
             _native.wrap_builtin(owner, name, False)
@@ -145,7 +156,7 @@ def install(backend: str) -> None:
 
 
 def undo() -> None:
-    """Put back all that was replaced. Addresses that would have been borrowed are then fixed."""
+    """Put back what `install` replaced. Addresses that would be borrowed are then fixed."""
     global _undoing
     while _undoing:
         _undoing.pop()()
@@ -157,10 +168,15 @@ def _patch(module: Any, names: list[str], wrap: _Wrap, undoing: object) -> None:
     if undoing is not _undoing:
         return
     for name in names:
-        *path, last = name.split(".")
-        owner = functools.reduce(lambda it, part: getattr(it, part, None), path, module)
-        for found in fnmatch.filter(dir(owner), last):
+        for owner, found in _find(module, name):
             _replace(owner, found, wrap)
+
+
+def _find(module: Any, pattern: str) -> list[tuple[Any, str]]:
+    """The attributes that a dotted pattern matches, each as its owner and its name."""
+    *path, last = pattern.split(".")
+    owner = functools.reduce(lambda it, part: getattr(it, part, None), path, module)
+    return [(owner, name) for name in fnmatch.filter(dir(owner), last)]
 
 
 def _replace(owner: Any, name: str, wrap: _Wrap) -> None:

@@ -80,6 +80,16 @@ pub(super) fn call_kernel<'py>(
     Call { function, arguments, keywords }.run(kernel.as_ptr() as u64, Manner::Launch, access)
 }
 
+/// Fixes a storage, even inside a function that would only borrow its address.
+#[pyfunction]
+pub(super) fn fix_address(storage: &Bound<'_, PyAny>) -> PyResult<()> {
+    if process::is_forked() {
+        return Ok(());
+    }
+    let context = api().any_storage(storage).map_or(0, |it| it.view().context);
+    Ok(guarded(|| operators::keep(deferred::materialize(context)?))?)
+}
+
 /// Fixes a storage, in fast memory if room can be made, whatever a rule says.
 #[pyfunction]
 pub(super) fn fix_in_fast(storage: &Bound<'_, PyAny>) -> PyResult<()> {

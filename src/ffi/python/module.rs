@@ -65,7 +65,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         HalomemError,
-        borrowing::{call_kernel, call_reader, fix_in_fast},
+        borrowing::{call_kernel, call_reader, fix_address, fix_in_fast},
         builtins::{unwrap_builtins, wrap_builtin, wrap_setter},
         compiled::{call_allocator, call_graph},
         deferring::{
@@ -81,7 +81,7 @@ mod _native {
         recomputing::{is_short_of_room_for, pack_recomputed},
         resting::{is_resting, on_waking},
         saved::{Packed, adopt_hooks, ask_for_each_saved, pack, unpack, unpack_as_it_is},
-        saved_attributes::{unwrap_saved_attributes, wrap_saved_attributes},
+        saved_attributes::wrap_saved_attributes,
         settings::{Settings, check_trace, launched_rank, lift_budget, survey},
         sites::name_sites_with,
         terminating::summarise_on_sigterm,

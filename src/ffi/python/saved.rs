@@ -193,9 +193,11 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
             }
         }
         let identity = match own {
+            // A checkpoint keeps detached tensors, from which autograd makes new ones with their nodes.
+            _ if !is_unchanged => Identity::New,
             Some(_) => Identity::Kept,
-            // A compiled graph ignores object identity, and stock checkpoints also return new objects.
-            None if packed.get().is_of_a_graph || !is_unchanged => Identity::New,
+            // A compiled graph ignores object identity.
+            None if packed.get().is_of_a_graph => Identity::New,
             None => identity.clone(),
         };
         originals::note_unpacked(&tensor, identity);

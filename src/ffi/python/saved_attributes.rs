@@ -7,7 +7,6 @@ use std::ffi::{CStr, c_void};
 use std::mem::transmute;
 use std::ptr::null_mut;
 
-use parking_lot::Mutex;
 use pyo3::ffi::{self, PyGetSetDef, PyObject};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
@@ -15,9 +14,6 @@ use pyo3::types::PyType;
 use super::originals;
 use super::torch_api::api;
 use crate::torch::{process, shim};
-
-/// The addresses of the wrapped definitions. Each has its original getter as its closure.
-static WRAPPED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
 unsafe extern "C" fn get(node: *mut PyObject, original: *mut c_void) -> *mut PyObject {
     // SAFETY: the closure is the original getter, which has none of its own, and Python has made this call.
@@ -53,10 +49,10 @@ fn input_behind(value: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyAny>> {
     }
 }
 
-/// Wraps the getters of those among `classes` that are classes of autograd's nodes.
+/// Wraps the getters of those among `classes` that are classes of autograd's nodes. Each definition gets its
+/// original getter as its closure.
 #[pyfunction]
 pub(super) fn wrap_saved_attributes(classes: Vec<Bound<'_, PyAny>>) {
-    let wrapped = &mut *WRAPPED.lock();
     for class in classes.iter().filter(|it| it.is_instance_of::<PyType>()) {
         // SAFETY: a class's table ends in an entry with no name. PyTorch's tables are writable and last as
         // long as the process, and Python reads them only under the GIL, which we hold.
@@ -68,22 +64,9 @@ pub(super) fn wrap_saved_attributes(classes: Vec<Bound<'_, PyAny>>) {
                 if let Some(original) = entry.get.filter(|_| is_saved && entry.closure.is_null()) {
                     entry.get = Some(get);
                     entry.closure = original as *mut c_void;
-                    wrapped.push(next as usize);
                 }
                 next = next.add(1);
             }
-        }
-    }
-}
-
-#[pyfunction]
-pub(super) fn unwrap_saved_attributes(_py: Python<'_>) {
-    for address in WRAPPED.lock().drain(..) {
-        // SAFETY: as in `wrap_saved_attributes`.
-        unsafe {
-            let entry = &mut *(address as *mut PyGetSetDef);
-            let original = std::mem::replace(&mut entry.closure, null_mut());
-            entry.get = Some(transmute::<*mut c_void, ffi::getter>(original));
         }
     }
 }

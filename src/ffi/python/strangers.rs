@@ -29,30 +29,40 @@ const SAVERS: &[&str] = &[
     "copy",
     "functools",
     "pickle",
+    "dill",
+    "cloudpickle",
     "typing_extensions",
     "warnings",
 ];
-/// The code that launches kernels, and our wrappers that begin a borrowing.
-const LAUNCHERS: &[&str] = &[
-    "triton",
-    "torch._inductor",
-    "halomem._torch.borrowers",
-    "halomem._torch.compiled",
-    "halomem._torch.launches",
-];
+/// The packages that launch kernels. They do so through generated functions, which have no module.
+const LAUNCHERS: &[&str] = &["triton", "torch._inductor"];
+/// Our wrappers that begin a borrowing.
+const WRAPPERS: &[&str] =
+    &["halomem._torch.borrowers", "halomem._torch.compiled", "halomem._torch.launches"];
 
 /// Whether code that may keep an address is taking one, inside something that would only borrow it.
 pub(super) fn is_a_stranger_inside() -> bool {
     let Some(manner) = operators::innermost() else { return false };
-    let verdict = |module: Option<&str>| match (manner, module) {
-        (Manner::Operator, Some(CALLER_OF_OPERATORS)) => Some(false),
-        (Manner::Operator, _) => module.is_none_or(|it| !is_in(it, LIBRARIES)).then_some(true),
-        // Inductor's launchers are generated, and have no module.
-        (_, None) => None,
-        (_, Some(module)) if is_in(module, LAUNCHERS) => Some(false),
-        (_, Some(module)) => (!is_in(module, LIBRARIES) && !is_in(module, SAVERS)).then_some(true),
+    let in_operator = |module: Option<&str>| match module {
+        Some(CALLER_OF_OPERATORS) => Some(false),
+        _ => module.is_none_or(|it| !is_in(it, LIBRARIES)).then_some(true),
     };
-    Python::try_attach(|py| find_in_frames(py, verdict)).flatten().unwrap_or(true)
+    let mut has_met_generated = false;
+    let elsewhere = |module: Option<&str>| match module {
+        None => {
+            has_met_generated = true;
+            None
+        }
+        Some(module) if is_in(module, LAUNCHERS) => Some(false),
+        Some(_) if has_met_generated => Some(true),
+        Some(module) if is_in(module, WRAPPERS) => Some(false),
+        Some(module) => (!is_in(module, LIBRARIES) && !is_in(module, SAVERS)).then_some(true),
+    };
+    let look = |py: Python<'_>| match manner {
+        Manner::Operator => find_in_frames(py, in_operator),
+        _ => find_in_frames(py, elsewhere),
+    };
+    Python::try_attach(look).flatten().unwrap_or(true)
 }
 
 fn is_in(module: &str, packages: &[&str]) -> bool {
@@ -61,7 +71,10 @@ fn is_in(module: &str, packages: &[&str]) -> bool {
 }
 
 /// The first answer that `ask` gives for the module of one of this thread's frames, from the innermost on.
-fn find_in_frames(py: Python<'_>, ask: impl Fn(Option<&str>) -> Option<bool>) -> Option<bool> {
+fn find_in_frames(
+    py: Python<'_>,
+    mut ask: impl FnMut(Option<&str>) -> Option<bool>,
+) -> Option<bool> {
     // SAFETY: we hold the GIL, and the result is a borrowed reference or null.
     let mut frame = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) }?;
     loop {
