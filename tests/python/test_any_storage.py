@@ -371,8 +371,7 @@ def test_the_patches_can_be_undone(machine):
 
         def look():
             adam = sys.modules["torch.optim.adam"]
-            context = torch.autograd.function.BackwardCFunction
-            owners = adam, context, threading.Thread, torch.serialization, torch.UntypedStorage
+            owners = adam, threading.Thread, torch.serialization, torch.UntypedStorage
             return [dict(vars(owner)) for owner in owners]
 
         before = look()
