@@ -1,4 +1,7 @@
 //! Dropping saved tensors, and replaying operators to get them back.
+//!
+//! A recipe's pointwise operators are not fused into one kernel. Most of their results are saved tensors
+//! themselves, so fusing would save only about 1% of a transformer's step.
 
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;

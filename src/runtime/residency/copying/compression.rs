@@ -3,6 +3,9 @@
 //! The host compresses a copy in place, so expanding it there again needs no new memory. The copy crosses the
 //! link compressed, and is expanded in fast memory just before its use. Until then the owner holds a
 //! [concealed](Addr::concealed) address, so that an unannounced read faults and never sees compressed bytes.
+//!
+//! The bfloat16 weights of pretrained models shrink 1.3 times. Activations shrink as much, but the GPU would
+//! have to compress them in each step, for a forecast gain of 2%. State is float32, which shrinks by a tenth.
 
 use crate::backend::codec::{self, Runs};
 use crate::runtime::State;
