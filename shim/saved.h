@@ -19,6 +19,7 @@
 #include "schemas.h"
 #include "storages.h"
 #include "unpacked.h"
+#include "views.h"
 #include "virtuals.h"
 
 namespace halomem {
@@ -124,10 +125,7 @@ public:
         if (!inputs_.empty()) {
             check_unchanged(input.lock());
             Unpacked::note(input._unsafe_get_target(), kept, node_, requires_grad_);
-            if (!asked.empty()) {
-                asked.back().push_back({input._unsafe_get_target(), input.lock(),
-                                        likeness_of(kept, node_, requires_grad_)});
-            }
+            if (!asked.empty()) note_asked(likeness_of(kept, node_, requires_grad_));
         }
         if (followed.defined()) return kept;
         // While only holds reach the storage, it may be parked again.
@@ -182,7 +180,7 @@ public:
     }
 
 private:
-    using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+    using Weak = WeakTensor;
     // An operator's input of which only an alias is kept.
     struct Input {
         Weak tensor;
@@ -191,6 +189,8 @@ private:
         uint64_t context = 0;
         // Whether it was taken over from another saved tensor.
         bool is_inherited = false;
+        // Set if the tensor is a view, and is the one that was saved.
+        std::shared_ptr<const ViewOutline> view = nullptr;
         // Whether it is known to be dead, and so among `dead`.
         bool is_dead = false;
     };
@@ -216,32 +216,48 @@ private:
 
     void note_inputs(const at::Tensor& tensor, uint64_t context) {
         c10::SmallVector<Weak, 2> all = {Weak(tensor.getIntrusivePtr())};
-        if (tensor.is_view()) all.emplace_back(tensor._base().getIntrusivePtr());
+        std::shared_ptr<const ViewOutline> view;
+        if (tensor.is_view()) {
+            all.emplace_back(tensor._base().getIntrusivePtr());
+            view = std::make_shared<ViewOutline>(tensor);
+        }
         const void* const unpacked = Unpacked::input_behind(tensor);
         const std::lock_guard held(barrier_mutex);
         // With `create_graph`, backward saves what it has unpacked, or a view of that. In stock
         // PyTorch that would be the input itself, or would keep the input and its base alive.
         if (is_in_backward()) {
+            const auto stand_for = [&](const Input& it) {
+                all[0] = it.tensor;
+                if (it.view) view = it.view;
+            };
             for_each_living([&](const Input& it) {
-                if (it.tensor._unsafe_get_target() == unpacked) all[0] = it.tensor;
+                if (it.tensor._unsafe_get_target() == unpacked) stand_for(it);
                 if (it.context == context && !it.is_inherited &&
                     std::find(all.begin(), all.end(), it.tensor) == all.end())
                     all.push_back(it.tensor);
             });
             if (const auto it = dead.find(unpacked); it != dead.end())
-                all[0] = it->second.front().tensor;
+                std::for_each(it->second.begin(), it->second.end(), stand_for);
         }
         for (Weak& it : all) {
             const bool is_inherited = inputs_.size() > size_t(tensor.is_view());
             inputs_.push_back(
                 inputs.insert(inputs.end(), {std::move(it), {}, context, is_inherited}));
         }
+        inputs_[0]->view = std::move(view);
     }
 
-    static at::Tensor alias_of(const at::Tensor& tensor) {
-        const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::DispatchKey::Python);
-        const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-        return at::Tensor(impl.shallow_copy_and_detach(impl.version_counter(), false));
+    void note_asked(Likeness likeness) const {
+        std::unique_lock held(barrier_mutex);
+        const Input& input = *inputs_[0];
+        const Weak tensor = input.tensor;
+        const bool follows_base = inputs_.size() > 1 && !inputs_[1]->is_inherited;
+        std::optional<Weak> base;
+        if (input.view) base = follows_base ? inputs_[1]->tensor : input.view->base();
+        held.unlock();
+        // A strong reference may take the GIL.
+        asked.back().push_back({tensor._unsafe_get_target(), tensor.lock(), std::move(likeness),
+                                input.view, std::move(base)});
     }
 
     // Checks for changes to an input since it was saved, which hooks hide from autograd.
@@ -325,6 +341,38 @@ inline void replace_saved(void* tensor, void* successor) noexcept {
     Saved::replace(tensor, tensor_at(successor));
 }
 
+inline bool is_same_view(void* one, void* other) noexcept {
+    const at::Tensor a = tensor_at(one), b = tensor_at(other);
+    return is_strided(a) && is_strided(b) && elements_of(a) == elements_of(b);
+}
+
+inline void* outline_view(void* view) noexcept {
+    const at::Tensor tensor = tensor_at(view);
+    return tensor.is_view() ? new ViewOutline(tensor) : nullptr;
+}
+
+inline void forget_outline(void* outline) noexcept { delete static_cast<ViewOutline*>(outline); }
+
+inline Status restore_view(void* outline, void* tensor, void* base) noexcept {
+    return without_exceptions([&] {
+        static_cast<const ViewOutline*>(outline)->restore(tensor_at(tensor),
+                                                          base ? tensor_at(base) : at::Tensor());
+    });
+}
+
+// Makes `tensor` the view that has died. If the base has died too, the new one is its successor.
+inline void restore_asked_view(const AskedInput& input, const at::Tensor& tensor) {
+    const WeakTensor old = *input.base;
+    const at::Tensor base = tensor_if_alive(old);
+    input.view->restore(tensor, base);
+    if (base.defined() || !tensor.is_view()) return;
+    const at::Tensor successor = tensor_at(tensor._base().unsafeGetTensorImpl());
+    Saved::replace(old._unsafe_get_target(), successor);
+    for (AskedInput& other : asked.back()) {
+        if (other.base == old) other.base = WeakTensor(successor.getIntrusivePtr());
+    }
+}
+
 inline void* asked_input(void* unpacked) noexcept {
     if (asked.back().empty()) return nullptr;
     const at::Tensor tensor = tensor_at(unpacked);
@@ -333,6 +381,7 @@ inline void* asked_input(void* unpacked) noexcept {
     for (AskedInput& input : asked.back()) {
         if (input.likeness != likeness) continue;
         if (!input.tensor) {
+            if (input.view) restore_asked_view(input, tensor);
             Saved::replace(input.address, tensor);
             input.tensor = tensor.getIntrusivePtr();
         }

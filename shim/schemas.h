@@ -186,10 +186,14 @@ void for_each_tensor(const c10::IValue& value, Visit&& visit) {
     }
 }
 
+// A tensor's storage, on any device, or null.
+inline c10::StorageImpl* any_storage(const at::Tensor& tensor) {
+    return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+}
+
 // Null unless the tensor has a storage with some bytes on our kind of device.
 inline c10::StorageImpl* our_storage(const at::Tensor& tensor) {
-    c10::StorageImpl* storage =
-        tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+    c10::StorageImpl* storage = any_storage(tensor);
     const bool is_ours = storage != nullptr && storage->device_type() == OUR_DEVICE;
     return is_ours && storage->_mutable_data_ptr_no_checks().get() != nullptr ? storage : nullptr;
 }

@@ -9,7 +9,7 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 16;
+constexpr static const uint32_t TABLE_VERSION = 17;
 
 // Deferred storages have addresses from here on, where no memory can be.
 constexpr static const uint64_t NOWHERE = 4611686018427387904;
@@ -271,6 +271,15 @@ struct ShimCalls {
   // Visits the Python objects of the saved inputs that autograd does not keep itself. It needs the GIL,
   // and `visit` must call neither Python nor the shim.
   void (*visit_saved)(void (*visit)(void *visitor, void *python_object), void *visitor);
+  // Describes a view and its base, without keeping their storage alive. `forget_outline` drops the result,
+  // which is null for a tensor that is no view.
+  void *(*outline_view)(void *view);
+  // Turns a tensor that autograd has just unpacked into that view, of `base` or, for null, of a tensor like
+  // the old base. It needs the GIL.
+  Status (*restore_view)(void *outline, void *tensor, void *base);
+  void (*forget_outline)(void *outline);
+  // Whether two tensors read the same elements of one storage, in the same way.
+  bool (*is_same_view)(void *one, void *other);
 };
 
 // One tensor among an operator's arguments.

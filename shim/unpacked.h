@@ -12,18 +12,15 @@
 #include <vector>
 
 #include "schemas.h"
+#include "views.h"
 
 namespace halomem {
 
 // What an unpacked tensor has in common with the input that it stands for.
-using Likeness = std::tuple<const void*, const void*, bool, c10::ScalarType, int64_t,
-                            std::vector<int64_t>, std::vector<int64_t>>;
+using Likeness = std::tuple<Elements, const void*, bool>;
 
 inline Likeness likeness_of(const at::Tensor& it, const void* node, bool requires_grad) {
-    return {our_storage(it),     node,
-            requires_grad,       it.scalar_type(),
-            it.storage_offset(), it.sizes().vec(),
-            it.strides().vec()};
+    return {elements_of(it), node, requires_grad};
 }
 
 inline Likeness likeness_of(const at::Tensor& it) {
@@ -74,6 +71,9 @@ struct AskedInput {
     const void* address;
     c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
     Likeness likeness;
+    // For a view, its outline, and its base or the successor of that.
+    std::shared_ptr<const ViewOutline> view;
+    std::optional<WeakTensor> base;
 };
 
 // For each attribute of a node's that this thread is reading, the inputs unpacked so far.

@@ -6,7 +6,7 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 16;
+pub const TABLE_VERSION: u32 = 17;
 /// Deferred storages have addresses from here on, where no memory can be.
 pub const NOWHERE: u64 = 0x4000_0000_0000_0000;
 /// Smaller copies are not offered to `copy_staged`: they would end before its threads had started.
@@ -606,6 +606,19 @@ pub struct ShimCalls {
         visit: extern "C" fn(visitor: *mut c_void, python_object: *mut c_void),
         visitor: *mut c_void,
     ),
+    /// Describes a view and its base, without keeping their storage alive. `forget_outline` drops the result,
+    /// which is null for a tensor that is no view.
+    pub outline_view: unsafe extern "C" fn(view: *mut c_void) -> *mut c_void,
+    /// Turns a tensor that autograd has just unpacked into that view, of `base` or, for null, of a tensor like
+    /// the old base. It needs the GIL.
+    pub restore_view: unsafe extern "C" fn(
+        outline: *mut c_void,
+        tensor: *mut c_void,
+        base: *mut c_void,
+    ) -> Status,
+    pub forget_outline: unsafe extern "C" fn(outline: *mut c_void),
+    /// Whether two tensors read the same elements of one storage, in the same way.
+    pub is_same_view: unsafe extern "C" fn(one: *mut c_void, other: *mut c_void) -> bool,
 }
 
 /// The shim's one exported function, `halomem_connect`. It returns null for another version.

@@ -11,12 +11,13 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyTuple, PyWeakrefReference};
 use rustc_hash::FxHashMap;
 
 use super::guards::with_gil;
-use super::torch_api::api;
+use super::torch_api::{api, base_of};
 use crate::torch::shim;
 use crate::torch::table::Phase;
 
@@ -41,7 +42,49 @@ pub(super) enum Identity {
     /// The one that was kept, which is the script's own.
     Kept,
     /// This input or its successor, of which an alias was kept.
-    Input(Arc<Original>),
+    Input(Arc<Original>, Option<Arc<View>>),
+}
+
+/// What it takes to make the successor of a view a view too.
+pub(super) struct View {
+    /// The original of its base, which the view itself would have kept alive.
+    base: Arc<Original>,
+    /// The address of the shim's outline.
+    outline: usize,
+}
+
+impl View {
+    pub fn new(view: &Bound<'_, PyAny>, base: &Bound<'_, PyAny>) -> PyResult<Option<Arc<Self>>> {
+        let (base, view) = (Original::of(base)?, api().cdata_directly(view)?);
+        // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
+        let outline = unsafe { (shim::calls().outline_view)(view as _) } as usize;
+        Ok((outline != 0).then(|| Arc::new(Self { base, outline })))
+    }
+
+    /// Makes `new` a view of the base or its successor. If neither is alive, the new base is the successor.
+    fn restore(&self, new: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, api) = (new.py(), api());
+        let base = self.base.object(py);
+        let address = base.as_ref().map_or(Ok(0), |base| api.cdata_directly(base))?;
+        let tensor = api.cdata_directly(new)?;
+        // SAFETY: the outline is ours, both tensors are held here, and we hold the GIL.
+        let status =
+            unsafe { (shim::calls().restore_view)(self.outline as _, tensor as _, address as _) };
+        status.failure().map_or(Ok(()), |message| Err(PyRuntimeError::new_err(message)))?;
+        if base.is_none()
+            && let Some(successor) = api.directly_on(new, || base_of(new))?
+        {
+            self.base.object_or(successor, None)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        // SAFETY: this is the outline that `new` made.
+        unsafe { (shim::calls().forget_outline)(self.outline as _) };
+    }
 }
 
 type Unpacks = VecDeque<(Py<PyAny>, Identity)>;
@@ -121,9 +164,16 @@ impl Original {
     }
 
     /// As `object`, but if none is alive then `new` becomes the successor.
-    fn object_or<'py>(self: &Arc<Self>, new: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    fn object_or<'py>(
+        self: &Arc<Self>,
+        new: Bound<'py, PyAny>,
+        view: Option<&View>,
+    ) -> PyResult<Bound<'py, PyAny>> {
         if let Some(object) = self.object(new.py()) {
             return Ok(object);
+        }
+        if let Some(view) = view {
+            view.restore(&new)?;
         }
         let successor = WeakTensor::new(&new)?;
         let cdata = successor.cdata;
@@ -205,13 +255,28 @@ pub(super) fn with_own_tensors<'py>(
     // have unpacked further tensors of ours.
     map_tensors(tensors?, |tensor| {
         let py = tensor.py();
-        let is_it = |(it, _): &(Py<PyAny>, _)| api().is_same_view(it.bind(py), &tensor);
+        let is_it = |(it, _): &(Py<PyAny>, _)| is_same_view(it.bind(py), &tensor);
         match unpacked.iter().position(is_it).and_then(|place| unpacked.remove(place)) {
             Some((kept, Identity::Kept)) => Ok(kept.into_bound(py)),
-            Some((_, Identity::Input(original))) => original.object_or(tensor),
+            Some((_, Identity::Input(original, view))) => {
+                original.object_or(tensor, view.as_deref())
+            }
             _ => Ok(tensor),
         }
     })
+}
+
+/// Whether `other` is a plain tensor that reads the same elements as `one` does, in the same way.
+fn is_same_view(one: &Bound<'_, PyAny>, other: &Bound<'_, PyAny>) -> bool {
+    let api = api();
+    if !other.get_type().is(&api.tensor_type) {
+        return false;
+    }
+    let (Ok(one), Ok(other)) = (api.cdata_directly(one), api.cdata_directly(other)) else {
+        return false;
+    };
+    // SAFETY: PyTorch itself says that these are the tensors, which the caller holds.
+    unsafe { (shim::calls().is_same_view)(one as _, other as _) }
 }
 
 /// Applies `swap` to a value or, if that is a tuple, to each of its items.

@@ -2,16 +2,15 @@
 //! checkpoint saves, and the shim keeps the rest. They are in Rust because Dynamo would compile Python
 //! hooks, and a Python finaliser would swallow Ctrl-C.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use pyo3::exceptions::PyRuntimeError;
-use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::guards::{guarded, report_once};
-use super::originals::{self, Identity, Original};
+use super::originals::{self, Identity, Original, View};
 use super::sites;
-use super::torch_api::{api, cdata, detach, has_attributes, version};
+use super::torch_api::{api, base_of, cdata, detach, has_attributes, version};
 use crate::torch::process::{self, Device};
 use crate::torch::table::Saver;
 use crate::torch::{claims, compiled, shim};
@@ -32,8 +31,6 @@ pub(super) struct Packed {
     /// handed out.
     kept: Py<PyAny>,
     identity: Identity,
-    /// If the input is a view, the original of its base, which the input itself would have kept alive.
-    _base: Option<Arc<Original>>,
     version: u32,
     hold: Option<(&'static Device, ObjectId)>,
     /// Whether a compiled graph saved the tensor. Its backward can take it on loan, and fetch it at first
@@ -66,24 +63,24 @@ impl Drop for Packed {
 /// Keeps a tensor as autograd would, without the policy hearing of it.
 fn hold(tensor: &Bound<'_, PyAny>, is_result: bool) -> PyResult<Packed> {
     let (api, version) = (api(), version(tensor)?);
-    let packed = |kept: Bound<'_, PyAny>, identity, _base, hold| Packed {
+    let packed = |kept: Bound<'_, PyAny>, identity, hold| Packed {
         kept: kept.unbind(),
         identity,
-        _base,
         version,
         hold,
         is_of_a_graph: false,
         repacked: OnceLock::new(),
     };
     // Keeping a node's own result would make a reference cycle, so stock autograd also keeps only its data.
-    let (identity, base) = if is_result {
-        (Identity::New, None)
+    let identity = if is_result {
+        Identity::New
     } else {
-        let base = Some(tensor.getattr(intern!(tensor.py(), "_base"))?).filter(|it| !it.is_none());
+        let base = base_of(tensor)?;
         if needs_no_alias(tensor, base.as_ref())? {
-            return Ok(packed(tensor.clone(), Identity::Kept, None, None));
+            return Ok(packed(tensor.clone(), Identity::Kept, None));
         }
-        (Identity::Input(Original::of(tensor)?), base.as_ref().map(Original::of).transpose()?)
+        let view = base.map_or(Ok(None), |base| View::new(tensor, &base))?;
+        Identity::Input(Original::of(tensor)?, view)
     };
     let alias = detach(tensor)?;
     // SAFETY: the alias is alive. Its count is above 1 if a dispatch mode has kept a reference.
@@ -95,7 +92,7 @@ fn hold(tensor: &Bound<'_, PyAny>, is_result: bool) -> PyResult<Packed> {
         // SAFETY: the object is alive. It refers to no other, and `gc.get_objects` must not find it.
         unsafe { pyo3::ffi::PyObject_GC_UnTrack(alias.as_ptr().cast()) };
     }
-    Ok(packed(alias, identity, base, hold))
+    Ok(packed(alias, identity, hold))
 }
 
 /// Whether to keep an input itself, since an alias would not let it be parked: a parameter or a tensor with
@@ -168,7 +165,7 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
         return undo.bind(py).call1((repacked,));
     }
     // With `create_graph`, backward may save it again.
-    if let Identity::Input(original) = identity
+    if let Identity::Input(original, _) = identity
         && originals::is_for_a_backward()
         && shim::current_saver() != Saver::Nobody
     {
@@ -177,7 +174,7 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
     let own = match identity {
         Identity::New => None,
         Identity::Kept => Some(kept),
-        Identity::Input(original) => original.followed.get(),
+        Identity::Input(original, _) => original.followed.get(),
     };
     let (kept, hold) = (own.unwrap_or(kept).bind(py), hold.filter(|_| own.is_none()));
     api.directly_on(kept, || {

@@ -109,14 +109,6 @@ impl Api {
         unsafe { Storage::from_raw(address.ok()?.extract::<usize>().ok()? as _) }
     }
 
-    /// Whether two plain tensors have the same elements of one storage.
-    pub fn is_same_view(&self, one: &Bound<'_, PyAny>, other: &Bound<'_, PyAny>) -> bool {
-        let is_set_to = || one.call_method1(intern!(one.py(), "is_set_to"), (other,))?.is_truthy();
-        other.get_type().is(&self.tensor_type)
-            && self.storage(one).is_some_and(|storage| self.storage(other) == Some(storage))
-            && self.directly(one.py(), is_set_to).unwrap_or(false)
-    }
-
     /// As [`directly`](Self::directly), but quicker if `tensor` has no `__torch_function__` anyway.
     pub fn directly_on<T>(
         &self,
@@ -138,6 +130,11 @@ impl Api {
         guard.call_method1(intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
         result
     }
+}
+
+/// The tensor that a view looks into. None for any other tensor.
+pub(super) fn base_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    Ok(Some(tensor.getattr(intern!(tensor.py(), "_base"))?).filter(|it| !it.is_none()))
 }
 
 /// The address of a tensor in C++, by which the shim knows it.
