@@ -360,6 +360,12 @@ inline Status restore_view(void* outline, void* tensor, void* base) noexcept {
     });
 }
 
+// As `Saved::replace`, and for what custom `Function`s have saved too.
+inline void succeed(void* dead, const at::Tensor& successor) {
+    Saved::replace(dead, successor);
+    runtime->note_successor(dead, successor.unsafeGetTensorImpl());
+}
+
 // Makes `tensor` the view that has died. If the base has died too, the new one is its successor.
 inline void restore_asked_view(const AskedInput& input, const at::Tensor& tensor) {
     const WeakTensor old = *input.base;
@@ -367,7 +373,7 @@ inline void restore_asked_view(const AskedInput& input, const at::Tensor& tensor
     input.view->restore(tensor, base);
     if (base.defined() || !tensor.is_view()) return;
     const at::Tensor successor = tensor_at(tensor._base().unsafeGetTensorImpl());
-    Saved::replace(old._unsafe_get_target(), successor);
+    succeed(old._unsafe_get_target(), successor);
     for (AskedInput& other : asked.back()) {
         if (other.base == old) other.base = WeakTensor(successor.getIntrusivePtr());
     }
@@ -382,7 +388,7 @@ inline void* asked_input(void* unpacked) noexcept {
         if (input.likeness != likeness) continue;
         if (!input.tensor) {
             if (input.view) restore_asked_view(input, tensor);
-            Saved::replace(input.address, tensor);
+            succeed(input.address, tensor);
             input.tensor = tensor.getIntrusivePtr();
         }
         // The script may make a constant require a gradient, which must outlast its reference.
@@ -398,6 +404,11 @@ inline void remember_tensor(void* tensor) noexcept {
 
 inline void forget_tensor(void* tensor) noexcept {
     c10::raw::weak_intrusive_ptr::decref(static_cast<c10::TensorImpl*>(tensor));
+}
+
+inline bool is_shared(void* tensor) noexcept {
+    auto* const impl = static_cast<c10::TensorImpl*>(tensor);
+    return impl != nullptr && c10::raw::intrusive_ptr::use_count(impl) > 1;
 }
 
 inline bool has_gradient(void* tensor) noexcept {

@@ -23,16 +23,16 @@ extern "C" __attribute__((visibility("default"))) const halomem::ShimCalls* halo
         });
     };
     static const ShimCalls calls = {
-        install,        set_watching, adopt_hooks,          current_stream,  current_phase,
-        current_saver,  node_number,  Hiding::is_on,        has_ended,       forget_work,
-        storage_of,     view_storage, claim_storage,        forget_storage,  repoint_storage,
-        storage_users,  set_barrier,  unclaim_storage,      retain_storage,  release_storage,
-        copy_storage,   replay,       is_outdated<Call>,    forget_call,     new_storage,
-        copy_rows,      run_on_rows,  is_outdated<RowCall>, forget_row_call, record,
-        get_segment,    put_segment,  follow_saved,         replace_saved,   begin_asking,
-        end_asking,     asked_input,  remember_tensor,      forget_tensor,   has_gradient,
-        check_saved,    packs_result, visit_saved,          outline_view,    restore_view,
-        forget_outline, is_same_view,
+        install,       set_watching,   adopt_hooks,          current_stream,  current_phase,
+        current_saver, node_number,    Hiding::is_on,        has_ended,       forget_work,
+        storage_of,    view_storage,   claim_storage,        forget_storage,  repoint_storage,
+        storage_users, set_barrier,    unclaim_storage,      retain_storage,  release_storage,
+        copy_storage,  replay,         is_outdated<Call>,    forget_call,     new_storage,
+        copy_rows,     run_on_rows,    is_outdated<RowCall>, forget_row_call, record,
+        get_segment,   put_segment,    follow_saved,         replace_saved,   begin_asking,
+        end_asking,    asked_input,    remember_tensor,      forget_tensor,   is_shared,
+        has_gradient,  check_saved,    packs_result,         visit_saved,     outline_view,
+        restore_view,  forget_outline, is_same_view,
     };
     if (version != TABLE_VERSION) return nullptr;
     halomem::runtime = runtime;

@@ -262,6 +262,8 @@ struct ShimCalls {
   // Takes a weak reference to a tensor, which `forget_tensor` drops.
   void (*remember_tensor)(void *tensor);
   void (*forget_tensor)(void *tensor);
+  // Whether a tensor has more than one strong reference in C++. False for null.
+  bool (*is_shared)(void *tensor);
   // Whether a tensor has a gradient, or will retain one. False for null.
   bool (*has_gradient)(void *tensor);
   // Fails as autograd does unless a saved tensor is at this version.
@@ -449,6 +451,10 @@ struct RuntimeCalls {
   Status (*give_address)(uint64_t context, Taker taker);
   // The tensor with this Python object may be about to get another's `.data`, or another shape.
   void (*before_new_data)(void *python_object);
+  // Whether a new tensor could take the place of the one with this Python object, which may be null.
+  bool (*is_replaceable)(void *python_object);
+  // The shim has made `successor` the input wherever a tensor that has died was saved.
+  void (*note_successor)(void *dead, void *successor);
   // For a dense tensor's Python object and storage, of which either may be null. An alias is a hold on
   // the storage, whose context the next three take.
   Keeping (*how_to_keep)(void *python_object, void *storage, uint64_t *context);

@@ -68,7 +68,7 @@ private:
 
 // An input that has been unpacked for the script. `tensor` is null if it has died.
 struct AskedInput {
-    const void* address;
+    void* address;
     c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
     Likeness likeness;
     // For a view, its outline, and its base or the successor of that.

@@ -12,6 +12,7 @@
 #include <memory>
 #include <tuple>
 
+#include "releases.h"
 #include "schemas.h"
 
 namespace halomem {
@@ -113,7 +114,9 @@ private:
     // that requires a gradient, since the gradient accumulates in the leaf itself.
     static bool can_be_made_from(const at::Tensor& view, const at::Tensor& base) {
         const auto* const meta = torch::autograd::impl::get_autograd_meta(base);
-        return is_strided(base) && any_storage(base) == any_storage(view) &&
+        void* const object = python_object_of(*base.unsafeGetTensorImpl()->pyobj_slot()).address;
+        return is_strided(base) && runtime->is_replaceable(object) &&
+               any_storage(base) == any_storage(view) &&
                (meta == nullptr || !(meta->requires_grad_ || meta->fw_grad_));
     }
 

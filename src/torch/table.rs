@@ -435,6 +435,10 @@ pub struct RuntimeCalls {
     pub give_address: extern "C" fn(context: u64, taker: Taker) -> Status,
     /// The tensor with this Python object may be about to get another's `.data`, or another shape.
     pub before_new_data: extern "C" fn(python_object: *mut c_void),
+    /// Whether a new tensor could take the place of the one with this Python object, which may be null.
+    pub is_replaceable: unsafe extern "C" fn(python_object: *mut c_void) -> bool,
+    /// The shim has made `successor` the input wherever a tensor that has died was saved.
+    pub note_successor: unsafe extern "C" fn(dead: *mut c_void, successor: *mut c_void),
     /// For a dense tensor's Python object and storage, of which either may be null. An alias is a hold on
     /// the storage, whose context the next three take.
     pub how_to_keep: unsafe extern "C" fn(
@@ -594,6 +598,8 @@ pub struct ShimCalls {
     /// Takes a weak reference to a tensor, which `forget_tensor` drops.
     pub remember_tensor: unsafe extern "C" fn(tensor: *mut c_void),
     pub forget_tensor: unsafe extern "C" fn(tensor: *mut c_void),
+    /// Whether a tensor has more than one strong reference in C++. False for null.
+    pub is_shared: unsafe extern "C" fn(tensor: *mut c_void) -> bool,
     /// Whether a tensor has a gradient, or will retain one. False for null.
     pub has_gradient: unsafe extern "C" fn(tensor: *mut c_void) -> bool,
     /// Fails as autograd does unless a saved tensor is at this version.

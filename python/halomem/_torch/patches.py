@@ -1,5 +1,6 @@
 """Every function of another package's that halomem replaces."""
 
+import builtins
 import fnmatch
 import functools
 import inspect
@@ -106,9 +107,11 @@ _TABLE: dict[_Wrap, str] = {
 _LASTING: dict[_Wrap, str] = {
     hook_stack.beneath_hooks_on_one_tensor: "torch _C._autograd.SavedTensor.register_hooks",
     hook_stack.with_the_scripts_own_tensors: """
-        torch.autograd.function BackwardCFunction.saved_tensors
+        torch.autograd.function BackwardCFunction.saved_tensors BackwardCFunction.saved_variables
     """,
 }
+# The built-ins after which a script could tell a saved tensor from a new one. These last too.
+_SINGLING_OUT = [(builtins, "id"), (torch._C.TensorBase, "detach_"), (torch, "detach_")]
 
 # The built-ins that give out an address. On the CPU, `numpy` does too, and `tolist` reads memory.
 _BUILTINS = {
@@ -131,16 +134,19 @@ _undoing: list[Callable[[], None]] | None = None
 def install_lasting() -> None:
     _native.wrap_saved_attributes(list(vars(torch._C._functions).values()))
     for wrap, line in _LASTING.items():
-        module, name = line.split()
-        for owner, found in _find(sys.modules[module], name):
-            setattr(owner, found, wrap(inspect.getattr_static(owner, found)))
+        module, *names = line.split()
+        for name in names:
+            for owner, found in _find(sys.modules[module], name):
+                setattr(owner, found, wrap(inspect.getattr_static(owner, found)))
+    for owner, name in _SINGLING_OUT:
+        _native.wrap_singling_out(owner, name)
 
 
 def install(backend: str) -> None:
     global _undoing
     _undoing = [_native.unwrap_builtins]
-    for owner, builtins in _BUILTINS.items():
-        for name in builtins.split():
+    for owner, line in _BUILTINS.items():
+        for name in line.split():
             _native.wrap_builtin(owner, name, False)
     if backend == "cpu":
         for name, only_reads in _ONLY_READS_ON_THE_CPU.items():

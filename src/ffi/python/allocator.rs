@@ -49,6 +49,8 @@ pub(super) static CALLS: RuntimeCalls = RuntimeCalls {
     find_taker,
     give_address,
     before_new_data,
+    is_replaceable: keeping::is_replaceable,
+    note_successor: keeping::note_successor,
     how_to_keep: keeping::how_to_keep,
     has_graph_returned: keeping::has_graph_returned,
     hold: keeping::hold,

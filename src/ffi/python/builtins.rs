@@ -1,4 +1,5 @@
-//! PyTorch's built-in functions that give Python an address, read through one, or change a global setting.
+//! The built-in functions that give Python an address, read through one, single out a tensor, or change a
+//! global setting.
 //!
 //! The barrier misses some uses of an address, and misses all of them while a collective, or an operator on
 //! another thread, has disarmed it. The functions are wrapped by patching their C method definitions, so that
@@ -6,7 +7,7 @@
 
 use std::ffi::CStr;
 use std::mem::{MaybeUninit, transmute};
-use std::ptr::null_mut;
+use std::ptr::{NonNull, null_mut};
 use std::sync::OnceLock;
 
 use pyo3::ffi::{self, PyMethodDef, PyMethodDefPointer, PyObject};
@@ -14,8 +15,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyType};
 
 use super::guards::guarded;
-use super::strangers;
 use super::torch_api::api;
+use super::{singled_out, strangers};
 use crate::torch::operators::{self, Manner};
 use crate::torch::table::{Access, Operand};
 use crate::torch::{deferred, outdated, process};
@@ -26,6 +27,7 @@ use crate::{Error, Result};
 enum Effect {
     GivesAddress,
     Reads,
+    SinglesOut,
     ChangesSetting,
 }
 
@@ -35,7 +37,7 @@ type Function = unsafe extern "C" fn(*mut PyObject, *mut PyObject, Word, Word) -
 type Word = MaybeUninit<usize>;
 
 struct Wrapped {
-    /// The original definition, and its place in PyTorch's method table.
+    /// The original definition, and its place in a table of methods.
     original: PyMethodDef,
     place: *mut PyMethodDef,
     is_method: bool,
@@ -55,6 +57,7 @@ macro_rules! wrappers {
 const WRAPPERS: &[Function] = wrappers!(
     0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23
     24 25 26 27 28 29 30 31 32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47
+    48 49 50
 );
 static WRAPPED: [OnceLock<Wrapped>; WRAPPERS.len()] = [const { OnceLock::new() }; WRAPPERS.len()];
 
@@ -74,6 +77,13 @@ unsafe extern "C" fn wrapper<const INDEX: usize>(
     let outcome = match wrapped.effect {
         _ if process::is_forked() => return original(),
         Effect::ChangesSetting => guarded(|| Ok(outdated::around_change(original))),
+        Effect::SinglesOut => {
+            // SAFETY: as above.
+            unsafe {
+                wrapped.subject(owner, arguments).inspect(|it| singled_out::add(it.as_ptr()))
+            };
+            return original();
+        }
         // SAFETY: as above.
         _ => unsafe { wrapped.use_address(owner, arguments, &original) },
     };
@@ -84,6 +94,23 @@ unsafe extern "C" fn wrapper<const INDEX: usize>(
 }
 
 impl Wrapped {
+    /// The object that a call is about: a method's owner, or a function's first argument.
+    ///
+    /// # Safety
+    /// The GIL is held, and the arguments are those for the original.
+    unsafe fn subject(
+        &self,
+        owner: *mut PyObject,
+        arguments: *mut PyObject,
+    ) -> Option<NonNull<PyObject>> {
+        if self.is_method || self.original.ml_flags & ffi::METH_VARARGS == 0 {
+            return NonNull::new(if self.is_method { owner } else { arguments });
+        }
+        // SAFETY: with that flag, the arguments are a tuple.
+        unsafe { (ffi::PyTuple_Size(arguments) > 0).then(|| ffi::PyTuple_GetItem(arguments, 0)) }
+            .and_then(NonNull::new)
+    }
+
     /// # Safety
     /// The GIL is held, and the arguments are those for the original.
     unsafe fn use_address(
@@ -92,14 +119,11 @@ impl Wrapped {
         arguments: *mut PyObject,
         original: &dyn Fn() -> *mut PyObject,
     ) -> Result<*mut PyObject> {
-        let (flags, only_reads) = (self.original.ml_flags, self.effect == Effect::Reads);
+        let only_reads = self.effect == Effect::Reads;
         let context = Python::try_attach(|py| {
-            let given = if self.is_method { owner } else { arguments };
-            // SAFETY: the caller keeps it alive.
-            let mut subject = unsafe { Bound::from_borrowed_ptr_or_opt(py, given) }?;
-            if !self.is_method && flags & ffi::METH_VARARGS != 0 {
-                subject = subject.get_item(0).ok()?;
-            }
+            // SAFETY: as above, and the caller keeps it alive.
+            let subject =
+                unsafe { Bound::from_borrowed_ptr(py, self.subject(owner, arguments)?.as_ptr()) };
             // A `__torch_function__` may keep an address, and will come here again if it calls the original.
             if only_reads && api().has_torch_function(&subject).unwrap_or(true) {
                 return None;
@@ -158,6 +182,13 @@ pub(super) fn wrap_setter(module: &Bound<'_, PyAny>, name: &str) -> Result<()> {
     wrap(module, name, Effect::ChangesSetting)
 }
 
+/// Wraps a built-in that singles out the tensor that it is given. This is never undone, since saved tensors may
+/// outlive `disable()`.
+#[pyfunction]
+pub(super) fn wrap_singling_out(owner: &Bound<'_, PyAny>, name: &str) -> Result<()> {
+    wrap(owner, name, Effect::SinglesOut)
+}
+
 fn wrap(owner: &Bound<'_, PyAny>, name: &str, effect: Effect) -> Result<()> {
     let Some(place) = definition(owner, name) else { return Ok(()) };
     // SAFETY: it is a definition, which nothing else changes.
@@ -168,14 +199,16 @@ fn wrap(owner: &Bound<'_, PyAny>, name: &str, effect: Effect) -> Result<()> {
         return Err(Error::Config(format!("PyTorch's {name} can't be watched in this release")));
     };
     WRAPPED[index].get_or_init(|| Wrapped { original, place, is_method, effect });
-    // SAFETY: PyTorch's tables are writable, and Python reads them only under the GIL, which we hold.
+    // SAFETY: the tables are writable, and Python reads them only under the GIL, which we hold.
     unsafe { (*place).ml_meth = transmute::<Function, PyMethodDefPointer>(WRAPPERS[index]) };
     Ok(())
 }
 
 #[pyfunction]
 pub(super) fn unwrap_builtins() {
-    for wrapped in WRAPPED.iter().filter_map(OnceLock::get) {
+    for wrapped in
+        WRAPPED.iter().filter_map(OnceLock::get).filter(|it| it.effect != Effect::SinglesOut)
+    {
         // SAFETY: as in `wrap_builtin`.
         unsafe { (*wrapped.place).ml_meth = wrapped.original.ml_meth };
     }

@@ -3,9 +3,8 @@
 use std::cell::Cell;
 use std::ffi::c_void;
 
-use pyo3::ffi;
-
 use super::guards::{holds_gil, raise_soon, report_once, status, with_gil};
+use super::originals;
 use super::saved::{self, Answers};
 use super::torch_api::api;
 use crate::torch::process::{self, Device};
@@ -13,18 +12,25 @@ use crate::torch::storage::Storage;
 use crate::torch::table::{Keeping, Status};
 use crate::torch::{claims, compiled, shim};
 
+pub(super) unsafe extern "C" fn is_replaceable(object: *mut c_void) -> bool {
+    // SAFETY: the shim keeps the tensor alive, and with it the Python object.
+    object.is_null() || unsafe { api().is_replaceable(object.cast()) }
+}
+
+pub(super) unsafe extern "C" fn note_successor(dead: *mut c_void, successor: *mut c_void) {
+    // SAFETY: the shim keeps the successor alive.
+    with_gil(|py| {
+        unsafe { originals::note_successor(py, dead, successor) }.map_err(raise_soon).ok()
+    });
+}
+
 pub(super) unsafe extern "C" fn how_to_keep(
     object: *mut c_void,
     storage: *mut c_void,
     context: &mut u64,
 ) -> Keeping {
     // SAFETY: the shim keeps the tensor alive, and with it the Python object, its type and the storage.
-    let (is_plain, storage) = unsafe {
-        let is_tensor = || ffi::Py_TYPE(object.cast()).cast() == api().tensor_type.as_ptr();
-        // Python finalises an object only once, so we would not be told when a finalised one dies.
-        let is_new = || ffi::PyObject_GC_IsFinalized(object.cast()) == 0;
-        (object.is_null() || (is_tensor() && is_new()), Storage::from_raw(storage))
-    };
+    let (is_plain, storage) = unsafe { (is_replaceable(object), Storage::from_raw(storage)) };
     // The script can reach a parameter anyway, and a subclass may keep pointers of its own.
     let Some(movable) = storage.filter(|_| is_plain).and_then(claims::movable_context) else {
         return Keeping::AsStock;

@@ -21,6 +21,7 @@ mod saved;
 mod saved_attributes;
 mod settings;
 mod simulation;
+mod singled_out;
 mod sites;
 mod strangers;
 mod terminating;

@@ -66,7 +66,7 @@ mod _native {
     use super::{
         HalomemError,
         borrowing::{call_kernel, call_reader, fix_address, fix_in_fast},
-        builtins::{unwrap_builtins, wrap_builtin, wrap_setter},
+        builtins::{unwrap_builtins, wrap_builtin, wrap_setter, wrap_singling_out},
         compiled::{call_allocator, call_graph},
         deferring::{
             conceal_on_the_cpu, materialize_all, note_library, pieces_postponed, run_postponed,

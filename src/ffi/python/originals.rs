@@ -8,6 +8,8 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::ffi::c_void;
+use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
@@ -31,8 +33,12 @@ pub(super) struct Original {
     pub followed: OnceLock<Py<PyAny>>,
 }
 
-/// The originals, by the address of their object.
-static ORIGINALS: Mutex<Option<FxHashMap<usize, Weak<Original>>>> = Mutex::new(None);
+type Originals = Mutex<Option<FxHashMap<usize, Weak<Original>>>>;
+
+/// The originals, by the address of their object. Once that has died, another object may take its entry.
+static BY_OBJECT: Originals = Mutex::new(None);
+/// The originals, by their `_cdata`, which no other tensor can get while we have a weak reference.
+static BY_TENSOR: Originals = Mutex::new(None);
 
 /// Which object a custom backward is to get for a saved tensor.
 #[derive(Clone)]
@@ -112,6 +118,10 @@ impl WeakTensor {
         unsafe { (shim::calls().remember_tensor)(cdata as _) };
         Ok(Self { object, address: tensor.as_ptr().addr(), cdata })
     }
+
+    fn entries(&self) -> [(&'static Originals, usize); 2] {
+        [(&BY_OBJECT, self.address), (&BY_TENSOR, self.cdata)]
+    }
 }
 
 impl Drop for WeakTensor {
@@ -121,15 +131,15 @@ impl Drop for WeakTensor {
     }
 }
 
-/// The original whose object has this address, or had it when it died.
-fn original_at(address: usize) -> Option<Arc<Original>> {
-    ORIGINALS.lock().as_ref()?.get(&address)?.upgrade()
+fn original_at(originals: &Originals, address: usize) -> Option<Arc<Original>> {
+    originals.lock().as_ref()?.get(&address)?.upgrade()
 }
 
 impl Original {
     /// The original for `tensor`, if that has been saved before.
     pub fn find(tensor: &Bound<'_, PyAny>) -> Option<Arc<Self>> {
-        original_at(tensor.as_ptr().addr()).filter(|it| it.object(tensor.py()).is_some())
+        original_at(&BY_OBJECT, tensor.as_ptr().addr())
+            .filter(|it| it.object(tensor.py()).is_some())
     }
 
     pub fn of(tensor: &Bound<'_, PyAny>) -> PyResult<Arc<Self>> {
@@ -139,22 +149,23 @@ impl Original {
         let current = WeakTensor::new(tensor)?.into();
         let requires_grad = api().requires_grad(tensor)?;
         let original = Arc::new(Self { current, requires_grad, followed: OnceLock::new() });
-        original.register(tensor);
+        original.register();
         Ok(original)
     }
 
-    fn register(self: &Arc<Self>, tensor: &Bound<'_, PyAny>) {
-        ORIGINALS
-            .lock()
-            .get_or_insert_default()
-            .insert(tensor.as_ptr().addr(), Arc::downgrade(self));
+    fn register(self: &Arc<Self>) {
+        for (all, address) in self.current.lock().entries() {
+            all.lock().get_or_insert_default().insert(address, Arc::downgrade(self));
+        }
     }
 
-    fn unregister(&self, address: usize) {
-        let mut all = ORIGINALS.lock();
-        let all = all.get_or_insert_default();
-        if all.get(&address).is_some_and(|it| std::ptr::eq(it.as_ptr(), self)) {
-            all.remove(&address);
+    fn unregister(&self, tensor: &WeakTensor) {
+        for (all, address) in tensor.entries() {
+            let mut all = all.lock();
+            let all = all.get_or_insert_default();
+            if all.get(&address).is_some_and(|it| std::ptr::eq(it.as_ptr(), self)) {
+                all.remove(&address);
+            }
         }
     }
 
@@ -175,14 +186,20 @@ impl Original {
         if let Some(view) = view {
             view.restore(&new)?;
         }
-        let successor = WeakTensor::new(&new)?;
-        let cdata = successor.cdata;
-        let dead = std::mem::replace(&mut *self.current.lock(), successor);
+        let dead = self.pass_to(&new)?;
+        let successor = self.current.lock().cdata;
         // SAFETY: the first is only compared, the second is alive, and we hold the GIL.
-        unsafe { (shim::calls().replace_saved)(dead.cdata as _, cdata as _) };
-        self.unregister(dead.address);
-        self.register(&new);
+        unsafe { (shim::calls().replace_saved)(dead.cdata as _, successor as _) };
         Ok(new)
+    }
+
+    /// Makes `successor` the input, and gives the tensor that has died.
+    fn pass_to(self: &Arc<Self>, successor: &Bound<'_, PyAny>) -> PyResult<WeakTensor> {
+        let weak = WeakTensor::new(successor)?;
+        let dead = std::mem::replace(&mut *self.current.lock(), weak);
+        self.unregister(&dead);
+        self.register();
+        Ok(dead)
     }
 
     /// Whether its `object` has begun or ceased to require a gradient.
@@ -200,21 +217,35 @@ impl Original {
 
 impl Drop for Original {
     fn drop(&mut self) {
-        let address = self.current.get_mut().address;
-        self.unregister(address);
+        self.unregister(&self.current.lock());
     }
 }
 
 /// The live Python objects of the originals that are still held only weakly.
 pub(super) fn unfollowed(py: Python<'_>) -> Vec<Bound<'_, PyAny>> {
     let all: Vec<_> =
-        ORIGINALS.lock().iter().flat_map(|all| all.values().filter_map(Weak::upgrade)).collect();
+        BY_OBJECT.lock().iter().flat_map(|all| all.values().filter_map(Weak::upgrade)).collect();
     all.iter().filter(|it| it.followed.get().is_none()).filter_map(|it| it.object(py)).collect()
+}
+
+/// Takes over a successor that the shim has made for the tensor whose `_cdata` was `dead`.
+///
+/// # Safety
+/// The successor is a tensor, and is alive.
+pub(super) unsafe fn note_successor(
+    py: Python<'_>,
+    dead: *mut c_void,
+    successor: *mut c_void,
+) -> PyResult<()> {
+    let original = original_at(&BY_TENSOR, dead.addr());
+    let Some((original, successor)) = original.zip(NonNull::new(successor)) else { return Ok(()) };
+    // SAFETY: as above.
+    original.pass_to(&unsafe { api().object_of(py, successor) }?).map(drop)
 }
 
 /// Called before the object at `address` gets other `.data` or another shape, so that backward sees that.
 pub(super) fn follow(address: usize) {
-    let Some(original) = original_at(address) else { return };
+    let Some(original) = original_at(&BY_OBJECT, address) else { return };
     // An operator that changes a shape has released the GIL.
     with_gil(|py| original.follow(py));
 }

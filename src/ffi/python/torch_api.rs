@@ -85,6 +85,19 @@ impl Api {
         self.directly_on(tensor, || tensor.getattr(name)?.is_truthy())
     }
 
+    /// Whether it is a tensor that may die while it is saved, and come back as a new object. It must be no
+    /// subclass's, and not finalised: Python finalises an object only once, so we would not hear of its death.
+    ///
+    /// # Safety
+    /// The object is alive.
+    pub unsafe fn is_replaceable(&self, object: *mut ffi::PyObject) -> bool {
+        // SAFETY: as above.
+        unsafe {
+            ffi::Py_TYPE(object).cast() == self.tensor_type.as_ptr()
+                && ffi::PyObject_GC_IsFinalized(object) == 0
+        }
+    }
+
     /// Whether it is a `Parameter`. `isinstance` would run Python code, for subclasses that pose as one.
     pub fn is_parameter(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
         let kind = tensor.get_type();

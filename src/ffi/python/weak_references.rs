@@ -2,9 +2,9 @@
 //!
 //! Stock autograd saves an operator's input itself, which keeps its Python object alive. We save an alias,
 //! so the object would die when the script lets go of it. The script could notice that through a weak
-//! reference, or in a backward that reads the object's attributes or gradient. An object can gain any of
-//! these at any time, so each is checked just before it would die: when its last reference goes, and before
-//! a garbage collection, which clears weak references before it runs any finaliser.
+//! reference or the object's [id](super::singled_out), or in a backward that reads its attributes or gradient.
+//! An object can gain any of these at any time, so each is checked just before it would die: when its last
+//! reference goes, and before a garbage collection, which clears weak references before it runs any finaliser.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
@@ -15,6 +15,7 @@ use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
 use super::originals::{self, Original};
+use super::singled_out;
 use super::torch_api::{api, has_attributes};
 use crate::torch::{process, shim};
 
@@ -123,6 +124,7 @@ impl Watch {
             ffi::Py_TYPE(object).cast() == api().tensor_type.as_ptr()
                 && can_spare()
                 && (*object.byte_offset(self.weak_list).cast::<usize>() != 0
+                    || singled_out::contains(object)
                     || (shim::calls().has_gradient)(self.tensor_in(object))
                     || (process::is_watching() && has_any_attribute()))
         }
@@ -139,6 +141,7 @@ impl Watch {
             let address = self.tensor_in(tensor.as_ptr());
             if (minds_references && references > original.iter().len())
                 || (shim::calls().has_gradient)(address)
+                || singled_out::contains(tensor.as_ptr())
                 || has_attributes(tensor)?
                 || original.map_or(Ok(false), |it| it.has_changed(tensor))?
             {
@@ -167,6 +170,7 @@ unsafe extern "C" fn finalize(object: *mut PyObject) {
     unsafe {
         if watch.may_be_missed(object) {
             watch.before_death(object);
+            singled_out::remove(object);
         }
         watch.original.inspect(|original| original(object));
     }
@@ -183,6 +187,10 @@ unsafe extern "C" fn deallocate(object: *mut PyObject) {
             count.write_volatile(count.read_volatile() - 1);
             if count.read_volatile() > 0 {
                 return;
+            }
+            // PyTorch is about to revive the object of a tensor that is still in use.
+            if !(shim::calls().is_shared)(watch.tensor_in(object)) {
+                singled_out::remove(object);
             }
         }
         watch.original.inspect(|original| original(object));
