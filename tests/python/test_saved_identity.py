@@ -7,6 +7,8 @@ from jobs import REBUILDING
 
 import torch
 
+KEYS = {"id": id, "hash": hash, "base": lambda it: id(it._base), "cdata": lambda it: it._cdata}
+
 
 def scaled(read, x, *saved):
     """Passes `x` on, and multiplies its gradient by `read(ctx)`."""
@@ -51,7 +53,7 @@ def test_the_old_name_of_saved_tensors(machine):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("key", [id, hash, lambda it: id(it._base)], ids=["id", "hash", "base"])
+@pytest.mark.parametrize("key", KEYS.values(), ids=KEYS)
 @pytest.mark.parametrize("is_in_a_cycle", [False, True])
 def test_a_table_that_is_keyed_by_id(machine, key, is_in_a_cycle):
     def layer(x):

@@ -140,6 +140,7 @@ def install_lasting() -> None:
                 setattr(owner, found, wrap(inspect.getattr_static(owner, found)))
     for owner, name in _SINGLING_OUT:
         _native.wrap_singling_out(owner, name)
+    _native.wrap_cdata(torch._C.TensorBase)
 
 
 def install(backend: str) -> None:

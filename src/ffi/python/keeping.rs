@@ -18,8 +18,8 @@ pub(super) unsafe extern "C" fn is_replaceable(object: *mut c_void) -> bool {
 }
 
 pub(super) unsafe extern "C" fn note_successor(dead: *mut c_void, successor: *mut c_void) {
-    // SAFETY: the shim keeps the successor alive.
     with_gil(|py| {
+        // SAFETY: the shim keeps the successor alive.
         unsafe { originals::note_successor(py, dead, successor) }.map_err(raise_soon).ok()
     });
 }

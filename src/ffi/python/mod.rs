@@ -6,6 +6,7 @@ mod builtins;
 mod compiled;
 mod deferring;
 mod frames;
+mod getters;
 mod guards;
 mod keeping;
 mod kernel_heap;

@@ -10,8 +10,8 @@ use pyo3::prelude::*;
 use super::guards::{HeldGil, guarded, holds_gil, message_for, with_gil, without_gil};
 use super::{
     allocator, borrowing, builtins, compiled, deferring, labels, launches, notices, originals,
-    recomputing, resting, saved, saved_attributes, settings, sites, terminating, torch_api, traces,
-    weak_references,
+    recomputing, resting, saved, saved_attributes, settings, singled_out, sites, terminating,
+    torch_api, traces, weak_references,
 };
 use crate::backend;
 use crate::policy::Registry;
@@ -83,6 +83,7 @@ mod _native {
         saved::{Packed, adopt_hooks, ask_for_each_saved, pack, unpack, unpack_as_it_is},
         saved_attributes::wrap_saved_attributes,
         settings::{Settings, check_trace, launched_rank, lift_budget, survey},
+        singled_out::wrap_cdata,
         sites::name_sites_with,
         terminating::summarise_on_sigterm,
         traces::{replay, train},

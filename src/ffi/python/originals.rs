@@ -19,7 +19,7 @@ use pyo3::types::{PyBool, PyTuple, PyWeakrefReference};
 use rustc_hash::FxHashMap;
 
 use super::guards::with_gil;
-use super::torch_api::{api, base_of};
+use super::torch_api::{api, base_of, cdata};
 use crate::torch::shim;
 use crate::torch::table::Phase;
 
@@ -61,7 +61,7 @@ pub(super) struct View {
 
 impl View {
     pub fn new(view: &Bound<'_, PyAny>, base: &Bound<'_, PyAny>) -> PyResult<Option<Arc<Self>>> {
-        let (base, view) = (Original::of(base)?, api().cdata_directly(view)?);
+        let (base, view) = (Original::of(base)?, cdata(view)?);
         // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
         let outline = unsafe { (shim::calls().outline_view)(view as _) } as usize;
         Ok((outline != 0).then(|| Arc::new(Self { base, outline })))
@@ -71,8 +71,8 @@ impl View {
     fn restore(&self, new: &Bound<'_, PyAny>) -> PyResult<()> {
         let (py, api) = (new.py(), api());
         let base = self.base.object(py);
-        let address = base.as_ref().map_or(Ok(0), |base| api.cdata_directly(base))?;
-        let tensor = api.cdata_directly(new)?;
+        let address = base.as_ref().map_or(Ok(0), |base| cdata(base))?;
+        let tensor = cdata(new)?;
         // SAFETY: the outline is ours, both tensors are held here, and we hold the GIL.
         let status =
             unsafe { (shim::calls().restore_view)(self.outline as _, tensor as _, address as _) };
@@ -113,7 +113,7 @@ impl WeakTensor {
         // Give it a callback, or Python would share this reference with the script's own `weakref.ref`
         // calls.
         let object = PyWeakrefReference::new_with(tensor, py.get_type::<PyBool>())?.unbind();
-        let cdata = api().cdata_directly(tensor)?;
+        let cdata = cdata(tensor)?;
         // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
         unsafe { (shim::calls().remember_tensor)(cdata as _) };
         Ok(Self { object, address: tensor.as_ptr().addr(), cdata })
@@ -303,7 +303,7 @@ fn is_same_view(one: &Bound<'_, PyAny>, other: &Bound<'_, PyAny>) -> bool {
     if !other.get_type().is(&api.tensor_type) {
         return false;
     }
-    let (Ok(one), Ok(other)) = (api.cdata_directly(one), api.cdata_directly(other)) else {
+    let (Ok(one), Ok(other)) = (cdata(one), cdata(other)) else {
         return false;
     };
     // SAFETY: PyTorch itself says that these are the tensors, which the caller holds.

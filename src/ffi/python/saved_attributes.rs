@@ -3,21 +3,20 @@
 //! Stock PyTorch gives a saved input itself there, so backward sees a change to its `.data`. Under saved-tensor
 //! hooks it gives a new tensor. So each getter is wrapped, and swaps that tensor for the input.
 
-use std::ffi::{CStr, c_void};
-use std::mem::transmute;
+use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use pyo3::ffi::{self, PyGetSetDef, PyObject};
+use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use super::originals;
-use super::torch_api::api;
+use super::torch_api::{api, cdata};
+use super::{getters, originals};
 use crate::torch::{process, shim};
 
 unsafe extern "C" fn get(node: *mut PyObject, original: *mut c_void) -> *mut PyObject {
-    // SAFETY: the closure is the original getter, which has none of its own, and Python has made this call.
-    let original = || unsafe { transmute::<*mut c_void, ffi::getter>(original)(node, null_mut()) };
+    // SAFETY: Python has made this call.
+    let original = || unsafe { getters::call_original(node, original) };
     if process::is_forked() {
         return original();
     }
@@ -42,31 +41,17 @@ fn input_behind(value: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyAny>> {
     }
     // SAFETY: the tensor is alive, we hold the GIL, and the shim keeps the input until `end_asking`.
     unsafe {
-        match (shim::calls().asked_input)(api().cdata_directly(&value)? as _).as_mut() {
+        match (shim::calls().asked_input)(cdata(&value)? as _).as_mut() {
             Some(input) => api().object_of(value.py(), input.into()),
             None => Ok(value),
         }
     }
 }
 
-/// Wraps the getters of those among `classes` that are classes of autograd's nodes. Each definition gets its
-/// original getter as its closure.
+/// Wraps the getters of those among `classes` that are classes of autograd's nodes.
 #[pyfunction]
 pub(super) fn wrap_saved_attributes(classes: Vec<Bound<'_, PyAny>>) {
-    for class in classes.iter().filter(|it| it.is_instance_of::<PyType>()) {
-        // SAFETY: a class's table ends in an entry with no name. PyTorch's tables are writable and last as
-        // long as the process, and Python reads them only under the GIL, which we hold.
-        unsafe {
-            let mut next: *mut PyGetSetDef =
-                ffi::PyType_GetSlot(class.as_ptr().cast(), ffi::Py_tp_getset).cast();
-            while let Some(entry) = next.as_mut().filter(|it| !it.name.is_null()) {
-                let is_saved = CStr::from_ptr(entry.name).to_bytes().starts_with(b"_saved_");
-                if let Some(original) = entry.get.filter(|_| is_saved && entry.closure.is_null()) {
-                    entry.get = Some(get);
-                    entry.closure = original as *mut c_void;
-                }
-                next = next.add(1);
-            }
-        }
+    for class in classes.iter().filter_map(|it| it.cast::<PyType>().ok()) {
+        getters::wrap(class, |name| name.starts_with(b"_saved_"), get);
     }
 }

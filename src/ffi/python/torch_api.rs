@@ -4,7 +4,9 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
+use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
 use pyo3::{ffi, intern};
 
 use crate::torch::storage::Storage;
@@ -18,6 +20,9 @@ pub(super) struct Api {
     disable_torch_function: Py<PyAny>,
     has_torch_function: Py<PyAny>,
     wrap_tensor: Py<PyAny>,
+    /// Which word of a tensor's object holds its `_cdata`. Reading that attribute would be slow, could run
+    /// Python, and would single out the tensor.
+    tensor_word: usize,
 }
 
 static API: OnceLock<Api> = OnceLock::new();
@@ -25,7 +30,7 @@ static API: OnceLock<Api> = OnceLock::new();
 pub(super) fn load(py: Python<'_>) -> PyResult<()> {
     let torch = py.import("torch")?;
     let private = |name| torch.getattr("_C")?.getattr(name).map(Bound::unbind);
-    let api = Api {
+    let mut api = Api {
         tensor_type: torch.getattr("Tensor")?.unbind(),
         set_flush_denormal: torch.getattr("set_flush_denormal")?.unbind(),
         parameter_type: torch.getattr("nn")?.getattr("Parameter")?.unbind(),
@@ -34,7 +39,9 @@ pub(super) fn load(py: Python<'_>) -> PyResult<()> {
         disable_torch_function: private("DisableTorchFunction")?,
         has_torch_function: private("_has_torch_function_unary")?,
         wrap_tensor: private("_wrap_tensor_impl")?,
+        tensor_word: 0,
     };
+    api.tensor_word = api.find_tensor_word(&torch)?;
     API.get_or_init(|| api);
     let weak_list = torch.getattr("UntypedStorage")?.getattr("__weakrefoffset__")?;
     weak_list.extract().map(crate::torch::storage::set_weak_list_offset)
@@ -53,12 +60,31 @@ impl Api {
             return None;
         }
         // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
-        unsafe { Storage::of(self.cdata_directly(tensor).ok()?) }
+        unsafe { Storage::of(cdata(tensor).ok()?) }
     }
 
-    /// As [`cdata`], for a caller that is not inside [`directly_on`](Self::directly_on) yet.
-    pub fn cdata_directly(&self, tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
-        self.directly_on(tensor, || cdata(tensor))
+    /// The address in C++ of the tensor that an object stands for.
+    ///
+    /// # Safety
+    /// The object is a tensor's, and has not been freed.
+    pub unsafe fn tensor_in(&self, object: *mut ffi::PyObject) -> *mut c_void {
+        // SAFETY: as above.
+        unsafe { *object.cast::<*mut c_void>().add(self.tensor_word) }
+    }
+
+    fn find_tensor_word(&self, torch: &Bound<'_, PyModule>) -> PyResult<usize> {
+        let (sample, address) = self.directly(torch.py(), || {
+            let options = [("device", "meta")].into_py_dict(torch.py())?;
+            let sample = torch.call_method("empty", (0,), Some(&options))?;
+            let address: usize = sample.getattr("_cdata")?.extract()?;
+            Ok((sample, address))
+        })?;
+        let size: usize = sample.get_type().getattr("__basicsize__")?.extract()?;
+        // SAFETY: the object is alive, and has that size.
+        let holds_it = |&at: &usize| unsafe { *sample.as_ptr().cast::<usize>().add(at) } == address;
+        (0..size / size_of::<usize>()).find(holds_it).ok_or_else(|| {
+            PyRuntimeError::new_err("halomem does not support this build of PyTorch")
+        })
     }
 
     /// The Python object of a tensor. It is the inverse of [`cdata`].
@@ -152,7 +178,13 @@ pub(super) fn base_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Option<Bound<
 
 /// The address of a tensor in C++, by which the shim knows it.
 pub(super) fn cdata(tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
-    tensor.getattr(intern!(tensor.py(), "_cdata"))?.extract()
+    let api = api();
+    // SAFETY: both objects are alive, and the second is a type.
+    if unsafe { ffi::PyObject_TypeCheck(tensor.as_ptr(), api.tensor_type.as_ptr().cast()) } == 0 {
+        return Err(PyTypeError::new_err("halomem expected a tensor"));
+    }
+    // SAFETY: it is a tensor's object, which the caller holds.
+    Ok(unsafe { api.tensor_in(tensor.as_ptr()) } as usize)
 }
 
 pub(super) fn version(tensor: &Bound<'_, PyAny>) -> PyResult<u32> {

@@ -12,7 +12,6 @@ use std::sync::OnceLock;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::ffi::{self, PyObject, destructor};
 use pyo3::prelude::*;
-use pyo3::types::IntoPyDict;
 
 use super::originals::{self, Original};
 use super::singled_out;
@@ -29,10 +28,8 @@ struct Watch {
     original: Option<destructor>,
     ours: destructor,
     has_own_deallocator: bool,
-    /// Offsets in a tensor's Python object: of its weak reference list in bytes, and of its C++ tensor in
-    /// words.
+    /// The offset of the list of weak references in a tensor's object.
     weak_list: isize,
-    tensor_word: usize,
     count_references: Py<PyAny>,
 }
 
@@ -42,21 +39,6 @@ static WATCH: OnceLock<Watch> = OnceLock::new();
 fn can_spare() -> bool {
     // SAFETY: it only reads a flag.
     !process::is_forked() && unsafe { ffi::Py_IsInitialized() } != 0
-}
-
-/// Which word of a tensor's object holds its `_cdata`. Asking each object would be slow, and could run Python.
-fn find_tensor_word(py: Python<'_>) -> PyResult<usize> {
-    let sample = api().directly(py, || {
-        let options = [("device", "meta")].into_py_dict(py)?;
-        py.import("torch")?.call_method("empty", (0,), Some(&options))
-    })?;
-    let address = api().cdata_directly(&sample)?;
-    let size: usize = sample.get_type().getattr("__basicsize__")?.extract()?;
-    // SAFETY: the object is alive, and has that size.
-    let holds_it = |&at: &usize| unsafe { *sample.as_ptr().cast::<usize>().add(at) } == address;
-    (0..size / size_of::<usize>())
-        .find(holds_it)
-        .ok_or_else(|| PyRuntimeError::new_err("halomem does not support this build of PyTorch"))
 }
 
 impl Watch {
@@ -86,23 +68,7 @@ impl Watch {
         };
         let weak_list = tensor.getattr("__weakrefoffset__")?.extract()?;
         let count_references = py.import("weakref")?.getattr("getweakrefcount")?.unbind();
-        let tensor_word = find_tensor_word(py)?;
-        Ok(Self {
-            slot,
-            original,
-            ours,
-            has_own_deallocator,
-            weak_list,
-            tensor_word,
-            count_references,
-        })
-    }
-
-    /// # Safety
-    /// The object is a tensor's, and has not been freed.
-    unsafe fn tensor_in(&self, object: *mut PyObject) -> *mut c_void {
-        // SAFETY: as above.
-        unsafe { *object.cast::<*mut c_void>().add(self.tensor_word) }
+        Ok(Self { slot, original, ours, has_own_deallocator, weak_list, count_references })
     }
 
     /// # Safety
@@ -125,7 +91,7 @@ impl Watch {
                 && can_spare()
                 && (*object.byte_offset(self.weak_list).cast::<usize>() != 0
                     || singled_out::contains(object)
-                    || (shim::calls().has_gradient)(self.tensor_in(object))
+                    || (shim::calls().has_gradient)(api().tensor_in(object))
                     || (process::is_watching() && has_any_attribute()))
         }
     }
@@ -138,7 +104,7 @@ impl Watch {
         let original = Original::find(tensor);
         // SAFETY: it is a tensor's object, which is alive, and we hold the GIL.
         unsafe {
-            let address = self.tensor_in(tensor.as_ptr());
+            let address = api().tensor_in(tensor.as_ptr());
             if (minds_references && references > original.iter().len())
                 || (shim::calls().has_gradient)(address)
                 || singled_out::contains(tensor.as_ptr())
@@ -189,7 +155,7 @@ unsafe extern "C" fn deallocate(object: *mut PyObject) {
                 return;
             }
             // PyTorch is about to revive the object of a tensor that is still in use.
-            if !(shim::calls().is_shared)(watch.tensor_in(object)) {
+            if !(shim::calls().is_shared)(api().tensor_in(object)) {
                 singled_out::remove(object);
             }
         }
