@@ -5,6 +5,7 @@
 
 #include "accessors.h"
 #include "registration.h"
+#include "successors.h"
 
 #ifdef HALOMEM_CUDA
 #include "cuda_allocator.h"
