@@ -123,7 +123,7 @@ public:
         const at::Tensor& kept = followed.defined() ? followed : kept_;
         check_version(kept, version_);
         if (!inputs_.empty()) {
-            check_unchanged(input.lock());
+            check_unchanged(tensor_if_alive(input));
             Unpacked::note(input._unsafe_get_target(), kept, node_, requires_grad_);
             if (!asked.empty()) note_asked(likeness_of(kept, node_, requires_grad_));
         }
@@ -164,7 +164,7 @@ public:
         auto found = dead.extract(tensor);
         if (!found) return;
         for (Input& input : found.mapped()) {
-            input.tensor = Weak(successor.getIntrusivePtr());
+            input.tensor = WeakTensor(successor.getIntrusivePtr());
             input.is_dead = false;
         }
         inputs.splice(inputs.end(), found.mapped());
@@ -180,10 +180,9 @@ public:
     }
 
 private:
-    using Weak = WeakTensor;
     // An operator's input of which only an alias is kept.
     struct Input {
-        Weak tensor;
+        WeakTensor tensor;
         at::Tensor followed;
         // The deleter context of the tensor's storage.
         uint64_t context = 0;
@@ -215,7 +214,7 @@ private:
     }
 
     void note_inputs(const at::Tensor& tensor, uint64_t context) {
-        c10::SmallVector<Weak, 2> all = {Weak(tensor.getIntrusivePtr())};
+        c10::SmallVector<WeakTensor, 2> all = {WeakTensor(tensor.getIntrusivePtr())};
         std::shared_ptr<const ViewOutline> view;
         if (tensor.is_view()) {
             all.emplace_back(tensor._base().getIntrusivePtr());
@@ -239,7 +238,7 @@ private:
             if (const auto it = dead.find(unpacked); it != dead.end())
                 std::for_each(it->second.begin(), it->second.end(), stand_for);
         }
-        for (Weak& it : all) {
+        for (WeakTensor& it : all) {
             const bool is_inherited = inputs_.size() > size_t(tensor.is_view());
             inputs_.push_back(
                 inputs.insert(inputs.end(), {std::move(it), {}, context, is_inherited}));
@@ -250,20 +249,19 @@ private:
     void note_asked(Likeness likeness) const {
         std::unique_lock held(barrier_mutex);
         const Input& input = *inputs_[0];
-        const Weak tensor = input.tensor;
+        const WeakTensor tensor = input.tensor;
         const bool follows_base = inputs_.size() > 1 && !inputs_[1]->is_inherited;
-        std::optional<Weak> base;
+        std::optional<WeakTensor> base;
         if (input.view) base = follows_base ? inputs_[1]->tensor : input.view->base();
         held.unlock();
         // A strong reference may take the GIL.
-        asked.back().push_back({tensor._unsafe_get_target(), tensor.lock(), std::move(likeness),
-                                input.view, std::move(base)});
+        asked.back().push_back({tensor._unsafe_get_target(), tensor_if_alive(tensor),
+                                std::move(likeness), input.view, std::move(base)});
     }
 
     // Checks for changes to an input since it was saved, which hooks hide from autograd.
-    void check_unchanged(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> impl) const {
-        if (!impl) return;
-        const at::Tensor input(std::move(impl));
+    void check_unchanged(const at::Tensor& input) const {
+        if (!input.defined()) return;
         TORCH_CHECK(
             node_ == nullptr || input.requires_grad(),
             "Trying to use a saved tensor that has been detached in-place, i.e. with "
@@ -277,8 +275,8 @@ private:
     }
 
     // A weak reference to the saved input, and a strong one if `follow` has been called on it.
-    std::pair<Weak, at::Tensor> own_input() const {
-        if (inputs_.empty()) return {Weak(at::Tensor().getIntrusivePtr()), {}};
+    std::pair<WeakTensor, at::Tensor> own_input() const {
+        if (inputs_.empty()) return {WeakTensor(at::Tensor().getIntrusivePtr()), {}};
         const std::lock_guard held(barrier_mutex);
         return {inputs_[0]->tensor, inputs_[0]->followed};
     }

@@ -63,14 +63,14 @@ inline void* asked_input(void* unpacked) noexcept {
     const Likeness likeness = likeness_of(tensor);
     for (AskedInput& input : asked.back()) {
         if (input.likeness != likeness) continue;
-        if (!input.tensor) {
+        if (!input.tensor.defined()) {
             if (input.view) restore_asked_view(input, tensor);
             succeed(input.address, tensor);
-            input.tensor = tensor.getIntrusivePtr();
+            input.tensor = tensor;
         }
         // The script may make a constant require a gradient, which must outlast its reference.
-        if (!tensor.requires_grad()) Saved::follow(tensor_at(input.tensor.get()));
-        return input.tensor.get();
+        if (!tensor.requires_grad()) Saved::follow(input.tensor);
+        return input.tensor.unsafeGetTensorImpl();
     }
     return nullptr;
 }

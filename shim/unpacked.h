@@ -69,7 +69,7 @@ private:
 // An input that has been unpacked for the script. `tensor` is null if it has died.
 struct AskedInput {
     void* address;
-    c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+    at::Tensor tensor;
     Likeness likeness;
     // For a view, its outline, and its base or the successor of that.
     std::shared_ptr<const ViewOutline> view;

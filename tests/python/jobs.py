@@ -206,6 +206,22 @@ def steady_inductor():
     config.dynamic_scale_rblock = False
 
 
+class Reading(torch.autograd.Function):
+    """Passes `x` on, and calls `read` on the other tensors in backward."""
+
+    @staticmethod
+    def forward(ctx, x, read, *tensors):
+        ctx.read = read
+        ctx.save_for_backward(*tensors)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        tensors = ctx.saved_tensors
+        ctx.read(*tensors)
+        return gradient, None, *[None] * len(tensors)
+
+
 def twice(tensor):
     """By a kernel that PyTorch launches without an operator."""
     code = "template <typename T> T twice(T x) { return x + x; }"

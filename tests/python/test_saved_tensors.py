@@ -5,37 +5,28 @@ import sys
 import halomem
 import pytest
 from halomem import _native
-from jobs import WIDTH, digest, in_use
+from jobs import WIDTH, Reading, digest, in_use
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import torch
 
 
-class Keep(torch.autograd.Function):
+def keep(x, seen, *tensors):
     """Saves tensors, and reports what comes back."""
 
-    @staticmethod
-    def forward(ctx, x, seen, *tensors):
-        ctx.seen = seen
-        ctx.save_for_backward(*tensors)
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        tensors = ctx.saved_tensors
+    def report(*tensors):
         for tensor in tensors:
             strided = tensor.layout == torch.strided
-            ctx.seen.append(
-                [digest(tensor), strided and (tensor.stride(), tensor.storage_offset())]
-            )
-        return gradient, None, *[None] * len(tensors)
+            seen.append([digest(tensor), strided and (tensor.stride(), tensor.storage_offset())])
+
+    return Reading.apply(x, report, *tensors)
 
 
 def through_eviction(machine, make):
     """What backward gets for the tensors from `make`, after everything parked was evicted."""
     seen = []
-    loss = Keep.apply(torch.ones(1, device=machine.device, requires_grad=True), seen, *make())
+    loss = keep(torch.ones(1, device=machine.device, requires_grad=True), seen, *make())
     filler = {}
     for _ in range(machine.budget // machine.activation + 1):
         # Taking its address keeps it from moving.
@@ -248,11 +239,11 @@ def test_a_change_in_place_raises(machine, saved):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("node", ["SinBackward0", "KeepBackward"])
+@pytest.mark.parametrize("node", ["SinBackward0", "ReadingBackward"])
 def test_the_error_for_a_change_in_place_names_the_node_that_needs_the_tensor(machine, node):
     def job():
         x = machine.batch().requires_grad_() * 2
-        loss = (x.sin() if node == "SinBackward0" else Keep.apply(x, [], x)).sum()
+        loss = (x.sin() if node == "SinBackward0" else keep(x, [], x)).sum()
         x.add_(1)
         with pytest.raises(RuntimeError) as caught:
             loss.backward()
@@ -266,7 +257,7 @@ def test_the_error_for_a_change_in_place_names_the_node_that_needs_the_tensor(ma
 def test_a_write_that_autograd_cannot_see_is_kept(machine):
     def job():
         seen, tensor = [], machine.batch()
-        loss = Keep.apply(torch.ones(1, device=machine.device, requires_grad=True), seen, tensor)
+        loss = keep(torch.ones(1, device=machine.device, requires_grad=True), seen, tensor)
         tensor.data.mul_(2)
         del tensor
         for _ in range(2):
@@ -282,7 +273,7 @@ def test_a_write_that_autograd_cannot_see_is_kept(machine):
 def test_a_storage_that_is_emptied_and_refilled(machine):
     def job():
         seen, tensor = [], machine.batch()
-        loss = Keep.apply(torch.ones(1, device=machine.device, requires_grad=True), seen, tensor)
+        loss = keep(torch.ones(1, device=machine.device, requires_grad=True), seen, tensor)
         tensor.untyped_storage().resize_(0)
         machine.train(machine.mlp(), 1)
         tensor.untyped_storage().resize_(machine.activation)

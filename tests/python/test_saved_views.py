@@ -3,7 +3,7 @@
 import gc
 
 import pytest
-from jobs import WIDTH, digest, in_use
+from jobs import WIDTH, Reading, digest, in_use
 
 import torch
 
@@ -32,22 +32,6 @@ VIEWS = {
     "conjugate": lambda x: complex_(x).conj(),
     "negated": lambda x: complex_(x).conj().imag,
 }
-
-
-class Reading(torch.autograd.Function):
-    """Passes `x` on, and calls `read` on the other tensors in backward."""
-
-    @staticmethod
-    def forward(ctx, x, read, *tensors):
-        ctx.read = read
-        ctx.save_for_backward(*tensors)
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        tensors = ctx.saved_tensors
-        ctx.read(*tensors)
-        return gradient, None, *[None] * len(tensors)
 
 
 def described(view):

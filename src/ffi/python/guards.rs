@@ -5,6 +5,7 @@ use std::ffi::{CString, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Once, OnceLock};
 
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use crate::error::tell;
@@ -20,6 +21,11 @@ thread_local! {
 pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work))
         .unwrap_or_else(|_| Err(Error::backend("the runtime", "a bug in halomem, described above")))
+}
+
+/// Turns the failure of a call to the shim into the `RuntimeError` that PyTorch would raise.
+pub(super) fn raise_if_failed(status: Status) -> PyResult<()> {
+    status.failure().map_or(Ok(()), |message| Err(PyRuntimeError::new_err(message)))
 }
 
 /// Runs `work` for a call from the shim, and turns an error or a panic into a `Status`.

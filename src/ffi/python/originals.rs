@@ -13,12 +13,11 @@ use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyTuple, PyWeakrefReference};
 use rustc_hash::FxHashMap;
 
-use super::guards::with_gil;
+use super::guards::{raise_if_failed, with_gil};
 use super::torch_api::{api, base_of, cdata};
 use crate::torch::shim;
 use crate::torch::table::Phase;
@@ -76,7 +75,7 @@ impl View {
         // SAFETY: the outline is ours, both tensors are held here, and we hold the GIL.
         let status =
             unsafe { (shim::calls().restore_view)(self.outline as _, tensor as _, address as _) };
-        status.failure().map_or(Ok(()), |message| Err(PyRuntimeError::new_err(message)))?;
+        raise_if_failed(status)?;
         if base.is_none()
             && let Some(successor) = api.directly_on(new, || base_of(new))?
         {

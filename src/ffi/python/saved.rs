@@ -4,10 +4,9 @@
 
 use std::sync::OnceLock;
 
-use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
-use super::guards::{guarded, report_once};
+use super::guards::{guarded, raise_if_failed, report_once};
 use super::originals::{self, Identity, Original, View};
 use super::sites;
 use super::torch_api::{api, base_of, cdata, detach, has_attributes, version};
@@ -205,5 +204,5 @@ fn unpack_if<'py>(packed: &Bound<'py, Packed>, is_unchanged: bool) -> PyResult<B
 fn check_version(tensor: &Bound<'_, PyAny>, version: u32) -> PyResult<()> {
     // SAFETY: PyTorch itself says that this is the tensor, which the caller holds.
     let status = unsafe { (shim::calls().check_saved)(cdata(tensor)? as _, version) };
-    status.failure().map_or(Ok(()), |message| Err(PyRuntimeError::new_err(message)))
+    raise_if_failed(status)
 }

@@ -1,8 +1,8 @@
 //! The tensors that the script has *singled out*, by a call that leaves no trace in their Python objects.
 //!
-//! A table that is keyed by `id(tensor)` or `_cdata` relies on autograd to keep that object alive: a new object would miss
-//! its entry, and another tensor could get the same id. And `detach_()` changes what a backward finds. So such
-//! a tensor is kept itself wherever it is saved, as one with a weak reference is.
+//! A table that is keyed by `id(tensor)` or `_cdata` relies on autograd to keep that object alive: a new
+//! object would miss its entry, and another tensor could get the same id. And `detach_()` changes what a
+//! backward finds. So such a tensor is kept itself wherever it is saved, as one with a weak reference is.
 
 use std::ffi::c_void;
 
