@@ -15,6 +15,7 @@
 #include <list>
 #include <unordered_map>
 
+#include "histories.h"
 #include "hook_references.h"
 #include "schemas.h"
 #include "storages.h"
@@ -164,6 +165,10 @@ public:
         auto found = dead.extract(tensor);
         if (!found) return;
         for (Input& input : found.mapped()) {
+            if (!input.is_inherited) {
+                Histories::forget(tensor);
+                Histories::note(successor.unsafeGetTensorImpl(), *successor.unsafeGetTensorImpl());
+            }
             input.tensor = WeakTensor(successor.getIntrusivePtr());
             input.is_dead = false;
         }
@@ -240,6 +245,10 @@ private:
         }
         for (WeakTensor& it : all) {
             const bool is_inherited = inputs_.size() > size_t(tensor.is_view());
+            if (!is_inherited) {
+                const at::TensorBase& like = inputs_.empty() ? tensor : tensor._base();
+                Histories::note(it._unsafe_get_target(), *like.unsafeGetTensorImpl());
+            }
             inputs_.push_back(
                 inputs.insert(inputs.end(), {std::move(it), {}, context, is_inherited}));
         }
@@ -267,8 +276,12 @@ private:
             "Trying to use a saved tensor that has been detached in-place, i.e. with "
             ".detach_(). This is not supported, please use out-of-place `.detach()` instead");
         // A script that asks for the input gets the input itself.
-        if (!asked.empty()) return;
-        TORCH_CHECK(requires_grad_ || !input.requires_grad() || !c10::GradMode::is_enabled(),
+        if (!asked.empty() || !c10::GradMode::is_enabled()) return;
+        TORCH_CHECK(input.grad_fn().get() == node_,
+                    "halomem: a tensor got another autograd history after it was saved, and a "
+                    "backward with create_graph=True would miss that. Clone the tensor before you "
+                    "write to it or return it from a Function.");
+        TORCH_CHECK(requires_grad_ || !input.requires_grad(),
                     "halomem: a tensor began to require a gradient after it was saved, and a "
                     "backward with create_graph=True would miss that. Call requires_grad_() before "
                     "the forward, or make the tensor a Parameter.");
@@ -302,6 +315,7 @@ private:
             const std::lock_guard held(barrier_mutex);
             for (const auto input : std::exchange(inputs_, {})) {
                 const void* const tensor = input->tensor._unsafe_get_target();
+                if (!input->is_inherited) Histories::forget(tensor);
                 dying.splice(dying.end(), input->is_dead ? dead[tensor] : inputs, input);
                 if (input->is_dead && dead[tensor].empty()) dead.erase(tensor);
             }

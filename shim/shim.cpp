@@ -32,8 +32,8 @@ extern "C" __attribute__((visibility("default"))) const halomem::ShimCalls* halo
         copy_rows,     run_on_rows,    is_outdated<RowCall>, forget_row_call, record,
         get_segment,   put_segment,    follow_saved,         replace_saved,   begin_asking,
         end_asking,    asked_input,    remember_tensor,      forget_tensor,   is_shared,
-        has_gradient,  check_saved,    packs_result,         visit_saved,     outline_view,
-        restore_view,  forget_outline, is_same_view,
+        has_own_state, backward_hooks, check_saved,          packs_result,    visit_saved,
+        outline_view,  restore_view,   forget_outline,       is_same_view,
     };
     if (version != TABLE_VERSION) return nullptr;
     halomem::runtime = runtime;

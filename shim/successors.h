@@ -2,6 +2,9 @@
 // new tensor that counts as the input from then on.
 #pragma once
 
+#include <string_view>
+
+#include "histories.h"
 #include "saved.h"
 #include "unpacked.h"
 #include "views.h"
@@ -76,10 +79,16 @@ inline void* asked_input(void* unpacked) noexcept {
 }
 
 inline void remember_tensor(void* tensor) noexcept {
-    c10::raw::weak_intrusive_ptr::incref(static_cast<c10::TensorImpl*>(tensor));
+    auto* const impl = static_cast<c10::TensorImpl*>(tensor);
+    c10::raw::weak_intrusive_ptr::incref(impl);
+    const std::lock_guard held(barrier_mutex);
+    Histories::note(impl, *impl);
 }
 
 inline void forget_tensor(void* tensor) noexcept {
+    std::unique_lock held(barrier_mutex);
+    Histories::forget(tensor);
+    held.unlock();
     c10::raw::weak_intrusive_ptr::decref(static_cast<c10::TensorImpl*>(tensor));
 }
 
@@ -88,11 +97,31 @@ inline bool is_shared(void* tensor) noexcept {
     return impl != nullptr && c10::raw::intrusive_ptr::use_count(impl) > 1;
 }
 
-inline bool has_gradient(void* tensor) noexcept {
+inline bool has_own_state(void* tensor) noexcept {
     const auto* const impl = static_cast<c10::TensorImpl*>(tensor);
     if (impl == nullptr) return false;
     const auto* const meta = static_cast<torch::autograd::AutogradMeta*>(impl->autograd_meta());
-    return meta != nullptr && (meta->grad_.defined() || meta->retains_grad_);
+    if (meta != nullptr && (meta->grad_.defined() || meta->retains_grad_)) return true;
+    const std::lock_guard held(barrier_mutex);
+    return Histories::has_changed(*impl);
+}
+
+inline void* backward_hooks(void* tensor) noexcept {
+    // The layout of `PyFunctionTensorPreHook`, whose header needs Python's.
+    struct PythonHook : torch::autograd::FunctionPreHook {
+        void* dictionary;
+        size_t output;
+    };
+    const std::string_view name = "N5torch8autograd23PyFunctionTensorPreHookE";
+    const auto* const meta = torch::autograd::impl::get_autograd_meta(tensor_at(tensor));
+    if (meta == nullptr || !meta->grad_fn_) return nullptr;
+    for (const auto& any : meta->grad_fn_->tensor_pre_hooks()) {
+        const torch::autograd::FunctionPreHook& hook = *any;
+        if (typeid(hook).name() != name) continue;
+        const auto& python = static_cast<const PythonHook&>(hook);
+        if (python.output == meta->output_nr_) return python.dictionary;
+    }
+    return nullptr;
 }
 
 inline void visit_saved(void (*visit)(void*, void*), void* visitor) noexcept {

@@ -9,7 +9,7 @@
 namespace halomem {
 
 // It changes whenever anything below does. Each side refuses any other.
-constexpr static const uint32_t TABLE_VERSION = 17;
+constexpr static const uint32_t TABLE_VERSION = 18;
 
 // Deferred storages have addresses from here on, where no memory can be.
 constexpr static const uint64_t NOWHERE = 4611686018427387904;
@@ -259,13 +259,16 @@ struct ShimCalls {
   // The input for which `tensor` has been unpacked since `begin_asking`, or null. It lives until
   // `end_asking`. If it has died, `tensor` takes its place.
   void *(*asked_input)(void *tensor);
-  // Takes a weak reference to a tensor, which `forget_tensor` drops.
+  // Takes a weak reference to a tensor and notes its autograd history, until `forget_tensor`.
   void (*remember_tensor)(void *tensor);
   void (*forget_tensor)(void *tensor);
   // Whether a tensor has more than one strong reference in C++. False for null.
   bool (*is_shared)(void *tensor);
-  // Whether a tensor has a gradient, or will retain one. False for null.
-  bool (*has_gradient)(void *tensor);
+  // Whether a tensor has autograd state that a successor would lack: a gradient, a call of `retain_grad`,
+  // or another history than when it was saved. False for null.
+  bool (*has_own_state)(void *tensor);
+  // The Python dictionary of the hooks that a tensor's node runs for it, as a borrowed reference, or null.
+  void *(*backward_hooks)(void *tensor);
   // Fails as autograd does unless a saved tensor is at this version.
   Status (*check_saved)(void *tensor, uint32_t version);
   // Whether our pack hook has been given a result of the node that saves it. It answers once for each.

@@ -6,7 +6,7 @@
 use std::ffi::{c_char, c_void};
 
 /// It changes whenever anything below does. Each side refuses any other.
-pub const TABLE_VERSION: u32 = 17;
+pub const TABLE_VERSION: u32 = 18;
 /// Deferred storages have addresses from here on, where no memory can be.
 pub const NOWHERE: u64 = 0x4000_0000_0000_0000;
 /// Smaller copies are not offered to `copy_staged`: they would end before its threads had started.
@@ -595,13 +595,16 @@ pub struct ShimCalls {
     /// The input for which `tensor` has been unpacked since `begin_asking`, or null. It lives until
     /// `end_asking`. If it has died, `tensor` takes its place.
     pub asked_input: unsafe extern "C" fn(tensor: *mut c_void) -> *mut c_void,
-    /// Takes a weak reference to a tensor, which `forget_tensor` drops.
+    /// Takes a weak reference to a tensor and notes its autograd history, until `forget_tensor`.
     pub remember_tensor: unsafe extern "C" fn(tensor: *mut c_void),
     pub forget_tensor: unsafe extern "C" fn(tensor: *mut c_void),
     /// Whether a tensor has more than one strong reference in C++. False for null.
     pub is_shared: unsafe extern "C" fn(tensor: *mut c_void) -> bool,
-    /// Whether a tensor has a gradient, or will retain one. False for null.
-    pub has_gradient: unsafe extern "C" fn(tensor: *mut c_void) -> bool,
+    /// Whether a tensor has autograd state that a successor would lack: a gradient, a call of `retain_grad`,
+    /// or another history than when it was saved. False for null.
+    pub has_own_state: unsafe extern "C" fn(tensor: *mut c_void) -> bool,
+    /// The Python dictionary of the hooks that a tensor's node runs for it, as a borrowed reference, or null.
+    pub backward_hooks: unsafe extern "C" fn(tensor: *mut c_void) -> *mut c_void,
     /// Fails as autograd does unless a saved tensor is at this version.
     pub check_saved: unsafe extern "C" fn(tensor: *mut c_void, version: u32) -> Status,
     /// Whether our pack hook has been given a result of the node that saves it. It answers once for each.

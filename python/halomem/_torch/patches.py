@@ -141,6 +141,7 @@ def install_lasting() -> None:
     for owner, name in _SINGLING_OUT:
         _native.wrap_singling_out(owner, name)
     _native.wrap_cdata(torch._C.TensorBase)
+    _native.wrap_class_setter()
 
 
 def install(backend: str) -> None:

@@ -3,6 +3,7 @@
 mod allocator;
 mod borrowing;
 mod builtins;
+mod classes;
 mod compiled;
 mod deferring;
 mod frames;

@@ -9,9 +9,9 @@ use pyo3::prelude::*;
 
 use super::guards::{HeldGil, guarded, holds_gil, message_for, with_gil, without_gil};
 use super::{
-    allocator, borrowing, builtins, compiled, deferring, labels, launches, notices, originals,
-    recomputing, resting, saved, saved_attributes, settings, singled_out, sites, terminating,
-    torch_api, traces, weak_references,
+    allocator, borrowing, builtins, classes, compiled, deferring, labels, launches, notices,
+    originals, recomputing, resting, saved, saved_attributes, settings, singled_out, sites,
+    terminating, torch_api, traces, weak_references,
 };
 use crate::backend;
 use crate::policy::Registry;
@@ -67,6 +67,7 @@ mod _native {
         HalomemError,
         borrowing::{call_kernel, call_reader, fix_address, fix_in_fast},
         builtins::{unwrap_builtins, wrap_builtin, wrap_setter, wrap_singling_out},
+        classes::wrap_class_setter,
         compiled::{call_allocator, call_graph},
         deferring::{
             conceal_on_the_cpu, materialize_all, note_library, pieces_postponed, run_postponed,

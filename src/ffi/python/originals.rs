@@ -27,7 +27,6 @@ use crate::torch::table::Phase;
 pub(super) struct Original {
     /// The input or its successor.
     current: Mutex<WeakTensor>,
-    requires_grad: bool,
     /// A strong reference to the object, taken once the script could tell it from a new tensor.
     pub followed: OnceLock<Py<PyAny>>,
 }
@@ -146,8 +145,7 @@ impl Original {
             return Ok(original);
         }
         let current = WeakTensor::new(tensor)?.into();
-        let requires_grad = api().requires_grad(tensor)?;
-        let original = Arc::new(Self { current, requires_grad, followed: OnceLock::new() });
+        let original = Arc::new(Self { current, followed: OnceLock::new() });
         original.register();
         Ok(original)
     }
@@ -185,6 +183,7 @@ impl Original {
         if let Some(view) = view {
             view.restore(&new)?;
         }
+        inherit_hooks(&new)?;
         let dead = self.pass_to(&new)?;
         let successor = self.current.lock().cdata;
         // SAFETY: the first is only compared, the second is alive, and we hold the GIL.
@@ -199,11 +198,6 @@ impl Original {
         self.unregister(&dead);
         self.register();
         Ok(dead)
-    }
-
-    /// Whether its `object` has begun or ceased to require a gradient.
-    pub fn has_changed(&self, object: &Bound<'_, PyAny>) -> PyResult<bool> {
-        Ok(api().requires_grad(object)? != self.requires_grad)
     }
 
     /// Holds the Python object strongly from now on, so that backward gets it instead of an alias.
@@ -236,10 +230,22 @@ pub(super) unsafe fn note_successor(
     dead: *mut c_void,
     successor: *mut c_void,
 ) -> PyResult<()> {
-    let original = original_at(&BY_TENSOR, dead.addr());
-    let Some((original, successor)) = original.zip(NonNull::new(successor)) else { return Ok(()) };
+    let Some(successor) = NonNull::new(successor) else { return Ok(()) };
     // SAFETY: as above.
-    original.pass_to(&unsafe { api().object_of(py, successor) }?).map(drop)
+    let successor = unsafe { api().object_of(py, successor) }?;
+    inherit_hooks(&successor)?;
+    original_at(&BY_TENSOR, dead.addr()).map_or(Ok(()), |it| it.pass_to(&successor).map(drop))
+}
+
+/// Gives a successor the `_backward_hooks` of the input, which live on in their node.
+fn inherit_hooks(successor: &Bound<'_, PyAny>) -> PyResult<()> {
+    // SAFETY: the caller holds the tensor and the GIL, and the tensor's node holds the dictionary.
+    let hooks = unsafe {
+        let hooks = (shim::calls().backward_hooks)(cdata(successor)? as _);
+        Bound::from_borrowed_ptr_or_opt(successor.py(), hooks.cast())
+    };
+    let Some(hooks) = hooks else { return Ok(()) };
+    api().directly_on(successor, || successor.setattr("_backward_hooks", hooks))
 }
 
 /// Called before the object at `address` gets other `.data` or another shape, so that backward sees that.

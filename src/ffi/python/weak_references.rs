@@ -2,7 +2,7 @@
 //!
 //! Stock autograd saves an operator's input itself, which keeps its Python object alive. We save an alias,
 //! so the object would die when the script lets go of it. The script could notice that through a weak
-//! reference or the object's [id](super::singled_out), or in a backward that reads its attributes or gradient.
+//! reference or the object's [id](super::singled_out), or in a backward that reads its attributes, gradient or history.
 //! An object can gain any of these at any time, so each is checked just before it would die: when its last
 //! reference goes, and before a garbage collection, which clears weak references before it runs any finaliser.
 
@@ -91,7 +91,7 @@ impl Watch {
                 && can_spare()
                 && (*object.byte_offset(self.weak_list).cast::<usize>() != 0
                     || singled_out::contains(object)
-                    || (shim::calls().has_gradient)(api().tensor_in(object))
+                    || (shim::calls().has_own_state)(api().tensor_in(object))
                     || (process::is_watching() && has_any_attribute()))
         }
     }
@@ -106,10 +106,9 @@ impl Watch {
         unsafe {
             let address = api().tensor_in(tensor.as_ptr());
             if (minds_references && references > original.iter().len())
-                || (shim::calls().has_gradient)(address)
+                || (shim::calls().has_own_state)(address)
                 || singled_out::contains(tensor.as_ptr())
                 || has_attributes(tensor)?
-                || original.map_or(Ok(false), |it| it.has_changed(tensor))?
             {
                 (shim::calls().follow_saved)(address);
             }
