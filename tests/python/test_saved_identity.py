@@ -173,6 +173,17 @@ def test_a_class_that_is_assigned_after_the_save(machine, part):
 
 
 @pytest.mark.quick
+def test_a_tensor_and_a_parameter_swap_their_classes(machine):
+    def layer(x):
+        tensor, parameter = x.new_full((), 2.0), torch.nn.Parameter(x.new_full((), 3.0))
+        torch.utils.swap_tensors(tensor, parameter)
+        assert type(tensor) is torch.nn.Parameter and type(parameter) is torch.Tensor
+        return x * tensor + parameter
+
+    like_stock(machine, layer)
+
+
+@pytest.mark.quick
 @PARTS
 def test_a_successor_has_the_hooks_of_the_input(machine, part):
     def hook(tensor):

@@ -8,8 +8,8 @@ use std::ffi::{c_int, c_void};
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 
-use super::getters;
 use super::torch_api::api;
+use super::{getters, weak_references};
 use crate::torch::{process, shim};
 
 unsafe extern "C" fn set(
@@ -22,7 +22,9 @@ unsafe extern "C" fn set(
         if ffi::Py_TYPE(object).cast() == api().tensor_type.as_ptr() && !process::is_forked() {
             (shim::calls().follow_saved)(api().tensor_in(object));
         }
-        getters::call_original_setter(object, class, original)
+        weak_references::with_stock_deallocator(Python::assume_attached(), || {
+            getters::call_original_setter(object, class, original)
+        })
     }
 }
 

@@ -174,6 +174,19 @@ pub(super) fn watch_deaths(py: Python<'_>) -> PyResult<()> {
     callbacks.call_method1("append", (wrap_pyfunction!(before_collection, py)?,)).map(drop)
 }
 
+/// Runs `assign` with PyTorch's own deallocator in place. Python refuses to change an object's class between
+/// `Tensor` and a subclass while their deallocators differ.
+pub(super) fn with_stock_deallocator<T>(_: Python<'_>, assign: impl FnOnce() -> T) -> T {
+    let Some(watch) = WATCH.get().filter(|it| it.has_own_deallocator) else { return assign() };
+    let slot = watch.slot as *mut Option<destructor>;
+    // SAFETY: Python reads the slot only under the GIL, which we hold.
+    let before = unsafe { slot.replace(watch.original) };
+    let result = assign();
+    // SAFETY: as above.
+    unsafe { slot.write(before) };
+    result
+}
+
 /// For `gc.callbacks`.
 #[pyfunction]
 fn before_collection(phase: &str, details: &Bound<'_, PyAny>) -> PyResult<()> {
